@@ -13,7 +13,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from relora.cli import parse_config
-from relora.errors import UserError, exit_on_user_error
+from relora.errors import ArgumentParser, UserError, exit_on_user_error
+from relora.terminal import say
 
 TRAINER = Path(__file__).resolve().with_name("train_relora.py")
 
@@ -34,7 +35,7 @@ ABLATION = {
 
 
 def parse_arguments(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[str]]:
-    parser = argparse.ArgumentParser(
+    parser = ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("recipe", help="a YAML file or a shipped recipe's name")
@@ -46,7 +47,7 @@ def parse_arguments(argv: Sequence[str] | None) -> tuple[argparse.Namespace, lis
 
 def run_row(launcher: list[str], flags: list[str], folder: Path) -> int:
     flags = [*flags, "--output_dir", str(folder), "--resume_from_checkpoint", "auto"]
-    print(f"\n{folder.name}: {shlex.join([*launcher, TRAINER.name, *flags])}", flush=True)
+    say(f"\n{folder.name}: {shlex.join([*launcher, TRAINER.name, *flags])}")
     try:
         process = subprocess.Popen([*launcher, TRAINER, *flags])
     except OSError as error:
@@ -64,11 +65,11 @@ def has_diverged(run: Path) -> bool:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args, flags = parse_arguments(argv)
-    folder = Path(args.output_dir or f"runs/compare_{Path(args.recipe).stem}").expanduser()
-    launcher = shlex.split(args.launcher) if args.launcher else [sys.executable]
-    shared = ["--config", args.recipe, *flags]
     with exit_on_user_error():
+        args, flags = parse_arguments(argv)
+        folder = Path(args.output_dir or f"runs/compare_{Path(args.recipe).stem}").expanduser()
+        launcher = shlex.split(args.launcher) if args.launcher else [sys.executable]
+        shared = ["--config", args.recipe, *flags]
         config = parse_config(shared)
         if config.method != "relora":
             raise UserError(f"{args.recipe} is a recipe for {config.method}; give one for relora.")
@@ -78,10 +79,10 @@ def main(argv: Sequence[str] | None = None) -> None:
                 row += ["--warm_start_from", str(folder / "full")]
             status = run_row(launcher, row, folder / name)
             if status == 1 and name != "full" and has_diverged(folder / name):
-                print(f"{name} has diverged, as one row of the ablation does in the paper.")
+                say(f"{name} has diverged, as one row of the ablation does in the paper.")
             elif status:
                 sys.exit(status)
-    print(f"\nTo compare them: python plot_runs.py {folder}/*")
+        say(f"\nTo compare them: python plot_runs.py {folder}/*")
 
 
 if __name__ == "__main__":

@@ -5,20 +5,15 @@ import dataclasses
 import math
 import re
 from pathlib import Path
-from typing import NoReturn
 
 import torch
 
 from relora.adapters.locate import read_adapter, resolve_adapter
 from relora.adapters.merge import check_output, convert, merge
-from relora.errors import UserError, exit_on_user_error, warn
+from relora.errors import ArgumentParser, UserError, exit_on_user_error, explain_out_of_memory, warn
 from relora.hub import model_folder
 from relora.saved import SavedModel
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See --help.")
+from relora.terminal import say
 
 
 def _bytes(text: str) -> int:
@@ -29,7 +24,7 @@ def _bytes(text: str) -> int:
 
 
 def _parse(argv: list[str] | None) -> argparse.Namespace:
-    parser = _Parser(description=__doc__, allow_abbrev=False)
+    parser = ArgumentParser(description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     formats = "PEFT folder or hub id, run or checkpoint folder, SWIFT folder, .nemo, OpenNMT .pt"
     add("--adapter", nargs="+", action="extend", required=True, metavar="PATH", help=formats)
@@ -43,7 +38,7 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     add("--verify", action="store_true", help="load the result and compare its logits with PEFT's")
     add("--to_peft", action="store_true", help="write a PEFT adapter instead of merging")
     add("--trust_remote_code", action="store_true", help="run the base's own model code if needed")
-    add("--overwrite", action="store_true", help="replace an existing output folder")
+    add("--overwrite", action="store_true", help="replace the model in the output folder")
     args = parser.parse_args(argv)
 
     for name in ("weights", "dtype", "quantize", "verify") if args.to_peft else ():
@@ -79,7 +74,7 @@ def _find_base(given: str | None, named: list[SavedModel]) -> Path:
 
 
 def main(argv: list[str] | None = None) -> None:
-    with exit_on_user_error():
+    with exit_on_user_error(), explain_out_of_memory("merging"):
         args = _parse(argv)
         found, named = zip(*map(resolve_adapter, args.adapter), strict=True)
         paths = list(filter(None, found))
@@ -88,13 +83,13 @@ def main(argv: list[str] | None = None) -> None:
         output = check_output(args.output_dir, paths, args.overwrite)
         adapters = [read_adapter(path) for path in paths]
         if args.to_peft:
-            print(convert(adapters[0], args.base, output))
+            say(convert(adapters[0], args.base, output))
             return
         base = _find_base(args.base, list(filter(None, named)))
         check_output(args.output_dir, [base], args.overwrite)
         if not args.base and any(adapter.config.get("revision") for adapter in adapters):
             warn("the adapter names a revision of its base: download that one and pass --base")
-        print("merging", *paths or ["nothing"], "into", base, flush=True)
+        say(f"merging {' '.join(map(str, paths)) or 'nothing'} into {base}")
         report = merge(
             base,
             list(zip(adapters, args.weights, strict=bool(paths))),
@@ -106,7 +101,7 @@ def main(argv: list[str] | None = None) -> None:
             verify=args.verify,
             trust_remote_code=args.trust_remote_code,
         )
-        print(report)
+        say(report)
 
 
 if __name__ == "__main__":

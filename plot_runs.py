@@ -10,13 +10,12 @@ from pathlib import Path
 from relora.analysis.figures import colours_for, draw_curves, draw_spectra
 from relora.analysis.history import History, comparison_table, read_runs
 from relora.analysis.spectra import Spectra, rank_table, update_spectra
-from relora.errors import UserError, exit_on_user_error, warn
+from relora.errors import ArgumentParser, UserError, exit_on_user_error, explain_out_of_memory, warn
+from relora.terminal import printable, say
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("runs", nargs="+", type=Path, help="the trainer's output folders")
     parser.add_argument("--labels", nargs="+", help="one a run; runs that share one are averaged")
     parser.add_argument("--output_dir", type=Path, default=Path("plots"), help="default: plots")
@@ -28,6 +27,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def print_table(rows: list[list[str]]) -> None:
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for label, *cells in rows:
         print(label.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")
@@ -46,8 +46,8 @@ def spectra_by_label(runs: Sequence[History]) -> dict[str, Spectra]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = parse_arguments(argv)
-    with exit_on_user_error():
+    with exit_on_user_error(), explain_out_of_memory("analysing the runs"):
+        args = parse_arguments(argv)
         runs = read_runs(args.runs, args.labels)
         print_table(comparison_table(runs))
         pictures = [args.output_dir / "curves.png"]
@@ -60,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 draw_spectra(spectra, colours_for(runs), pictures[1])
         except OSError as error:
             raise UserError(f"cannot write {error.filename}: {error.strerror}.") from error
-        print("Drawn:", *pictures)
+        say(f"Drawn: {' '.join(map(str, pictures))}")
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ def _check_ranges(config: Config) -> None:
             above = value >= low if interval[0] == "[" else value > low
             below = value <= high if interval[-1] == "]" else value < high
             if not (above and below):
-                raise UserError(f"--{option.name} must lie in {interval}, not at {value}.")
+                raise UserError(f"--{option.name} must lie in {interval}, not at {value:.12g}.")
 
 
 def _contradictions(config: Config) -> list[tuple[object, str]]:

@@ -2,14 +2,16 @@
 
 import argparse
 import dataclasses
+import re
+import shlex
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import UnionType
-from typing import Any, Literal, NoReturn, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from relora.config import Config
-from relora.errors import UserError, did_you_mean
+from relora.errors import ArgumentParser, UserError, did_you_mean, warn
 from relora.recipe import find_model_config, find_recipe, read_recipe
 
 _TYPES = get_type_hints(Config)
@@ -60,13 +62,20 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
     return config
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See --help.")
+class _LastWins(argparse.Action):
+    """Other tools add up a repeated list flag, so its user may not expect a replacement."""
+
+    def __call__(self, _: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
+        if (earlier := getattr(namespace, self.dest, values)) != values:
+            warn(
+                f"{flag} {shlex.join(values)} replaces {flag} {shlex.join(earlier)}. "
+                f"To use both, write {flag} {shlex.join([*earlier, *values])}"
+            )
+        setattr(namespace, self.dest, values)
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
+    parser = ArgumentParser(
         description="Train a causal language model with ReLoRA. With no arguments, run the demo.",
         usage="%(prog)s [--config RECIPE] [flags]",
         allow_abbrev=False,
@@ -79,10 +88,12 @@ def _parser() -> argparse.ArgumentParser:
             kind, is_list, _ = _describe(option.name)
             default = _DEFAULTS[option.name]
             shown = "" if default in (None, []) or default is False else f" (default: {default})"
+            shown += f"; within {option.metadata['within']}" if option.metadata["within"] else ""
             group.add_argument(
                 *dict.fromkeys([f"--{option.name}", f"--{option.name.replace('_', '-')}"]),
                 metavar="|".join(get_args(kind)) or kind.__name__.upper(),
                 help=(option.metadata["help"] + shown).replace("%", "%%"),
+                action=_LastWins if is_list else "store",
                 nargs="+" if is_list else "?" if kind is bool else None,
                 const="true" if kind is bool else None,
             )
@@ -141,10 +152,15 @@ def _scalar(kind: Any, text: str, where: str) -> Any:
         int: (_whole_number, "a whole number"),
     }
     read, expected = readers[kind]
+    is_grouped = kind is int and re.fullmatch(r"[1-9]\d{0,2}([.,]\d{3})+", word)
+    hint = f" For thousands, write {re.sub('[.,]', '', word)}." if is_grouped else ""
     try:
-        return read(word)
+        value = read(word)
     except (KeyError, ValueError):
-        raise UserError(f"{where} must be {expected}, not {text!r}.") from None
+        raise UserError(f"{where} must be {expected}, not {text!r}.{hint}") from None
+    if is_grouped:
+        warn(f"{where} is {word}, which is read as {value}.{hint}")
+    return value
 
 
 def _whole_number(text: str) -> int:

@@ -1,70 +1,68 @@
 """Every option of a training run, with its help line. The data options are in data/options.py."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
 from relora.data.options import DataOptions
+from relora.option import option
 
 DType = Literal["float32", "bfloat16", "float16"]
 AUTOCAST_TYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 
-def _option(default: Any, help: str, *, harmless: bool = False, within: str = "") -> Any:
-    """`harmless` options may differ on resume. `within` is an interval, such as "[0, 1)"."""
-    return field(default=default, metadata={"help": help, "harmless": harmless, "within": within})
-
-
 _POSITIVE, _NOT_NEGATIVE = "(0, inf)", "[0, inf)"
+# Far above real use. Beyond these, a typo would run for hours or overflow before it failed.
+_ROWS, _RANK, _FACTOR = "[1, 1e6]", "[1, 1e5]", "[0, 1e15]"
 
 
 @dataclass
 class ModelOptions:
-    model_name_or_path: str | None = _option(
+    model_name_or_path: str | None = option(
         None, "start from these weights: a folder, a hub id, a checkpoint or a PEFT LoRA adapter"
     )
-    model_config: str | None = _option(
+    model_config: str | None = option(
         None, "start from random weights: a config file, a folder, a hub id or a shipped shape"
     )
-    tokenizer: str | None = _option(
+    tokenizer: str | None = option(
         None, "a folder or hub id (default: the model's, or else one trained on the data)"
     )
-    dtype: DType | None = _option(
+    dtype: DType | None = option(
         None, "how frozen weights are held (default: float32, or a GPU's autocast type)"
     )
-    mixed_precision: Literal["no", "bf16", "fp16"] | None = _option(
+    mixed_precision: Literal["no", "bf16", "fp16"] | None = option(
         None, "autocast (default: the launcher's; failing that, on a GPU, a 16-bit --dtype)"
     )
-    quantize: Literal["nf4", "fp4", "int8"] | None = _option(
+    quantize: Literal["nf4", "fp4", "int8"] | None = option(
         None, "hold the frozen linear layers in 4 or 8 bits"
     )
-    double_quantization: bool = _option(False, "quantize the 4-bit scales too")
-    merge_on_cpu: bool = _option(
+    double_quantization: bool = option(False, "quantize the 4-bit scales too")
+    merge_on_cpu: bool = option(
         False, "do a restart's arithmetic on the CPU, to save GPU memory", harmless=True
     )
-    gradient_checkpointing: bool = _option(
+    gradient_checkpointing: bool = option(
         False, "recompute each block's activations in the backward pass", harmless=True
     )
-    fast_paths: bool = _option(
+    fast_paths: bool = option(
         True, "false runs the model's and PEFT's own code, for those who edit it", harmless=True
     )
-    compile: bool = _option(False, "compile each block with torch.compile", harmless=True)
-    fsdp: bool = _option(False, "shard weights, gradients and optimizer state", harmless=True)
-    fsdp_within_node: bool = _option(
+    compile: bool = option(False, "compile each block with torch.compile", harmless=True)
+    fsdp: bool = option(False, "shard weights, gradients and optimizer state", harmless=True)
+    fsdp_within_node: bool = option(
         False, "shard within each node and replicate between nodes", harmless=True
     )
-    trust_remote_code: bool = _option(False, "run the model's own Python files", harmless=True)
+    trust_remote_code: bool = option(False, "run the model's own Python files", harmless=True)
 
 
 @dataclass
 class MethodOptions:
-    method: str = _option("relora", "relora, lora, full, galore, llamapro or a PEFT tuner's name")
-    lora_r: int = _option(16, "rank of the adapters", within=_POSITIVE)
-    lora_alpha: float = _option(32.0, "an update is alpha / r * B @ A", within=_POSITIVE)
-    lora_dropout: float = _option(0.0, "dropout on the adapters' input", within="[0, 1)")
-    target_modules: list[str] | None = _option(
+    method: str = option("relora", "relora, lora, full, galore, llamapro or a PEFT tuner's name")
+    lora_r: int = option(16, "rank of the adapters", within=_RANK)
+    lora_alpha: float = option(32.0, "an update is alpha / r * B @ A", within="(0, 1e15]")
+    lora_dropout: float = option(0.0, "dropout on the adapters' input", within="[0, 1)")
+    target_modules: list[str] | None = option(
         None, "what to adapt: all-linear (default), all-embedding, all-norm, names or a regex"
     )
-    modules_to_save: list[str] | None = _option(
+    modules_to_save: list[str] | None = option(
         None,
         "what to train in full, named likewise, or none "
         "(default: all that is not adapted from a random init, nothing when fine-tuning)",
@@ -73,60 +71,60 @@ class MethodOptions:
 
 @dataclass
 class VariantOptions:
-    use_rslora: bool = _option(False, "scale updates by alpha / sqrt(r)")
-    use_dora: bool = _option(False, "train each output's norm apart from its direction")
-    lora_plus_ratio: float = _option(1.0, "B's rate as a multiple of A's", within=_POSITIVE)
-    train_bias: Literal["none", "lora_only", "all"] = _option(
+    use_rslora: bool = option(False, "scale updates by alpha / sqrt(r)")
+    use_dora: bool = option(False, "train each output's norm apart from its direction")
+    lora_plus_ratio: float = option(1.0, "B's rate as a multiple of A's", within="(0, 1e15]")
+    train_bias: Literal["none", "lora_only", "all"] = option(
         "none", "also train the biases: of the adapted layers, or all"
     )
-    rank_pattern: list[str] | None = _option(None, "other ranks for some layers, as NAME=RANK")
-    alpha_pattern: list[str] | None = _option(None, "other alphas, as NAME=ALPHA")
-    lora_init: Literal["random", "pissa", "olora", "lora_ga"] = _option(
+    rank_pattern: list[str] | None = option(None, "other ranks for some layers, as NAME=RANK")
+    alpha_pattern: list[str] | None = option(None, "other alphas, as NAME=ALPHA")
+    lora_init: Literal["random", "pissa", "olora", "lora_ga"] = option(
         "random", "how the first adapters start"
     )
-    gradient_batch_size: int = _option(
-        8, "sequences, in one pass, behind a gradient that adapters start from", within=_POSITIVE
+    gradient_batch_size: int = option(
+        8, "sequences, in one pass, behind a gradient that adapters start from", within=_ROWS
     )
-    tuner_options: list[str] | None = _option(None, "a PEFT tuner's own options, as NAME=VALUE")
-    galore_rank: int = _option(128, "rank of GaLore's subspace, capped per layer", within=_POSITIVE)
-    galore_update_steps: int = _option(200, "steps between new subspaces", within=_POSITIVE)
-    galore_scale: float = _option(0.25, "factor on GaLore's updates", within=_POSITIVE)
-    llamapro_blocks: int | None = _option(
-        None, "blocks to insert (default: a quarter of the depth)", within=_POSITIVE
+    tuner_options: list[str] | None = option(None, "a PEFT tuner's own options, as NAME=VALUE")
+    galore_rank: int = option(128, "rank of GaLore's subspace, capped per layer", within=_POSITIVE)
+    galore_update_steps: int = option(200, "steps between new subspaces", within=_POSITIVE)
+    galore_scale: float = option(0.25, "factor on GaLore's updates", within="(0, 1e15]")
+    llamapro_blocks: int | None = option(
+        None, "blocks to insert (default: a quarter of the depth)", within="[1, 1e4]"
     )
-    freeze_modules: list[str] | None = _option(
+    freeze_modules: list[str] | None = option(
         None, "what --method full leaves frozen, named as --target_modules are"
     )
-    freeze_layers: float = _option(
+    freeze_layers: float = option(
         0.0, "share of the lower blocks that it leaves frozen, with the embeddings", within="[0, 1]"
     )
 
 
 @dataclass
 class CycleOptions:
-    warm_start_steps: int = _option(0, "train all weights for this long", within=_NOT_NEGATIVE)
-    warm_start_from: str | None = _option(
+    warm_start_steps: int = option(0, "train all weights for this long", within=_NOT_NEGATIVE)
+    warm_start_from: str | None = option(
         None, "take the warm start of the run in this folder", harmless=True
     )
-    relora_steps: int = _option(200, "steps between restarts", within=_POSITIVE)
-    relora_warmup_steps: int | None = _option(
+    relora_steps: int = option(200, "steps between restarts", within=_POSITIVE)
+    relora_warmup_steps: int | None = option(
         None,
         "warm-up after a restart or the warm start; 0 for no dip "
         "(default: a tenth of the cycle, at most 100)",
         within=_NOT_NEGATIVE,
     )
-    relora_anneal_steps: int = _option(
+    relora_anneal_steps: int = option(
         0, "lower the rate over this many steps before a restart", within=_NOT_NEGATIVE
     )
-    restart_init: Literal["random", "gradient", "orthogonal"] = _option(
+    restart_init: Literal["random", "gradient", "orthogonal"] = option(
         "random",
         "how each cycle's adapters start: A random as in the paper, A along the gradient, "
         "or A and B both orthonormal",
     )
-    optimizer_reset: Literal["zero", "magnitude", "random", "none"] = _option(
+    optimizer_reset: Literal["zero", "magnitude", "random", "none"] = option(
         "magnitude", "what a restart does to the adapters' optimizer state"
     )
-    prune_ratio: float = _option(
+    prune_ratio: float = option(
         0.99, "share of the state that a magnitude or random reset clears", within="[0, 1]"
     )
 
@@ -134,94 +132,94 @@ class CycleOptions:
 @dataclass
 class OptimizerOptions:
     optim: Literal["adamw", "adamw_8bit", "paged_adamw", "paged_adamw_8bit", "muon", "sgd"] = (
-        _option("adamw", "the optimizer; muon leaves embeddings, the head and vectors to AdamW")
+        option("adamw", "the optimizer; muon leaves embeddings, the head and vectors to AdamW")
     )
-    learning_rate: float = _option(3e-4, "peak learning rate", within=_NOT_NEGATIVE)
-    lora_learning_rate: float | None = _option(
-        None, "peak rate of the adapters (default: --learning_rate)", within=_NOT_NEGATIVE
+    learning_rate: float = option(3e-4, "peak learning rate", within=_FACTOR)
+    lora_learning_rate: float | None = option(
+        None, "peak rate of the adapters (default: --learning_rate)", within=_FACTOR
     )
-    embedding_learning_rate: float | None = _option(
+    embedding_learning_rate: float | None = option(
         None,
         "peak rate of the embeddings, head, norms and biases (default: --learning_rate)",
-        within=_NOT_NEGATIVE,
+        within=_FACTOR,
     )
-    lr_scheduler_type: Literal["cosine", "linear", "constant", "warmup_stable_decay"] = _option(
+    lr_scheduler_type: Literal["cosine", "linear", "constant", "warmup_stable_decay"] = option(
         "cosine", "the schedule under the dips"
     )
-    warmup_steps: int = _option(0, "warm-up at the start of the run", within=_NOT_NEGATIVE)
-    decay_steps: int | None = _option(
+    warmup_steps: int = option(0, "warm-up at the start of the run", within=_NOT_NEGATIVE)
+    decay_steps: int | None = option(
         None, "length of warmup_stable_decay's decay (default: a fifth)", within=_POSITIVE
     )
-    min_lr_ratio: float = _option(0.1, "final rate as a share of the peak", within="[0, 1]")
-    weight_decay: float = _option(0.0, "decay of the trained matrices", within=_NOT_NEGATIVE)
-    adam_beta1: float = _option(0.9, "decay of the first moment", within="[0, 1)")
-    adam_beta2: float = _option(0.999, "decay of the second moment", within="[0, 1)")
-    adam_epsilon: float = _option(1e-8, "Adam's epsilon", within=_POSITIVE)
-    momentum: float | None = _option(None, "of muon (default: 0.95) or sgd (0.9)", within="[0, 1)")
-    ema_decay: float | None = _option(
+    min_lr_ratio: float = option(0.1, "final rate as a share of the peak", within="[0, 1]")
+    weight_decay: float = option(0.0, "decay of the trained matrices", within=_FACTOR)
+    adam_beta1: float = option(0.9, "decay of the first moment", within="[0, 1)")
+    adam_beta2: float = option(0.999, "decay of the second moment", within="[0, 1)")
+    adam_epsilon: float = option(1e-8, "Adam's epsilon", within=_POSITIVE)
+    momentum: float | None = option(None, "of muon (default: 0.95) or sgd (0.9)", within="[0, 1)")
+    ema_decay: float | None = option(
         None, "keep a moving average of the weights, and export it as ema/", within="(0, 1)"
     )
-    max_grad_norm: float = _option(1.0, "clip the gradient; 0 for never", within=_NOT_NEGATIVE)
+    max_grad_norm: float = option(1.0, "clip the gradient; 0 for never", within=_NOT_NEGATIVE)
 
 
 @dataclass
 class LengthOptions:
-    max_steps: int | None = _option(None, "optimizer steps, warm start included", within=_POSITIVE)
-    num_train_epochs: float | None = _option(
-        None, "passes over the data (default: 1, without --max_steps)", within=_POSITIVE
+    max_steps: int | None = option(None, "optimizer steps, warm start included", within="[1, 1e12]")
+    num_train_epochs: float | None = option(
+        None, "passes over the data (default: 1, without --max_steps)", within="(0, 1e6]"
     )
-    per_device_train_batch_size: int = _option(
-        8, "the most sequences in one forward pass", harmless=True, within=_POSITIVE
+    per_device_train_batch_size: int = option(
+        8, "the most sequences in one forward pass", harmless=True, within=_ROWS
     )
-    total_batch_size: int | None = _option(
-        None, "sequences a step, over all processes (default: one pass on each)", within=_POSITIVE
+    total_batch_size: int | None = option(
+        None, "sequences a step, over all processes (default: one pass on each)", within=_ROWS
     )
 
 
 @dataclass
 class RunOptions:
-    output_dir: str | None = _option(
+    output_dir: str | None = option(
         None, "the run's folder (default: runs/RECIPE, or runs/METHOD)", harmless=True
     )
-    seed: int = _option(42, "decides the init, the data order and dropout", within="[0, 4e9]")
-    logging_steps: int = _option(10, "steps between metric rows", harmless=True, within=_POSITIVE)
-    eval_steps: int = _option(
+    seed: int = option(42, "decides the init, the data order and dropout", within="[0, 4e9]")
+    logging_steps: int = option(10, "steps between metric rows", harmless=True, within=_POSITIVE)
+    eval_steps: int = option(
         500, "steps between evaluations; 0 for first and last", harmless=True, within=_NOT_NEGATIVE
     )
-    save_steps: int = _option(
+    save_steps: int = option(
         500, "steps between checkpoints; 0 for the last alone", harmless=True, within=_NOT_NEGATIVE
     )
-    save_total_limit: int | None = _option(
+    save_total_limit: int | None = option(
         None, "keep only this many of the newest checkpoints", harmless=True, within=_POSITIVE
     )
-    keep_best_checkpoint: bool = _option(
+    keep_best_checkpoint: bool = option(
         False, "evaluate each checkpoint, and keep the best beyond the limit", harmless=True
     )
-    resume_from_checkpoint: str | None = _option(
+    resume_from_checkpoint: str | None = option(
         None, "a checkpoint's folder, or auto for the newest whole one if any", harmless=True
     )
-    max_nonfinite_steps: int = _option(
+    max_nonfinite_steps: int = option(
         5, "stop after this many skipped updates in a row", harmless=True, within=_POSITIVE
     )
-    report_to: list[Literal["none", "wandb", "tensorboard"]] | None = _option(
+    report_to: list[Literal["none", "wandb", "tensorboard"]] | None = option(
         None, "trackers that mirror metrics.jsonl", harmless=True
     )
-    run_name: str | None = _option(
+    run_name: str | None = option(
         None, "the run's name in wandb (default: the folder's)", harmless=True
     )
-    export_dtype: DType | None = _option(
+    export_dtype: DType | None = option(
         None, "the type of final/ (default: the base's)", harmless=True
     )
-    sample_prompt: str | None = _option(
+    sample_prompt: str | None = option(
         None, "print the trained model's continuation of this text", harmless=True
     )
-    ddp_timeout: int = _option(
-        1800, "seconds to wait for the other processes", harmless=True, within=_POSITIVE
+    ddp_timeout: int = option(
+        1800, "seconds to wait for the other processes", harmless=True, within="[1, 1e9]"
     )
-    dry_run: bool = _option(
+    dry_run: bool = option(
         False, "prepare the data and print the plan; load no weights", harmless=True
     )
-    eval_only: bool = _option(False, "print the held-out loss; do not train", harmless=True)
+    eval_only: bool = option(False, "print the held-out loss; do not train", harmless=True)
 
 
 @dataclass

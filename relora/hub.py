@@ -17,6 +17,14 @@ _WEIGHTS = (
     "adapter_model.bin",
 )
 _COMPANIONS = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken", "*.spm", "*.codes"]
+# The files that transformers or PEFT would take for a part of the model in their folder.
+_MODEL_FILE = re.compile(
+    r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+    r"|((adapter|generation|tokenizer|processor|(video_)?preprocessor)_)?config\.json"
+    r"|(tokenizer|special_tokens_map|added_tokens|vocab|tekken|normalizer)\.json"
+    r"|(tokenizer|spiece|sentencepiece\.bpe)\.model|(merges|vocab)\.txt"
+    r"|chat_template\.(jinja|json)|additional_chat_templates"
+)
 
 
 def model_folder(name: str, weights: bool = True) -> Path:
@@ -55,6 +63,14 @@ def weight_files(folder: Path, prefix: str = "") -> list[Path]:
         if not path.is_file():
             raise UserError(f"{path} is missing, though {found.name} lists it. Copy it again.")
     return files
+
+
+def holds_weights(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _WEIGHTS)
+
+
+def is_model_file(name: str) -> bool:
+    return _MODEL_FILE.fullmatch(name) is not None
 
 
 def read_json(path: Path) -> dict[str, Any]:

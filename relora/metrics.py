@@ -17,6 +17,7 @@ from tqdm import tqdm
 from relora.config import Config
 from relora.errors import UserError
 from relora.files import explain_full_disk
+from relora.terminal import printable
 
 # The first name that matches counts.
 _PEAK_TERAFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989}
@@ -82,7 +83,7 @@ class Metrics:
         self._bar.update()
 
     def say(self, message: str) -> None:
-        tqdm.write(message)
+        tqdm.write(printable(message))
         sys.stdout.flush()
 
     def log(self, row: dict[str, Any]) -> None:

@@ -19,6 +19,8 @@ from relora.hub import model_folder, read_json, weight_files
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
 WARM_START = "warm_start"
+CONFIG, METRICS = "config.yaml", "metrics.jsonl"
+EXPORTS = ("final", "adapter", "ema")
 DENSE_BASE = "base"
 
 
@@ -71,12 +73,22 @@ class SavedModel:
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Call this last: it records the checksum of every other file."""
-    paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    names = [path.relative_to(folder).as_posix() for path in paths]
     content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
-    content["sha256"] = dict(zip(names, _file_digests(paths), strict=True))
+    content["sha256"] = checksums(folder)
     content["checksum"] = _digest(content)
     (folder / MANIFEST).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+
+
+def checksums(folder: Path) -> dict[str, str | None]:
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    names = [path.relative_to(folder).as_posix() for path in paths]
+    return dict(zip(names, _file_digests(paths), strict=True))
+
+
+def unchanged_files(folder: Path, recorded: dict[str, str]) -> list[Path]:
+    """The files that are still as `checksums` found them."""
+    found = zip(recorded, _file_digests(folder / name for name in recorded), strict=True)
+    return [folder / name for name, digest in found if digest == recorded[name]]
 
 
 def open_checkpoint(folder: Path, verify: bool = True) -> Checkpoint:
@@ -117,16 +129,25 @@ def newest_whole_checkpoint(run: Path) -> Checkpoint | None:
             candidates.append((warm_start.manifest.step, warm_start.folder))
         except DamagedCheckpoint as error:
             warn(f"{error} Passing over it.")
-    for _, folder in sorted(candidates, key=lambda candidate: -candidate[0]):
+    for step, folder in sorted(candidates, key=lambda candidate: -candidate[0]):
         try:
-            return open_checkpoint(folder)
+            if (checkpoint := open_checkpoint(folder)).manifest.step == step:
+                return checkpoint
+            warn(f"{folder} is a copy of step {checkpoint.manifest.step}. Passing over it.")
         except DamagedCheckpoint as error:
             warn(f"{error} Passing over it.")
     return None
 
 
 def is_run_folder(folder: Path) -> bool:
-    return (folder / "config.yaml").is_file() and (folder / "metrics.jsonl").is_file()
+    return (folder / CONFIG).is_file() and (folder / METRICS).is_file()
+
+
+def is_run_output(path: Path) -> bool:
+    """Whether this is one of the entries that a run makes in its folder."""
+    names = [METRICS, WARM_START, *EXPORTS, "wandb", "tensorboard"]
+    is_named_so = path.name in names or re.search(r"(checkpoint|superseded)-\d+$", path.name)
+    return bool(is_named_so) and is_run_folder(path.parent)
 
 
 def find_model(name: str) -> SavedModel:

@@ -20,7 +20,8 @@ from relora.adapters.plan import Plan, find_changes, make_plan
 from relora.adapters.stream import Totals, as_quantized, merged_blocks
 from relora.errors import UserError, warn
 from relora.files import atomic_folder
-from relora.hub import read_json
+from relora.hub import is_model_file, read_json
+from relora.saved import MANIFEST, is_run_folder
 from relora.shards import map_weights, write_shards
 
 
@@ -36,7 +37,7 @@ def merge(
     verify: bool = False,
     trust_remote_code: bool = False,
 ) -> str:
-    """Replace `output` with `base` plus each weighted adapter, and return a report."""
+    """Replace the model in `output` with `base` plus each weighted adapter, and return a report."""
     stored, config = map_weights(base), read_json(base / "config.json")
     _refuse_quantized(base, config, stored)
     alone = [adapter for adapter, _ in adapters]
@@ -71,7 +72,7 @@ def merge(
             tensor = as_trained(names[key], tensor) if key in names else tensor
             yield key, tensor, plan.changes.get(key, []), specs[key][0]
 
-    with atomic_folder(output) as staging:
+    with atomic_folder(output, _earlier_model) as staging:
         write_shards(staging, specs, merged_blocks(tasks(), totals), max_shard_size)
         copy_companions(files, staging)
         text = json.dumps(_output_config(layout, plan, dtype), indent=2)
@@ -87,12 +88,12 @@ def merge(
 
 
 def convert(adapter: Adapter, base: str | None, output: Path) -> str:
-    """Replace `output` with the adapter in PEFT's format, and return a report."""
+    """Replace the model in `output` with the adapter in PEFT's format, and return a report."""
     if adapter.peft_folder:
         raise UserError(f"{adapter.peft_folder} is a PEFT adapter already. Leave out --to_peft.")
     if base:
         adapter.config["base_model_name_or_path"] = base
-    with atomic_folder(output) as staging:
+    with atomic_folder(output, _earlier_model) as staging:
         write_peft(adapter, staging)
         copy_companions(find_companions(adapter.companions), staging)
     return f"wrote {output}: a PEFT adapter on {len(adapter.updates)} modules"
@@ -111,9 +112,18 @@ def check_output(output: Path, inputs: list[Path], overwrite: bool) -> Path:
     parent = next(path for path in place.parents if path.exists())
     if place.is_file() or not parent.is_dir() or not os.access(parent, os.W_OK):
         raise UserError(f"no folder can be made at {output}. Pass another --output_dir.")
+    if is_run_folder(place) or (place / MANIFEST).exists():
+        raise UserError(f"{output} is a training run or a checkpoint. Pass another --output_dir.")
     if place.exists() and any(place.iterdir()) and not overwrite:
-        raise UserError(f"{output} exists. Pass --overwrite to replace all that it holds.")
+        raise UserError(f"{output} is not empty. Pass --overwrite to replace the model in it.")
     return place
+
+
+def _earlier_model(folder: Path) -> list[Path]:
+    """What --overwrite may delete. With no weights beside it, a config.json is no model's."""
+    paths = [path for path in folder.iterdir() if is_model_file(path.name) and not path.is_dir()]
+    has_weights = any(path.suffix in (".safetensors", ".bin") for path in paths)
+    return paths if has_weights else []
 
 
 def _refuse_quantized(base: Path, config: dict[str, Any], stored: dict[str, torch.Tensor]) -> None:

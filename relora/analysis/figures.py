@@ -1,16 +1,23 @@
 """The two pictures. Runs with the same label, such as seeds, share a colour."""
 
+import io
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from torch.nn.utils.rnn import pad_sequence
 
 from relora.analysis.history import History
 from relora.analysis.spectra import Spectra, kinds_in
+from relora.errors import warn
+from relora.files import superseded_name
 
+_SIGNATURE = "relora plot_runs.py"
 _MOST_RESTART_MARKS = 60
 
 
@@ -25,12 +32,12 @@ def draw_curves(runs: Sequence[History], path: Path) -> None:
     )
     loss, rate, end = axes["loss"], axes["lr"], axes["end"]
     rate.sharex(loss)
-    colours, settled = colours_for(runs), []
+    colours, settled, lines = colours_for(runs), [], {}
     for label, colour in colours.items():
         group = [run for run in runs if run.label == label]
         steps, losses = _mean_series(group, "loss")
         losses = _smoothed(losses)
-        loss.plot(steps, losses, color=colour, linewidth=1.3, label=label)
+        (lines[label],) = loss.plot(steps, losses, color=colour, linewidth=1.3)
         rate.plot(*_mean_series(group, "lr"), color=colour, linewidth=1.1)
         restarts = [step for step in group[0].restart_steps if len(steps)]
         if 0 < len(restarts) <= _MOST_RESTART_MARKS:
@@ -44,7 +51,7 @@ def draw_curves(runs: Sequence[History], path: Path) -> None:
         loss.set_ylim(min(settled) - margin, max(settled) + margin)
     loss.set(ylabel="training loss, smoothed", title="Training; | marks a restart")
     loss.tick_params(labelbottom=False)
-    loss.legend(loc="upper right", frameon=False, ncols=1 + len(colours) // 7)
+    _legend(loss, lines, loc="upper right", ncols=1 + len(colours) // 7)
     rate.set(xlabel="step", ylabel="learning rate")
 
     for place, (label, colour) in enumerate(colours.items()):
@@ -53,12 +60,12 @@ def draw_curves(runs: Sequence[History], path: Path) -> None:
         if math.isfinite(mean := float(np.mean(values))):
             above = {"xytext": (0, 8), "textcoords": "offset points", "ha": "center"}
             end.annotate(f"{mean:.2f}", (mean, place), **above)  # type: ignore[arg-type]
-    end.set_yticks(range(len(colours)), list(colours))
+    end.set_yticks(range(len(colours)), list(colours), parse_math=False)
     end.set(ylim=(len(colours) - 0.5, -0.7), title="Held-out perplexity", xlabel="lower is better")
     end.margins(x=0.15)
     for panel in axes.values():
         panel.grid(alpha=0.25)
-    figure.savefig(path, dpi=110)
+    _save(figure, path)
 
 
 def draw_spectra(spectra: dict[str, Spectra], colours: dict[str, str], path: Path) -> None:
@@ -79,10 +86,28 @@ def draw_spectra(spectra: dict[str, Spectra], colours: dict[str, str], path: Pat
     panels[0].set_ylim(top / 1e4, top * 1.5)  # below that lies rounding
     for panel in panels[len(kinds) :]:
         panel.axis("off")
-    panels[-1].legend(lines.values(), lines, loc="center", frameon=False)
+    _legend(panels[-1], lines, loc="center")
     figure.suptitle("Singular values of the total update, averaged over the blocks")
     figure.supxlabel("position, largest first; a cliff marks the update's rank", fontsize="medium")
-    figure.savefig(path, dpi=110)
+    _save(figure, path)
+
+
+def _legend(panel: Axes, lines: dict[str, Line2D], **placing: Any) -> None:
+    """Left to itself, matplotlib hides a label that starts with `_`, and typesets one with `$`."""
+    legend = panel.legend(lines.values(), ["label"] * len(lines), frameon=False, **placing)
+    for text, label in zip(legend.get_texts(), lines, strict=True):
+        text.set(text=label, parse_math=False)
+
+
+def _save(figure: Figure, path: Path) -> None:
+    """Only a picture that carries our signature is replaced."""
+    picture = io.BytesIO()
+    figure.savefig(
+        picture, format=path.suffix[1:] or None, dpi=110, metadata={"Creator": _SIGNATURE}
+    )
+    if path.exists() and not (path.is_file() and _SIGNATURE.encode() in path.read_bytes()):
+        warn(f"{path} may be yours, and is now {path.rename(superseded_name(path))}.")
+    path.write_bytes(picture.getvalue())
 
 
 def _mean_series(group: Sequence[History], key: str) -> tuple[list[int], np.ndarray]:

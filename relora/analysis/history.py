@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from relora.cli import parse_config
 from relora.config import Config
 from relora.errors import UserError, warn
 from relora.saved import is_run_folder
+from relora.terminal import printable
 from relora.textfile import read_text
 
 
@@ -47,6 +49,7 @@ def read_runs(folders: Sequence[Path], labels: Sequence[str] | None) -> list[His
     for folder, label in zip(folders, labels, strict=True):
         if is_run_folder(folder):
             config = parse_config(["--config", str(folder / "config.yaml")])
+            label = printable(re.sub(r"[\t\n]", " ", label))
             runs.append(History(folder, label, config, _read_rows(folder / "metrics.jsonl")))
         elif folder.is_file():  # as `runs/*` may match
             warn(f"{folder} is a file, not a run, and is left out.")

@@ -1,55 +1,57 @@
 """The options that say what to train on."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from relora.data.paths import STDLIB, find_paths, has_dataset_card
 from relora.errors import UserError, warn
+from relora.option import option
 from relora.textfile import read_text
 
-
-def _option(default: Any, help: str) -> Any:
-    return field(default=default, metadata={"help": help})
+NEWEST_RULES = 2
 
 
 @dataclass
 class DataOptions:
-    dataset: list[str] = field(
-        default_factory=list,
-        metadata={"help": "files, globs, folders or hub ids to train on, or python-stdlib"},
+    dataset: list[str] = option(
+        list, "files, globs, folders or hub ids to train on, or python-stdlib"
     )
-    dataset_config: str | None = _option(None, "the configuration of a hub dataset, such as en")
-    dataset_split: str = _option("train", "the split to train on, where the dataset has splits")
-    eval_dataset: list[str] = field(
-        default_factory=list,
-        metadata={"help": "data to evaluate on (default: one row in 50 of --dataset is held out)"},
+    dataset_config: str | None = option(None, "the configuration of a hub dataset, such as en")
+    dataset_split: str = option("train", "the split to train on, where the dataset has splits")
+    eval_dataset: list[str] = option(
+        list, "data to evaluate on (default: one row in 50 of --dataset is held out)"
     )
-    eval_split: str | None = _option(
+    eval_split: str | None = option(
         None, "the split to evaluate on, of --eval_dataset or else of --dataset"
     )
-    max_eval_samples: int | None = _option(
+    max_eval_samples: int | None = option(
         None, "the most rows to evaluate on (default: all of --eval_dataset, or 1000 held out)"
     )
-    text_column: str | None = _option(None, "the column of plain text, or of conversations")
-    prompt_column: str | None = _option(None, "the column of prompts")
-    response_column: str | None = _option(None, "the column of responses")
-    chat_template: str | None = _option(
+    text_column: str | None = option(None, "the column of plain text, or of conversations")
+    prompt_column: str | None = option(None, "the column of prompts")
+    response_column: str | None = option(None, "the column of responses")
+    chat_template: str | None = option(
         None, "a Jinja template, its file, or `plain` (default: the tokenizer's, else plain)"
     )
-    train_on_prompts: bool = _option(False, "train on whole examples, not only the responses")
-    max_length: int | None = _option(None, "the most tokens in a row")
-    packing: bool | None = _option(
+    train_on_prompts: bool = option(False, "train on whole examples, not only the responses")
+    max_length: int | None = option(None, "the most tokens in a row")
+    packing: bool | None = option(
         None, "fill each row from several records (default: true for plain text, else false)"
     )
-    streaming: bool | None = _option(
+    streaming: bool | None = option(
         None, "read only as far as --max_steps needs (default: for hub datasets over 1 GB)"
     )
-    shuffle_window: int = _option(10_000, "how many rows of streamed data are shuffled together")
-    cache_dir: str = field(
-        default_factory=lambda: os.environ.get("RELORA_CACHE") or "~/.cache/relora",
-        metadata={"help": "where tokens are kept (default: $RELORA_CACHE, else ~/.cache/relora)"},
+    shuffle_window: int = option(10_000, "how many rows of streamed data are shuffled together")
+    cache_dir: str = option(
+        lambda: os.environ.get("RELORA_CACHE") or "~/.cache/relora",
+        "where tokens are kept (default: $RELORA_CACHE, else ~/.cache/relora)",
+    )
+    rules_version: int | None = option(
+        None,
+        "1 repeats the first release where later ones correct it; see docs/checkpoints.md "
+        "(default: the newest, or a resumed run's own)",
+        within=f"[1, {NEWEST_RULES}]",
     )
 
     def check_data_options(self) -> None:
@@ -59,10 +61,17 @@ class DataOptions:
                 "--text_column contradicts --prompt_column and --response_column: "
                 "give the first for plain text, or the other two for examples."
             )
-        for name, least in (("max_length", 3), ("max_eval_samples", 1), ("shuffle_window", 2)):
+        limits = {
+            "max_length": (3, 1e8),
+            "max_eval_samples": (1, 1e15),
+            "shuffle_window": (2, 1e15),
+        }
+        for name, (least, most) in limits.items():
             value = getattr(self, name)
-            if value is not None and value < least:
-                raise UserError(f"--{name} must be at least {least}, not {value}.")
+            if value is not None and not least <= value <= most:
+                raise UserError(
+                    f"--{name} must be at least {least} and at most {most:g}, not {value:.12g}."
+                )
         if self.eval_split == self.dataset_split and not self.eval_dataset:
             raise UserError(
                 f"--eval_split {self.eval_split} is the split that is trained on. "

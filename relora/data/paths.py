@@ -2,11 +2,15 @@
 
 import functools
 import glob
+import itertools
+import os
 import re
 import sysconfig
 from pathlib import Path
 
 from relora.errors import UserError, did_you_mean, warn
+from relora.hub import holds_weights
+from relora.saved import is_run_output
 from relora.textfile import DECOMPRESSORS
 
 STDLIB = "python-stdlib"
@@ -66,35 +70,85 @@ def has_dataset_card(path: Path) -> bool:
 def data_files(name: str, paths: list[Path], split: str | None, reserved: list[Path]) -> list[Path]:
     """The data files among `paths` and below them, less those `reserved` for evaluation.
 
-    Files that are passed over are named in a warning.
+    Files that are passed over are named in a warning. If all are reserved, none is left out.
     """
-    found = {file: file.name for file in paths if not file.is_dir()}
-    for folder in filter(Path.is_dir, paths):
-        for file in sorted(filter(Path.is_file, folder.rglob("*"))):
-            inner = file.relative_to(folder)
-            if not any(part.lower().startswith((".", "readme")) for part in inner.parts):
-                found[file] = str(inner)
-    files = [file for file in found if file_format(file)]
-    if not files:
-        raise UserError(f"{name} holds no file with a known ending ({_ENDINGS}).")
-    # A folder with train.jsonl and test.jsonl must not be trained on as a whole.
-    words = {file: set(re.split("[^a-z]+", found[file].lower())) for file in files}
-    for_eval = [file for file in files if words[file] & _EVAL_WORDS and "train" not in words[file]]
-    has_splits = for_eval and any("train" in each for each in words.values())
-    if Path(name).expanduser().is_dir() and (has_splits or split not in ("train", None)):
-        if split == "train":
-            files = sorted(set(files) - set(for_eval))
-        else:
-            files = [file for file in files if split in words[file]] if split else for_eval
-        if not files:
-            raise UserError(f"{name} has no file of the split {split}. Name the files instead.")
-    files = [f for f in files if not any(map(f.samefile, reserved))] or files
+    found = _files_below(name, paths)
+    files = _files_of_split(name, found, split)
+    held_out = set(map(identity, reserved))
+    files = [file for file in files if identity(file) not in held_out] or files
     if left_out := sorted(found.keys() - set(files)):
         warn_once(
             f"{name}: {len(left_out)} of {len(found)} files are passed over, being of an unknown "
             f"kind or for another split: {', '.join(found[file] for file in left_out[:5])}"
         )
     return files
+
+
+def evaluation_files(name: str, split: str | None) -> list[Path]:
+    """The local files that an `--eval_dataset` argument stands for."""
+    paths = find_paths(name)
+    if len(paths) == 1 and (is_saved_dataset(paths[0]) or has_dataset_card(paths[0])):
+        return list(_files_below(name, paths))
+    return _files_of_split(name, _files_below(name, paths), split) if paths else []
+
+
+def named_for_evaluation(files: list[Path], split: str) -> list[Path]:
+    """Those whose name, or a folder that sets them apart, says `test`, `validation` or the like."""
+    paths = [file.absolute() for file in files]
+    shared = os.path.commonpath([path.parent for path in paths])
+    names = [str(path.relative_to(shared)) for path in paths]
+    is_apart = [_is_for_evaluation(name) and split not in _words(name) for name in names]
+    return list(itertools.compress(files, is_apart))
+
+
+def identity(file: Path) -> tuple[int, int]:
+    """The same for a file and every link to it."""
+    status = file.stat()
+    return status.st_dev, status.st_ino
+
+
+def _files_below(name: str, paths: list[Path]) -> dict[Path, str]:
+    """Each file with its name inside its folder."""
+    found = {file: file.name for file in paths if not file.is_dir()}
+    for folder in filter(Path.is_dir, paths):
+        for file in sorted(filter(Path.is_file, folder.rglob("*"))):
+            inner = file.relative_to(folder)
+            if not any(part.lower().startswith((".", "readme")) for part in inner.parts):
+                found[file] = str(inner)
+    # What runs, merges and the cache write is no data, unless the argument itself points there.
+    is_output = functools.cache(_is_output)
+    named = {Path(name).expanduser(), *Path(name).expanduser().parents}
+    return {f: n for f, n in found.items() if not any(map(is_output, {f, *f.parents} - named))}
+
+
+def _is_output(path: Path) -> bool:
+    is_cache_entry = path.name == "content" and (path / "sizes.json").is_file()
+    return is_run_output(path) or is_cache_entry or (path.is_dir() and holds_weights(path))
+
+
+def _files_of_split(name: str, found: dict[Path, str], split: str | None) -> list[Path]:
+    files = [file for file in found if file_format(file)]
+    if not files:
+        raise UserError(f"{name} holds no file with a known ending ({_ENDINGS}).")
+    # A folder with train.jsonl and test.jsonl must not be trained on as a whole.
+    for_eval = [file for file in files if _is_for_evaluation(found[file])]
+    has_splits = for_eval and any("train" in _words(found[file]) for file in files)
+    if Path(name).expanduser().is_dir() and (has_splits or split not in ("train", None)):
+        if split == "train":
+            files = sorted(set(files) - set(for_eval))
+        else:
+            files = [file for file in files if split in _words(found[file])] if split else for_eval
+        if not files:
+            raise UserError(f"{name} has no file of the split {split}. Name the files instead.")
+    return files
+
+
+def _is_for_evaluation(name: str) -> bool:
+    return bool(_words(name) & _EVAL_WORDS) and "train" not in _words(name)
+
+
+def _words(name: str) -> set[str]:
+    return set(re.split("[^a-z]+", name.lower()))
 
 
 def stdlib_files() -> list[Path]:

@@ -4,21 +4,26 @@ import json
 import math
 import sys
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from relora.data.cache import cached, digest
 from relora.data.encode import Encoder
 from relora.data.options import DataOptions
+from relora.data.overlap import describe_overlap, index_records
 from relora.data.packing import make_rows
+from relora.data.paths import STDLIB, named_for_evaluation
 from relora.data.rows import Rows, open_rows, write_rows
 from relora.data.sources import Source, open_source, read_sources
-from relora.errors import UserError
+from relora.errors import UserError, warn
+from relora.terminal import printable
 
 _HOLD_OUT_ONE_IN = 50
 _MOST_HELD_OUT = 1000
@@ -57,7 +62,7 @@ class Data:
                     part = f"{part[:300]} [...] {part[-300:]}"
                 text += f"«{part}»" if is_trained else part
             shown.append(f"--- row {index + 1:,}, {len(row.input_ids):,} tokens\n{text}")
-        return "\n".join(shown)
+        return printable("\n".join(shown))
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,7 @@ class _Tokenised:
     hash: str
     note: str
     has_conversations: bool
+    folder: Path
 
 
 def prepare_data(
@@ -93,6 +99,9 @@ def prepare_data(
     else:
         train_rows, eval_rows = _hold_out(parts["train"].rows, options)
         notes["eval"] = "held out of the training data"
+    if "train" in parts:
+        train, held_out = parts["train"].folder, parts.get("eval", parts["train"]).folder
+        notes["eval"] += f"; {describe_overlap((train, train_rows), (held_out, eval_rows))}"
     is_used = options.chat_template or any(part.has_conversations for part in parts.values())
     if is_used and encoder.chat.replaces_own:
         tokenizer.chat_template = encoder.chat.template
@@ -104,6 +113,7 @@ def _tokenise_training_data(
     encoder: Encoder, options: DataOptions, rows_needed: int | None
 ) -> _Tokenised:
     sources = [open_source(name, options, options.dataset_split) for name in options.dataset]
+    _check_training_files(options, sources)
     streaming = options.streaming
     if streaming is None:
         streaming = rows_needed is not None and any(source.is_large for source in sources)
@@ -114,6 +124,26 @@ def _tokenise_training_data(
     if rows_needed is not None:
         limit = max(1, math.ceil(rows_needed / window)) * window + _held_out_count(window, options)
     return _tokenise(options.dataset, sources, encoder, options, limit, window)
+
+
+def _check_training_files(options: DataOptions, sources: list[Source]) -> None:
+    if not any(source.files or source.version for source in sources):
+        raise UserError(
+            f"every file of {', '.join(options.dataset)} is also in --eval_dataset. Keep the two "
+            "apart, or leave out --eval_dataset to hold out a share."
+        )
+    local = zip(options.dataset, sources, strict=True)
+    files = [file for name, source in local if name != STDLIB for file in source.files]
+    is_deliberate = len(files) == 1 and Path(options.dataset[0]).expanduser().is_file()
+    if (
+        files
+        and not is_deliberate
+        and (found := named_for_evaluation(files, options.dataset_split))
+    ):
+        warn(
+            f"{len(found)} file(s) named like evaluation data are trained on: "
+            f"{', '.join(map(str, found[:5]))}. To hold them out, give them as --eval_dataset."
+        )
 
 
 def _held_out_count(rows: int, options: DataOptions) -> int:
@@ -138,14 +168,16 @@ def _tokenise(
     limit: int | None,
     window: int | None = None,
 ) -> _Tokenised:
+    def lay_out(encoded: Iterable[tuple[np.ndarray, bool]]) -> Iterator[list[np.ndarray]]:
+        return islice(make_rows(encoded, encoder.max_length, bool(options.packing)), limit)
+
     def build(folder: Path) -> None:
         counts: Counter[str] = Counter()
         size = sum(file.stat().st_size for source in sources for file in source.files)
         by_bytes = size > 0 and limit is None
         with _progress_bar(total=size, unit="B", disable=not by_bytes) as bar:
             records = read_sources(sources, mix=bool(limit or window), progress=bar.update)
-            encoded = encoder.encode(records, counts)
-            rows = islice(make_rows(encoded, encoder.max_length, bool(options.packing)), limit)
+            rows = index_records(folder, encoder.encode(records, counts), counts, lay_out)
             counted = _progress_bar(iterable=rows, total=limit, unit=" rows", disable=by_bytes)
             facts = write_rows(folder, counted, window)
         if not facts["rows"]:
@@ -161,7 +193,7 @@ def _tokenise(
     counts = Counter(facts["counts"])
     note = _describe(counts) + ("; read no further than needed" if facts["rows"] == limit else "")
     rows = open_rows(folder, facts["packs_examples"], window)
-    return _Tokenised(rows, facts["hash"], note, counts["chats"] > 0)
+    return _Tokenised(rows, facts["hash"], note, counts["chats"] > 0, folder)
 
 
 def _progress_bar(**settings: Any) -> tqdm:

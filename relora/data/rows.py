@@ -59,6 +59,10 @@ class Rows:
         rest = replace(self, _held_out=range(stride - 1, stride * count, stride))
         return rest, replace(rest, _is_held_out_part=True)
 
+    def includes(self, stored: np.ndarray) -> np.ndarray:
+        """Which of these row numbers, counted before any were held out, are in this part."""
+        return np.isin(stored, self._held_out) == self._is_held_out_part
+
     def none(self) -> "Rows":
         return replace(self, _held_out=range(0), _is_held_out_part=True)
 

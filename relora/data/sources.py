@@ -51,8 +51,10 @@ def open_source(name: str, options: DataOptions, split: str | None) -> Source:
         return _open_saved(found[0], options, split)
     if not found or (len(found) == 1 and paths.has_dataset_card(found[0])):
         return _open_repository(str(found[0]) if found else name, options, split)
-    reserved = [path for other in options.eval_dataset for path in paths.find_paths(other)]
-    files = paths.data_files(name, found, split, reserved if split == options.dataset_split else [])
+    if split == options.dataset_split and name in options.dataset:
+        files = _training_files(name, found, options)
+    else:
+        files = paths.data_files(name, found, split, [])
     is_own_split = split == options.eval_split and not options.eval_dataset
     if is_own_split and set(files) & set(paths.data_files(name, found, options.dataset_split, [])):
         raise UserError(f"{name} has no split {split}. Give --eval_dataset, or --eval_split none.")
@@ -81,6 +83,29 @@ def located(where: str) -> Iterator[None]:
         yield
     except UserError as error:
         raise UserError(f"{where}: {error}") from None
+
+
+def _training_files(name: str, found: list[Path], options: DataOptions) -> list[Path]:
+    """Less those for evaluation, unless the argument is a file's own name or is in both flags."""
+    names, split = options.eval_dataset, options.dataset_split
+    reserved = [
+        file for other in names for file in paths.evaluation_files(other, options.eval_split)
+    ]
+    held_out = set(map(paths.identity, reserved))
+    if options.rules_version == 1:  # it did not look into folders
+        reserved = [path for other in names for path in paths.find_paths(other)]
+    files = paths.data_files(name, found, split, reserved)
+    leaked = [file for file in files if paths.identity(file) in held_out]
+    if not leaked or name in names or Path(name).expanduser().is_file():
+        return files
+    if options.rules_version == 1:
+        paths.warn_once(
+            f"this run goes on training on {len(leaked)} evaluation file(s), such as {leaked[0]}, "
+            "so its held-out loss is too low. A new run leaves them out."
+        )
+        return files
+    paths.warn_once(f"{name} is left out of training: all its files are in --eval_dataset.")
+    return []
 
 
 def _read_file(path: Path, options: DataOptions, progress: _Progress) -> Iterator[Located]:

@@ -62,6 +62,8 @@ def _per_module(entries: list[str] | None, adapted: list[str], flag: str, kind: 
             value, matches = 0, []
         if not pattern or not 0 < value < float("inf"):
             raise UserError(f"{flag} takes NAME=NUMBER, such as q_proj=8, and not {entry}.")
+        if value > (limit := 1e5 if kind is int else 1e15):  # as for --lora_r and --lora_alpha
+            raise UserError(f"{flag} {entry} is above the limit of {limit:g}.")
         if not matches:
             raise UserError(f"{flag} {entry} matches no adapted layer, such as {adapted[0]}.")
         values = dict.fromkeys(map(_exactly, matches), value) | values

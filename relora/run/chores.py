@@ -15,20 +15,24 @@ from accelerate import Accelerator
 
 from relora.data.batches import StepBatch, step_batch
 from relora.distributed import on_main, sum_over_ranks
+from relora.errors import explain_out_of_memory
 from relora.files import atomic_folder
 from relora.metrics import Metrics, evaluation_row, peak_flops, peak_memory
 from relora.run.checkpoint import load_training_state, write_checkpoint
 from relora.run.folder import METRICS, prepare_folder, retire_checkpoints
 from relora.run.learner import Learner, build_learner, held_out_loss
+from relora.run.ownership import export_files, record_export
 from relora.run.plan import Phase, Plan
 from relora.run.stopping import stop_requests
 from relora.run.summary import count_trainable, flops_per_token
 from relora.saved import (
+    EXPORTS,
     WARM_START,
     Checkpoint,
     Manifest,
     SavedModel,
     checkpoint_model,
+    checksums,
     write_manifest,
 )
 from relora.sharded import local
@@ -102,7 +106,8 @@ class Run:
     def restarting(self, learner: Learner, step: int) -> Iterator[None]:
         """Quantizing the new weights moves the loss, so it is logged on both sides."""
         before = self._held_out_loss(learner, _PROBE_BATCHES) if self.config.quantize else None
-        yield
+        with explain_out_of_memory("restarting the adapters"):
+            yield
         self.state.restarts += 1
         if before is not None:
             after = self._held_out_loss(learner, _PROBE_BATCHES)
@@ -165,6 +170,7 @@ class Run:
         ends_warm_start = self.state.step == self.config.warm_start_steps
         return self._is_due(self.config.save_steps) or ends_warm_start or self._must_stop()
 
+    @explain_out_of_memory("saving a checkpoint")
     def save(self, learner: Learner) -> None:
         """Ends the process afterwards, if a signal or a run of non-finite steps calls for that."""
         config, step = self.config, self.state.step
@@ -178,7 +184,10 @@ class Run:
             self._write(learner, self.folder / f"checkpoint-{step}")
         if not self.state.nonfinite_steps:  # an older checkpoint may be the last one worth having
             limit, keep_best = config.save_total_limit, config.keep_best_checkpoint
-            on_main(self.accelerator, lambda: retire_checkpoints(self.folder, limit, keep_best))
+            on_main(
+                self.accelerator,
+                lambda: retire_checkpoints(self.folder, limit, keep_best, self.state.run_id),
+            )
         if self.state.nonfinite_steps >= config.max_nonfinite_steps:
             self._diverged(
                 f"{self.state.nonfinite_steps} steps in a row had a non-finite loss or gradient. "
@@ -193,9 +202,12 @@ class Run:
     def writing(self, target: Path) -> Iterator[Path | None]:
         """A folder that becomes `target`, with the tokenizer in it; None on the other ranks."""
         if self.accelerator.is_main_process:
-            with atomic_folder(target) as folder:
+            with atomic_folder(target, functools.partial(export_files, target)) as folder:
                 self.plan.tokenizer.save_pretrained(folder)
                 yield folder
+                files = checksums(folder) if target.name in EXPORTS else None
+            if files:
+                record_export(target, files)
         else:
             yield None
         self.accelerator.wait_for_everyone()

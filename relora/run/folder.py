@@ -2,36 +2,49 @@
 
 import dataclasses
 import itertools
+import os
+import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-import yaml
 from filelock import FileLock, Timeout
 
 from relora.config import Config
 from relora.errors import UserError, warn
-from relora.files import atomic_remove, atomic_write, explain_full_disk, remove_leftovers
+from relora.files import (
+    atomic_remove,
+    atomic_write,
+    explain_full_disk,
+    remove_files,
+    remove_leftovers,
+)
+from relora.hub import holds_weights
+from relora.run import ownership
 from relora.run.resume import is_own, run_differences
 from relora.saved import (
+    CONFIG,
+    EXPORTS,
+    MANIFEST,
+    METRICS,
     WARM_START,
     Checkpoint,
-    DamagedCheckpoint,
     numbered_checkpoints,
-    open_checkpoint,
 )
 
-CONFIG, METRICS = "config.yaml", "metrics.jsonl"
-_EXPORTS = ["final", "adapter", "ema"]
 _LOCK = ".lock"
+# Format 1 did not mark its temporary names, so what has one may be a user's.
+_NAMES = "|".join([r"checkpoint-\d+", WARM_START, CONFIG, METRICS, *EXPORTS])
+_UNMARKED_LEFTOVER = re.compile(rf"\.({_NAMES})\.[0-9a-f]{{8}}\.partial")
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """The system releases the lock when the process dies, so a kill leaves none behind."""
     is_new = not folder.exists()
-    lock = FileLock(folder / _LOCK, blocking=False)
+    is_taken = (folder / _LOCK).exists() and (folder / _LOCK).stat().st_size  # ours is empty
+    lock = FileLock(folder / (".relora.lock" if is_taken else _LOCK), blocking=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
@@ -52,19 +65,46 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def run_files(folder: Path) -> list[Path]:
-    names = [CONFIG, METRICS, WARM_START, *_EXPORTS]
+    names = [CONFIG, METRICS, WARM_START, *EXPORTS]
     found = [folder / name for name in names if (folder / name).exists()]
     return [*found, *numbered_checkpoints(folder).values()]
+
+
+def check_folder_is_not_foreign(config: Config) -> None:
+    """Refuse a folder that holds a model or another program's files. Writes nothing."""
+    folder = Path(str(config.output_dir))
+    if ownership.own_checkpoints(folder, None) or (folder / WARM_START / MANIFEST).is_file():
+        return
+    inputs = [config.model_name_or_path, config.model_config, config.tokenizer]
+    names = [Path(name).expanduser().resolve() for name in inputs if name]
+    hides_hub_id = not folder.exists() and folder.resolve() in names
+    if holds_weights(folder) or hides_hub_id:
+        raise UserError(
+            f"{folder} names a model, and would from now on mean this run's checkpoint instead. "
+            "Choose another --output_dir."
+        )
+    is_run = ownership.written_options(folder) is not None
+    for name, is_ours in {
+        CONFIG: is_run,
+        METRICS: ownership.holds_own_metrics(folder, None),
+    }.items():
+        if os.path.lexists(folder / name) and not is_ours:
+            raise UserError(
+                f"{folder / name} was not written by a run, and would be replaced. "
+                "Choose another --output_dir, such as a new folder inside that one."
+            )
 
 
 def check_folder_is_free(config: Config, checkpoint: Checkpoint | None) -> None:
     """Refuse a folder with a run in it, unless this is that run going on."""
     folder = Path(str(config.output_dir))
-    found = run_files(folder)
+    found = [path for path in run_files(folder) if _is_a_result(path)]
     if not found or (checkpoint and is_own(config, checkpoint)):
         return
     problem = f"{folder} already holds a run ({found[-1].name})"
-    if config.resume_from_checkpoint != "auto" or folder / CONFIG not in found:
+    if ownership.written_options(folder) is None:
+        raise UserError(f"{problem}. Choose another --output_dir.")
+    if config.resume_from_checkpoint != "auto":
         raise UserError(
             f"{problem}. Choose another --output_dir, or go on with --resume_from_checkpoint auto."
         )
@@ -74,53 +114,84 @@ def check_folder_is_free(config: Config, checkpoint: Checkpoint | None) -> None:
 
 def check_is_same_attempt(config: Config) -> None:
     """With no checkpoint to compare with, `auto` may start again only what it had started."""
-    path = Path(str(config.output_dir)) / CONFIG
-    with suppress(OSError, yaml.YAMLError, TypeError):
-        if changed := run_differences(yaml.safe_load(path.read_bytes()), config):
-            raise UserError(
-                f"{path.parent} holds another run: {'; '.join(changed)}. "
-                "Choose another --output_dir, or delete that one."
-            )
+    folder = Path(str(config.output_dir))
+    options = ownership.written_options(folder)
+    if options and (changed := run_differences(options, config)):
+        raise UserError(
+            f"{folder} holds another run: {'; '.join(changed)}. "
+            "Choose another --output_dir, or delete that one."
+        )
 
 
 def prepare_folder(config: Config, checkpoint: Checkpoint | None) -> None:
-    """Bring the folder to the state that it had at `checkpoint`. Later work is set aside."""
+    """Bring the folder to the state that it had at `checkpoint`, by setting things aside."""
     folder = Path(str(config.output_dir))
     for name in remove_leftovers(folder):
         warn(f"{folder / name} was only half written or deleted; its remains are removed.")
+    for path in sorted(folder.iterdir()):
+        if match := _UNMARKED_LEFTOVER.fullmatch(path.name):
+            aside = _set_aside(folder, [path])
+            warn(
+                f"{folder / match[1]} was only half written or deleted; its remains are in {aside}."
+            )
+
+    are_ours = {
+        folder / CONFIG: ownership.written_options(folder) is not None,
+        folder / METRICS: ownership.holds_own_metrics(folder, checkpoint),
+    }
+    if foreign := [path for path in are_ours if os.path.lexists(path) and not are_ours[path]]:
+        names = " and ".join(path.name for path in foreign)
+        warn(f"{names}: not as this run left it, and so moved to {_set_aside(folder, foreign)}.")
+
     step = checkpoint.manifest.step if checkpoint else 0
     later = [path for number, path in numbered_checkpoints(folder).items() if number > step]
     if step < config.warm_start_steps and (folder / WARM_START).exists():
         later.append(folder / WARM_START)
+    later = [
+        path for path in later if not checkpoint or path.resolve() != checkpoint.folder.resolve()
+    ]
     if later:
-        names = (folder / f"superseded-{number}" for number in itertools.count(1))
-        aside = next(path for path in names if not path.exists())
+        exports = [folder / name for name in EXPORTS if holds_weights(folder / name)]
+        aside = _set_aside(folder, [*later, *exports])
         with explain_full_disk(aside):
-            aside.mkdir()
-            for path in run_files(folder):
-                if path.name in (CONFIG, METRICS):
-                    shutil.copy(path, aside)
-                elif path in later or path.name in _EXPORTS:
-                    path.rename(aside / path.name)
+            for path in filter(Path.is_file, are_ours):
+                shutil.copy(path, aside)
         warn(f"what was saved after step {step} has been moved to {aside}.")
-    options = dataclasses.asdict(config)
-    atomic_write(folder / CONFIG, yaml.safe_dump(options, sort_keys=False, allow_unicode=True))
     rows = (checkpoint.folder / METRICS).read_text("utf-8") if checkpoint else ""
+    atomic_write(folder / CONFIG, ownership.options_as_text(dataclasses.asdict(config)))
     atomic_write(folder / METRICS, rows)
 
 
-def retire_checkpoints(folder: Path, limit: int | None, keep_best: bool) -> None:
+def retire_checkpoints(
+    folder: Path, limit: int | None, keep_best: bool, run_id: str | None = None
+) -> None:
     """Call this after a save: the newest checkpoint, which always stays, is then a good one."""
-    checkpoints = list(numbered_checkpoints(folder).values())
-    best = min(checkpoints, key=_held_out_loss) if keep_best and checkpoints else None
-    for path in checkpoints[:-limit] if limit else []:
-        if path != best:
+    checkpoints = ownership.own_checkpoints(folder, run_id) if limit else []
+    best = min(checkpoints, key=_held_out_loss, default=None) if keep_best else None
+    for path in (old.folder for old in checkpoints[: -(limit or 1)] if old != best):
+        own = ownership.checkpoint_files(path)
+        if set(path.rglob("*")) <= {*own, *(file.parent for file in own)}:
             atomic_remove(path)
+        else:
+            remove_files(path, own)
+            warn(f"{path} is retired. The files in it that this run did not write are still there.")
 
 
-def _held_out_loss(folder: Path) -> float:
-    try:
-        loss = open_checkpoint(folder, verify=False).manifest.eval_loss
-    except DamagedCheckpoint:
-        loss = None
+def _is_a_result(path: Path) -> bool:
+    """Not so a folder that only has the name of one."""
+    return path.is_file() or holds_weights(path) or (path / MANIFEST).exists()
+
+
+def _set_aside(folder: Path, paths: list[Path]) -> Path:
+    names = (folder / f"superseded-{number}" for number in itertools.count(1))
+    aside = next(path for path in names if not os.path.lexists(path))
+    with explain_full_disk(aside):
+        aside.mkdir()
+        for path in paths:
+            path.rename(aside / path.name)
+    return aside
+
+
+def _held_out_loss(checkpoint: Checkpoint) -> float:
+    loss = checkpoint.manifest.eval_loss
     return float("inf") if loss is None else loss

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from relora.data.batches import check_examples_are_isolated, eval_batches, step_batch
 from relora.distributed import replicate
-from relora.errors import UserError
+from relora.errors import UserError, explain_out_of_memory
 from relora.fast.activations import recompute_activations
 from relora.fast.cpu import reuse_freed_memory
 from relora.fast.head import head_gives_the_logits
@@ -134,6 +134,7 @@ def _sample_loss(
     return loss_of(**batch.micro_batches[0])
 
 
+@explain_out_of_memory("evaluating")
 def held_out_loss(
     plan: Plan, loss_of: SummedLoss, accelerator: Accelerator, max_batches: int | None = None
 ) -> float:

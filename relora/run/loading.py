@@ -12,8 +12,9 @@ from transformers import PreTrainedModel
 from relora.adapters.peft_format import init_changes_base, read_peft
 from relora.adapters.plain import Adapter
 from relora.distributed import on_main, sharder
-from relora.errors import UserError
+from relora.errors import UserError, explain_out_of_memory
 from relora.export import write_random_model
+from relora.files import temporary_name
 from relora.hub import model_folder
 from relora.methods.table import make_trainable, untie_adapted
 from relora.methods.targets import Selection
@@ -28,6 +29,7 @@ from relora.weights.exact import ExactWeights
 from relora.weights.placement import place
 
 
+@explain_out_of_memory("loading the model")
 def load_weights(
     plan: Plan, phase: Phase, source: SavedModel | None, resuming: bool, accelerator: Accelerator
 ) -> tuple[ExactWeights, Selection]:
@@ -80,7 +82,7 @@ def _load_base(plan: Plan, source: SavedModel | None, accelerator: Accelerator) 
 
 
 def _initial_folder(plan: Plan) -> Path:
-    return Path(plan.config.output_dir or ".") / ".initial.weights.partial"
+    return temporary_name(Path(plan.config.output_dir or ".") / "initial", tag="0" * 8)
 
 
 def _can_be_a_cycle(saved: Adapter, plan: Plan, phase: Phase) -> bool:

@@ -9,9 +9,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from relora.checks import check_length
 from relora.config import Config
+from relora.data.options import NEWEST_RULES
 from relora.data.prepare import Data, prepare_data
 from relora.data.tokenizer import load_tokenizer
-from relora.errors import UserError, warn
+from relora.errors import UserError, explain_out_of_memory, warn
 from relora.hub import model_folder
 from relora.methods.llamapro import default_block_count
 from relora.methods.table import FULL_RANK, Method, method_named
@@ -46,6 +47,7 @@ class Plan:
         return [Phase(FULL_RANK, 0, switch), main] if switch else [main]
 
 
+@explain_out_of_memory("preparing the data")
 def make_plan(
     config: Config, source: SavedModel | None, checkpoint: Checkpoint | None, world_size: int
 ) -> Plan:
@@ -62,8 +64,12 @@ def make_plan(
     resumed = checkpoint.manifest.options if checkpoint and config.resume_from_checkpoint else {}
     one_pass = config.per_device_train_batch_size * world_size
     batch_size = config.total_batch_size or resumed.get("total_batch_size", one_pass)
+    own_rules = resumed.get("rules_version", 1) if is_resumed(config, checkpoint) else NEWEST_RULES
     config = dataclasses.replace(
-        config, total_batch_size=batch_size, max_length=_max_length(config, text_config)
+        config,
+        total_batch_size=batch_size,
+        max_length=_max_length(config, text_config),
+        rules_version=config.rules_version or own_rules,
     )
 
     folder = _tokenizer_folder(config, source, checkpoint, model_files)
@@ -90,6 +96,17 @@ def make_plan(
     if not config.eval_only:
         check_length(config, max_steps, len(schedule.restart_steps))
     return Plan(config, empty_model, tokenizer, data, schedule, is_grown)
+
+
+def is_own(config: Config, checkpoint: Checkpoint) -> bool:
+    return checkpoint.folder.resolve().parent == Path(str(config.output_dir)).resolve()
+
+
+def is_resumed(config: Config, checkpoint: Checkpoint | None) -> bool:
+    """False for a fresh start, and for one from another run's warm start."""
+    if checkpoint is None or not config.warm_start_from:
+        return checkpoint is not None
+    return config.resume_from_checkpoint not in (None, "auto") or is_own(config, checkpoint)
 
 
 def _max_length(config: Config, text_config: object) -> int:

@@ -11,7 +11,7 @@ from relora.errors import UserError, did_you_mean, warn
 from relora.hub import model_folder
 from relora.methods.table import ignored_options
 from relora.model import stored_dtype
-from relora.run.plan import Plan
+from relora.run.plan import Plan, is_own, is_resumed
 from relora.saved import (
     MANIFEST,
     WARM_START,
@@ -78,7 +78,7 @@ def first_manifest(
     if saved.data_fingerprint != plan.data.fingerprint:
         causes = differences(saved.options, options, [*_DATA_OPTIONS, "tokenizer"])
         data = [f"the data's tokens ({', '.join(causes) or 'the files have changed'})"]
-    if _is_shared_warm_start(config, checkpoint):
+    if not is_resumed(config, checkpoint):
         if changed:
             raise UserError(f"{checkpoint.folder} is a warm start of another model: {changed[0]}.")
         if unlike := data + differences(saved.options, options, _SHAPE_A_WARM_START):
@@ -106,7 +106,7 @@ def run_differences(saved: dict[str, Any], config: Config) -> list[str]:
 
 
 def differences(saved: dict[str, Any], options: dict[str, Any], names: list[str]) -> list[str]:
-    saved = dataclasses.asdict(Config()) | saved  # an older release knew fewer options
+    saved = dataclasses.asdict(Config(rules_version=1)) | saved  # format 1 knew fewer options
     return [
         f"--{name} was {saved[name]}, now {options[name]}"
         for name in names
@@ -191,12 +191,3 @@ def _trained_everything(saved: Manifest) -> bool:
     has_frozen = options["freeze_modules"] or options["freeze_layers"]
     is_full = options["method"] == "full" and not has_frozen
     return is_full or saved.step <= options["warm_start_steps"]
-
-
-def is_own(config: Config, checkpoint: Checkpoint) -> bool:
-    return checkpoint.folder.resolve().parent == Path(str(config.output_dir)).resolve()
-
-
-def _is_shared_warm_start(config: Config, checkpoint: Checkpoint) -> bool:
-    named = config.resume_from_checkpoint not in (None, "auto")
-    return bool(config.warm_start_from) and not named and not is_own(config, checkpoint)

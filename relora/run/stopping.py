@@ -1,10 +1,12 @@
-"""SIGTERM and Ctrl-C ask for a stop at the end of the step, instead of ending the process."""
+"""SIGTERM, Ctrl-C and a closed terminal ask for a stop at the end of the step."""
 
 import signal
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+
+from relora.terminal import discard_blocked_output
 
 
 @contextmanager
@@ -16,12 +18,15 @@ def stop_requests() -> Iterator[list[int]]:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
         received.append(number)
+        discard_blocked_output()
         with suppress(OSError, RuntimeError):  # the stream may be closed, or in mid-write
             print("\nStopping after this step, with a checkpoint.", file=sys.stderr, flush=True)
 
     may_handle = threading.current_thread() is threading.main_thread()
-    numbers = [signal.SIGINT, signal.SIGTERM] if may_handle else []
-    previous = {number: signal.signal(number, note) for number in numbers}
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # not nohup
+        numbers.append(signal.SIGHUP)
+    previous = {number: signal.signal(number, note) for number in numbers if may_handle}
     try:
         yield received
     finally:

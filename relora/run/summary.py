@@ -5,11 +5,14 @@ import math
 import re
 from collections.abc import Sequence
 
+import psutil
+from accelerate import Accelerator
 from torch import nn
 from transformers import PreTrainedModel
 
 from relora.checks import can_shard
 from relora.config import Config
+from relora.errors import explain_out_of_memory, warn
 from relora.methods.table import Method, make_trainable, untie_adapted
 from relora.methods.targets import Selection, decoder_blocks, without_layer_numbers
 from relora.model import blocks_of
@@ -22,6 +25,7 @@ from relora.weights.precision import QuantizedLinear
 _BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1, "nf4": 0.5625, "fp4": 0.5625}
 
 
+@explain_out_of_memory("loading the model")
 def trainable_outline(plan: Plan, method: Method) -> tuple[PreTrainedModel, Selection]:
     """The model as `method` would train it, on the meta device."""
     model = copy.deepcopy(plan.empty_model)
@@ -139,17 +143,40 @@ def _optimizer_bytes(model: PreTrainedModel, selection: Selection, config: Confi
 
 def memory_table(plan: Plan) -> str:
     """The heavier phase decides what hardware a run needs."""
-    config = plan.config
-    models = [trainable_outline(plan, phase.method) for phase in plan.phases]
+    config, outlines = plan.config, _outlines(plan)
     columns = ["weights", "gradients", "optimizer", "gathered"]
     lines = [f"{'GiB a device, less activations':32}" + _cells([*columns, "total"])]
     for shards in (1, 2, 4, 8, 16, 64) if can_shard(config) else (1,):
-        estimates = (memory_per_device(*outlined, config, shards) for outlined in models)
-        memory = max(estimates, key=lambda estimate: sum(estimate.values()))
+        memory = _heaviest(outlines, config, shards)
         values = [*(memory.get(column, 0) for column in columns), sum(memory.values())]
         launch = f"FSDP over {shards}" if shards > 1 else "one device, or DDP"
         lines.append(f"  {launch:30}" + _cells([f"{value / 2**30:.2f}" for value in values]))
     return "\n".join(lines)
+
+
+def warn_if_too_large(plan: Plan, accelerator: Accelerator) -> None:
+    """When a CPU's memory runs out, the system usually kills the process before it can say so."""
+    if accelerator.device.type != "cpu":
+        return
+    shards = accelerator.num_processes if plan.config.fsdp else 1
+    needed = sum(_heaviest(_outlines(plan), plan.config, shards).values())
+    if needed > (present := psutil.virtual_memory().total):
+        warn(
+            f"this run needs over {needed / 2**30:.1f} GiB, and the machine has "
+            f"{present / 2**30:.1f}. It may be killed for running out of memory: try a lower "
+            "--lora_r, --dtype bfloat16, --quantize nf4 or no --warm_start_steps."
+        )
+
+
+def _outlines(plan: Plan) -> list[tuple[PreTrainedModel, Selection]]:
+    return [trainable_outline(plan, phase.method) for phase in plan.phases]
+
+
+def _heaviest(
+    outlines: list[tuple[PreTrainedModel, Selection]], config: Config, shards: int
+) -> dict[str, float]:
+    estimates = (memory_per_device(*outlined, config, shards) for outlined in outlines)
+    return max(estimates, key=lambda estimate: sum(estimate.values()))
 
 
 def _cells(texts: Sequence[str]) -> str:

@@ -2,7 +2,9 @@ import shutil
 
 import pytest
 import torch
+from matplotlib.figure import Figure
 from matplotlib.image import imread
+from matplotlib.text import Text
 from tiny import rows, train, weights
 
 import plot_runs
@@ -84,3 +86,18 @@ def test_mistakes_are_named(tmp_path, runs, capsys):
         with pytest.raises(SystemExit, match="2"):
             plot(tmp_path, *argv)
         assert message in capsys.readouterr().err
+
+
+def test_labels_are_drawn_as_they_were_typed(tmp_path, runs, monkeypatch):
+    figures, save = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda f, *a, **k: figures.append(f) or save(f, *a, **k))
+    labels = ["$x^$", "$5 or $6", "_mine"]
+    plot(tmp_path, runs / "relora", runs / "cold", runs / "tuned", "--labels", *labels)
+    for figure, copies in zip(figures, (2, 1), strict=True):
+        texts = [
+            text
+            for text in figure.findobj(Text)
+            if text.get_text() in labels and text.get_visible()
+        ]
+        assert sorted(text.get_text() for text in texts) == sorted(labels * copies)
+        assert not any(text.get_parse_math() for text in texts)

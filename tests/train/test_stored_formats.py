@@ -3,6 +3,8 @@
 Each run went to step 9. Its metrics are whole; of its checkpoints, step 5's is kept.
 """
 
+import dataclasses
+import json
 import shutil
 from pathlib import Path
 
@@ -12,6 +14,8 @@ from tiny import eval_losses, losses
 import merge_lora
 import plot_runs
 import train_relora
+from relora.data import paths
+from relora.saved import Manifest, write_manifest
 
 STORED = Path(__file__).with_name("format_1")
 
@@ -52,3 +56,25 @@ def test_a_stored_checkpoint_merges_into_the_model_that_it_held(run, base):
 def test_stored_metrics_are_plotted(capsys):
     plot_runs.main(["fine_tuning", "pretraining", "--no_spectra"])
     assert capsys.readouterr().out.count("  9  ") == 2
+
+
+def test_a_run_that_trained_on_its_evaluation_files_goes_on_with_a_warning(capsys):
+    """Format 1 read all of corpus/, so its tokens are those of the two files in one."""
+    lines = Path("corpus.jsonl").read_text().splitlines(keepends=True)
+    Path("corpus/z").mkdir(parents=True)
+    Path("corpus/a.jsonl").write_text("".join(lines[:50]))
+    Path("corpus/z/b.jsonl").write_text("".join(lines[50:]))
+    flags = "--dataset corpus --eval_dataset corpus/z --save_steps 5"
+    trainer("fine_tuning", f"{flags} --output_dir old --rules_version 1")
+    manifest = json.loads(Path("old/checkpoint-5/checkpoint.json").read_text())
+    del manifest["options"]["rules_version"]
+    Path("old/checkpoint-5/checkpoint.json").unlink()
+    fields = {field.name: manifest[field.name] for field in dataclasses.fields(Manifest)}
+    write_manifest(Path("old/checkpoint-5"), Manifest(**fields))
+    paths.warn_once.cache_clear()
+    capsys.readouterr()
+
+    trainer("fine_tuning", f"{flags} --output_dir again --resume_from_checkpoint old/checkpoint-5")
+    assert "goes on training on 1 evaluation file" in capsys.readouterr().err
+    trainer("fine_tuning", f"{flags} --output_dir new")
+    assert losses(Path("old")) == losses(Path("again")) != losses(Path("new"))

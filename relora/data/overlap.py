@@ -1,0 +1,73 @@
+"""How many evaluation records also occur in the training data, by a hash of their tokens."""
+
+import hashlib
+import struct
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from relora.data.rows import Rows
+
+_FILE = "records"
+_ENTRY = np.dtype([("hash", "<i8"), ("row", "<i8")])
+_ENTRIES_AT_ONCE = 2**20
+_Encoded = Iterable[tuple[np.ndarray, bool]]
+_RowStream = Iterator[list[np.ndarray]]
+
+
+def index_records(
+    folder: Path, encoded: _Encoded, counts: Counter[str], lay_out: Callable[[_Encoded], _RowStream]
+) -> _RowStream:
+    """The rows of `lay_out(encoded)`. On the way, each record's hash and first row go to a file.
+
+    A long document arrives in pieces, and is known by its first.
+    """
+    examples: dict[int, bytes] = {}  # by the array's id, until a row takes it
+    documents: deque[tuple[int, bytes]] = deque()  # by where they start in the running text
+
+    def hashed() -> _Encoded:
+        records = text_read = 0
+        for tokens, is_running_text in encoded:
+            digest = hashlib.sha256(tokens.data).digest()[:8]
+            if not is_running_text:
+                examples[id(tokens)] = digest
+            elif counts["records"] > records:
+                documents.append((text_read, digest))
+            records, text_read = counts["records"], text_read + len(tokens) * is_running_text
+            yield tokens, is_running_text
+
+    text_laid_out = 0
+    with (folder / _FILE).open("wb") as file:
+        for number, row in enumerate(lay_out(hashed())):
+            digests = [examples.pop(id(part)) for part in row if id(part) in examples]
+            text_laid_out += 0 if digests else len(row[0])
+            while documents and documents[0][0] < text_laid_out:
+                digests.append(documents.popleft()[1])
+            file.writelines(digest + struct.pack("<q", number) for digest in digests)
+            yield row
+
+
+def describe_overlap(train: tuple[Path, Rows], evaluation: tuple[Path, Rows]) -> str:
+    """Each part is a folder that `index_records` has filled, and those of its rows that count."""
+    for folder, _ in (train, evaluation):
+        if not (folder / _FILE).exists():
+            return f"to compare it with the training data, delete the older cache {folder.parent}"
+    held_out = np.concatenate([np.empty(0, np.int64), *_hashes(*evaluation)])
+    distinct, repeats = np.unique(held_out, return_counts=True)
+    is_seen = np.zeros(len(distinct), bool)
+    for hashes in _hashes(*train) if len(distinct) else []:
+        places = np.searchsorted(distinct, hashes) % len(distinct)
+        is_seen[places[distinct[places] == hashes]] = True
+    if not is_seen.any():
+        return "none of its records is in the training data"
+    return (
+        f"{repeats[is_seen].sum():,} of its {len(held_out):,} records are also in the training data"
+    )
+
+
+def _hashes(folder: Path, rows: Rows) -> Iterator[np.ndarray]:
+    with (folder / _FILE).open("rb") as file:
+        while len(entries := np.fromfile(file, _ENTRY, _ENTRIES_AT_ONCE)):
+            yield entries["hash"][rows.includes(entries["row"])]

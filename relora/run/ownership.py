@@ -1,0 +1,109 @@
+"""Which files in the output folder the run wrote. It deletes or replaces no others."""
+
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from relora.errors import UserError
+from relora.files import atomic_write
+from relora.hub import read_json
+from relora.saved import (
+    CONFIG,
+    MANIFEST,
+    METRICS,
+    Checkpoint,
+    Manifest,
+    numbered_checkpoints,
+    open_checkpoint,
+    unchanged_files,
+)
+
+# The checksums of each export's files, and what the last complete set was made from.
+_RECORD = ".relora-exports.json"
+_SHAPE_AN_EXPORT = ["export_dtype"]
+
+
+def options_as_text(options: dict[str, Any]) -> str:
+    return yaml.safe_dump(options, sort_keys=False, allow_unicode=True)
+
+
+def written_options(folder: Path) -> dict[str, Any] | None:
+    """Those in config.yaml if a run wrote it: all options, in a form that no person types."""
+    with suppress(OSError, ValueError, RecursionError, yaml.YAMLError):
+        text = (folder / CONFIG).read_text("utf-8")
+        options = yaml.safe_load(text)
+        is_complete = isinstance(options, dict) and {"relora_steps", "eval_only"} <= options.keys()
+        if is_complete and options_as_text(options) == text:
+            return options
+    return None
+
+
+def holds_own_metrics(folder: Path, checkpoint: Checkpoint | None) -> bool:
+    """Whether metrics.jsonl is the checkpoint's own copy, and then only more of our rows."""
+    with suppress(OSError):
+        saved = (checkpoint.folder / METRICS).read_bytes() if checkpoint else b""
+        found = (folder / METRICS).read_bytes()
+        *rows, last = found.removeprefix(saved).split(b"\n")
+        is_row = re.compile(rb'\{"step": \d+, "(loss|eval_loss|ema_loss|restart)').match
+        has_ending = b'{"step": '.startswith(last[:9])
+        return found.startswith(saved) and all(map(is_row, rows)) and has_ending
+    return False
+
+
+def own_checkpoints(folder: Path, run_id: str | None) -> list[Checkpoint]:
+    """Oldest first, without copies and links. With no `run_id`, the newest one's counts."""
+    found = []
+    for step, path in numbered_checkpoints(folder).items():
+        with suppress(UserError):
+            checkpoint = open_checkpoint(path, verify=False)
+            if checkpoint.manifest.step == step and not path.is_symlink():
+                found.append(checkpoint)
+    return [c for c in found if c.manifest.run_id == (run_id or found[-1].manifest.run_id)]
+
+
+def checkpoint_files(folder: Path) -> list[Path]:
+    """Its weights are known by the manifest's list alone, since reading them takes long."""
+    listed = read_json(folder / MANIFEST)["sha256"]
+    weights = [folder / name for name in listed if name.endswith(".safetensors")]
+    others = {name: digest for name, digest in listed.items() if folder / name not in weights}
+    return [folder / MANIFEST, *filter(Path.is_file, weights), *unchanged_files(folder, others)]
+
+
+def export_files(target: Path, moved_to: Path) -> list[Path]:
+    """The files of the export `target`, which now lies in `moved_to`, that nobody has edited."""
+    return unchanged_files(moved_to, _read_record(target.parent)["files"].get(target.name, {}))
+
+
+def record_export(target: Path, files: dict[str, str | None]) -> None:
+    recorded = _read_record(target.parent)["files"] | {target.name: files}
+    atomic_write(target.parent / _RECORD, json.dumps({"files": recorded}, indent=1))
+
+
+def record_finish(folder: Path, state: Manifest) -> None:
+    record = _read_record(folder) | {"made_from": _origin(state)}
+    atomic_write(folder / _RECORD, json.dumps(record, indent=1))
+
+
+def is_finished(folder: Path, state: Manifest) -> bool:
+    """Whether the run has no step left, and all its exports are there."""
+    record = _read_record(folder)
+    files = [folder / export / name for export, names in record["files"].items() for name in names]
+    is_current = state.step == state.options["max_steps"] and record.get("made_from") == _origin(
+        state
+    )
+    return is_current and all(map(Path.exists, files))
+
+
+def _origin(state: Manifest) -> list[Any]:
+    return [state.run_id, state.step, *(state.options[name] for name in _SHAPE_AN_EXPORT)]
+
+
+def _read_record(folder: Path) -> dict[str, Any]:
+    try:
+        return {"files": {}} | read_json(folder / _RECORD)
+    except UserError:  # format 1 kept none
+        return {"files": {}}
