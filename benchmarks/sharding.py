@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
@@ -24,16 +25,18 @@ def one_rank(argv: list[str]) -> None:
     from relora.metrics import peak_memory
     from relora.run.summary import memory_per_device, trainable_outline
 
-    with train_relora.open_run(train_relora.parse_config(argv)) as run:
-        assert run is not None
-        device, (phase,) = run.accelerator.device, run.plan.phases
-        outlined = trainable_outline(run.plan, phase.method)
-        estimate = memory_per_device(*outlined, run.config, run.accelerator.num_processes)
-        before = peak_memory(device)
-        learner = run.start_phase(phase)
-        train_relora.train(run, learner, phase.end)
-        train_relora.finish(run, learner)
-        print(f"\nmemory {before} {peak_memory(device)} {sum(estimate.values())}\n", flush=True)
+    set_up_phase, noted = train_relora.set_up_phase, []
+
+    def noting_memory(phase: Any, plan: Any, checkpoints: Any, accelerator: Any) -> Any:
+        outlined = trainable_outline(plan, phase.method)
+        estimate = memory_per_device(*outlined, plan.config, accelerator.num_processes)
+        noted.append((accelerator.device, peak_memory(accelerator.device), sum(estimate.values())))
+        return set_up_phase(phase, plan, checkpoints, accelerator)
+
+    train_relora.set_up_phase = noting_memory
+    train_relora.main(argv)
+    device, before, estimate = noted[0]
+    print(f"\nmemory {before} {peak_memory(device)} {estimate}\n", flush=True)
 
 
 def main() -> None:

@@ -88,8 +88,14 @@ def take_turns(
 
 
 def this_trainer(shape: Shape, args: argparse.Namespace, method: str) -> Iterator[dict[str, float]]:
-    import train_relora
+    from accelerate import Accelerator
+
+    from relora.cli import parse_config
+    from relora.distributed import accelerator_options, launched, set_up_process
+    from relora.run.monitor import Monitor
+    from relora.run.setup import locked_folder, plan_run
     from relora.run.summary import flops_per_token
+    from train_relora import restart_adapters, set_up_phase, train_phase
 
     Path("model.json").write_text(json.dumps(model_config(shape)))
     for name, count in (("train", 8 * shape.rows), ("eval", 1)):
@@ -102,18 +108,23 @@ def this_trainer(shape: Shape, args: argparse.Namespace, method: str) -> Iterato
     if method == "relora":
         argv += ["--lora_r", str(shape.rank)]
         argv += [] if shape.trains_embeddings else ["--modules_to_save", "none"]
-    with train_relora.open_run(train_relora.parse_config(argv + args.flags)) as run:
-        assert run is not None
-        learner = run.start_phase(run.plan.phases[-1])
+    with launched(parse_config(argv + args.flags)) as config, contextlib.ExitStack() as stack:
+        accelerator = Accelerator(**accelerator_options(config))
+        stack.enter_context(locked_folder(config, accelerator))
+        plan, checkpoints = plan_run(set_up_process(config, accelerator), accelerator)
+        state = set_up_phase(plan.phases[-1], plan, checkpoints, accelerator)
+        checkpoints.prepare_folder()
+        monitor = stack.enter_context(Monitor(plan, checkpoints.progress, accelerator))
+
+        def step() -> None:
+            end = checkpoints.progress.step + 1
+            train_phase(end, state, plan, checkpoints, accelerator, monitor, signals=[])
+
         tokens = shape.rows * shape.length
-        for result in take_turns(
-            lambda: train_relora.train(run, learner, run.state.step + 1),
-            args,
-            speed=tokens,
-            flops=tokens * flops_per_token(learner.model, shape.length),
-        ):
+        flops = tokens * flops_per_token(state.weights.model, shape.length)
+        for result in take_turns(step, args, speed=tokens, flops=flops):
             if method == "relora":
-                restart = seconds(lambda: train_relora.restart(run, learner, CYCLE))
+                restart = seconds(lambda: restart_adapters(state, plan, CYCLE))
                 result["restart"] = restart / (CYCLE * tokens / result["speed"])
             yield result
 

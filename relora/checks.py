@@ -1,16 +1,25 @@
 """Options that are out of range, contradict each other or would be ignored."""
 
 import dataclasses
+from typing import get_args, get_type_hints
 
-from relora.config import Config
-from relora.errors import UserError, warn
+from relora.config import Config, CycleOptions
+from relora.errors import UserError, did_you_mean, warn
 from relora.methods.table import ignored_options, method_named
+from relora.optim import OPTIMIZERS
 
 
 def check_options(config: Config) -> None:
     """Raise for what cannot work and warn once about what has no effect. Reads no weights."""
     _check_ranges(config)
     method_named(config.method)
+    if config.optim not in OPTIMIZERS:
+        hint = did_you_mean(config.optim, OPTIMIZERS)
+        raise UserError(
+            f"--optim must be one of {', '.join(OPTIMIZERS)}, not {config.optim!r}.{hint}"
+        )
+    if method_named(config.method).restarts:
+        check_cycle(config)
     if bool(config.model_name_or_path) == bool(config.model_config):
         raise UserError(
             "give exactly one of --model_name_or_path (pretrained weights) "
@@ -29,6 +38,20 @@ def check_options(config: Config) -> None:
     if changed:
         names = ", ".join(f"--{name}" for name in changed)
         warn(f"no effect on this run (--method {config.method}): {names}.")
+
+
+def check_cycle(options: CycleOptions) -> None:
+    _check_ranges(options)
+    for name in ("restart_init", "optimizer_reset"):
+        choices = get_args(get_type_hints(CycleOptions)[name])
+        if (value := getattr(options, name)) not in choices:
+            raise UserError(f"--{name} must be one of {', '.join(choices)}, not {value!r}.")
+    dips = (options.relora_warmup_steps or 0) + options.relora_anneal_steps
+    if dips > options.relora_steps:
+        raise UserError(
+            f"--relora_warmup_steps and --relora_anneal_steps add up to {dips}, more than a cycle "
+            f"of --relora_steps {options.relora_steps}. Shorten them, or lengthen the cycle."
+        )
 
 
 def can_shard(config: Config) -> bool:
@@ -53,7 +76,7 @@ def check_length(config: Config, max_steps: int, num_restarts: int) -> None:
         )
 
 
-def _check_ranges(config: Config) -> None:
+def _check_ranges(config: CycleOptions) -> None:
     for option in dataclasses.fields(config):
         interval, value = option.metadata.get("within"), getattr(config, option.name)
         if interval and value is not None:
@@ -66,18 +89,12 @@ def _check_ranges(config: Config) -> None:
 
 def _contradictions(config: Config) -> list[tuple[object, str]]:
     method = method_named(config.method)
-    dips = (config.relora_warmup_steps or 0) + config.relora_anneal_steps
     return [
         (
             config.max_steps and config.num_train_epochs,
             "give --max_steps or --num_train_epochs, not both.",
         ),
         (config.dry_run and config.eval_only, "give --dry_run or --eval_only, not both."),
-        (
-            method.restarts and dips > config.relora_steps,
-            f"--relora_warmup_steps and --relora_anneal_steps add up to {dips}, more than a cycle "
-            f"of --relora_steps {config.relora_steps}. Shorten them, or lengthen the cycle.",
-        ),
         (
             config.warm_start_from and not config.warm_start_steps,
             "--warm_start_from needs --warm_start_steps, the step at which that warm start ended.",

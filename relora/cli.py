@@ -52,7 +52,7 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
     values |= {name: _convert(name, text, f"--{name}") for name, text in flags.items()}
 
     config = Config(**values)
-    config.method = config.method.strip().lower()
+    config.method, config.optim = config.method.strip().lower(), config.optim.strip().lower()
     if config.model_config:
         config.model_config = find_model_config(config.model_config, recipe)
     if config.output_dir:

@@ -131,8 +131,10 @@ class CycleOptions:
 
 @dataclass
 class OptimizerOptions:
-    optim: Literal["adamw", "adamw_8bit", "paged_adamw", "paged_adamw_8bit", "muon", "sgd"] = (
-        option("adamw", "the optimizer; muon leaves embeddings, the head and vectors to AdamW")
+    optim: str = option(
+        "adamw",
+        "adamw, adamw_8bit, paged_adamw, paged_adamw_8bit, sgd, or muon, "
+        "which leaves embeddings, the head and vectors to AdamW",
     )
     learning_rate: float = option(3e-4, "peak learning rate", within=_FACTOR)
     lora_learning_rate: float | None = option(

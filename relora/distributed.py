@@ -3,22 +3,26 @@
 import dataclasses
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
-from accelerate import Accelerator, InitProcessGroupKwargs
+import transformers
+from accelerate import Accelerator, InitProcessGroupKwargs, PartialState
 from accelerate.utils import broadcast_object_list
 from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.nn.parallel import DistributedDataParallel
 
 from relora.checks import check_options
 from relora.config import AUTOCAST_TYPES, Config
 from relora.errors import UserError, warn
 from relora.fast.cpu import return_freed_memory, use_all_cores
+from relora.moved import moved_to_compat
+from relora.sharded import whole
+
+__getattr__ = moved_to_compat(__name__)
 
 _Result = TypeVar("_Result")
 
@@ -39,8 +43,11 @@ _FSDP_HONOURED: dict[str, tuple[str, ...] | None] = {
 
 
 @contextmanager
-def start_job(config: Config) -> Iterator[tuple[Accelerator, Config]]:
-    """Fill in the options that the launcher or the device decide, check all, and join the job."""
+def launched(config: Config) -> Iterator[Config]:
+    """Fill in the options that the launcher or the device decide, and check them all.
+
+    The process group that an `Accelerator` opens inside this block is closed at its end.
+    """
     if _is_set("ACCELERATE_USE_DEEPSPEED"):
         raise UserError(
             "DeepSpeed is not supported: it undoes a restart's changes to the adapters. "
@@ -48,35 +55,42 @@ def start_job(config: Config) -> Iterator[tuple[Accelerator, Config]]:
         )
     if os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1") != "1":
         warn("the launcher's gradient_accumulation_steps is ignored: set --total_batch_size.")
-    on_cpu = _is_set("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
-    config = _with_precision(_with_launcher_fsdp(config), on_cpu)
+    config = _with_precision(_with_launcher_fsdp(config), _runs_on_cpu())
     check_options(config)
+    transformers.logging.disable_progress_bar()
     owns_group = not distributed.is_initialized()
-    # Autocast and sharding are done here, so that they work the same way on CPUs and GPUs.
-    with _hidden_from_accelerate("ACCELERATE_USE_FSDP"):
-        accelerator = Accelerator(
-            cpu=on_cpu,
-            mixed_precision="no",
-            kwargs_handlers=[InitProcessGroupKwargs(timeout=timedelta(seconds=config.ddp_timeout))],
-        )
-    launched = int(os.environ.get("WORLD_SIZE", 1))
-    if accelerator.num_processes != launched:
+    # Told of FSDP, Accelerate would shard again, and transformers would load on one rank only.
+    with _hidden("ACCELERATE_USE_FSDP"), _hidden("ACCELERATE_GRADIENT_ACCUMULATION_STEPS"):
+        yield config
+    if owns_group and distributed.is_initialized():
+        PartialState().wait_for_everyone()
+        distributed.destroy_process_group()
+
+
+def accelerator_options(config: Config) -> dict[str, Any]:
+    """Autocast and compiling follow our own flags, so Accelerate's are off."""
+    waiting = InitProcessGroupKwargs(timeout=timedelta(seconds=config.ddp_timeout))
+    unused = {"mixed_precision": "no", "dynamo_backend": "no"}
+    return {"cpu": _runs_on_cpu(), "kwargs_handlers": [waiting], **unused}
+
+
+def set_up_process(config: Config, accelerator: Accelerator) -> Config:
+    """Check the process count, and set a CPU's threads and allocator. One process has no FSDP."""
+    count = int(os.environ.get("WORLD_SIZE", 1))
+    if accelerator.num_processes != count:
         raise UserError(
-            f"{launched} processes were launched, but each believes that it is alone. "
+            f"{count} processes were launched, but each believes that it is alone. "
             "Use a config from launch/, or torchrun."
         )
-    if on_cpu:
+    if _runs_on_cpu():
         use_all_cores()
-    if config.fsdp and launched == 1:
+    if config.fsdp and count == 1:
         if not config.dry_run:
             warn("--fsdp has no effect on one process.")
         config = dataclasses.replace(config, fsdp=False)
-    if on_cpu and config.fsdp:
+    if _runs_on_cpu() and config.fsdp:
         return_freed_memory()
-    yield accelerator, config
-    if owns_group and distributed.is_initialized():
-        accelerator.wait_for_everyone()
-        distributed.destroy_process_group()
+    return config
 
 
 def on_main(accelerator: Accelerator, action: Callable[[], _Result]) -> _Result:
@@ -95,21 +109,9 @@ def on_main(accelerator: Accelerator, action: Callable[[], _Result]) -> _Result:
 def sum_over_ranks(accelerator: Accelerator, *values: torch.Tensor | float) -> list[float]:
     """One collective and one wait for the device, however many values there are."""
     dtype = torch.float32 if accelerator.device.type == "mps" else torch.float64
-    parts = [torch.as_tensor(value, dtype=dtype, device=accelerator.device) for value in values]
+    plain = (whole(value) if torch.is_tensor(value) else value for value in values)
+    parts = [torch.as_tensor(value, dtype=dtype, device=accelerator.device) for value in plain]
     return accelerator.reduce(torch.stack(parts), "sum").tolist()
-
-
-def replicate(model: nn.Module, accelerator: Accelerator, find_unused: bool) -> nn.Module:
-    """DDP. Every rank has built the same weights, so only gradients are ever sent."""
-    if accelerator.num_processes == 1:
-        return model
-    return DistributedDataParallel(
-        model,
-        device_ids=None,  # or DDP would move the batch, whose labels are read on the CPU
-        broadcast_buffers=False,
-        init_sync=False,
-        find_unused_parameters=find_unused,
-    )
 
 
 def sharder(accelerator: Accelerator, within_node: bool) -> Callable[[nn.Module], object]:
@@ -124,10 +126,8 @@ def sharder(accelerator: Accelerator, within_node: bool) -> Callable[[nn.Module]
     return lambda module: fully_shard(module, mesh=mesh, reshard_after_forward=True)
 
 
-def sync_gradients(model: nn.Module, enabled: bool) -> AbstractContextManager:
-    """DDP can wait for the last micro-batch. FSDP would have to keep whole gradients for that."""
-    skip = isinstance(model, DistributedDataParallel) and not enabled
-    return model.no_sync() if skip else nullcontext()  # type: ignore[operator]
+def _runs_on_cpu() -> bool:
+    return _is_set("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
 
 
 def _with_precision(config: Config, on_cpu: bool) -> Config:
@@ -161,7 +161,7 @@ def _with_launcher_fsdp(config: Config) -> Config:
 
 
 @contextmanager
-def _hidden_from_accelerate(variable: str) -> Iterator[None]:
+def _hidden(variable: str) -> Iterator[None]:
     value = os.environ.pop(variable, None)
     try:
         yield

@@ -22,6 +22,7 @@ _LESS_MEMORY = {
     "evaluating": "a lower --per_device_train_batch_size",
     "saving a checkpoint": "--merge_on_cpu, or a lower --per_device_train_batch_size",
     "exporting the model": "--merge_on_cpu, or merge_lora.py on the last checkpoint",
+    "sampling from the model": "without --sample_prompt",
     "merging": "without --verify and --quantize, which hold more than a block of rows",
     "analysing the runs": "--no_spectra",
 }

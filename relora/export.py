@@ -115,14 +115,12 @@ def write_adapter(weights: ExactWeights, base: str, folder: Path | None) -> None
 def _lora_updates(weights: ExactWeights) -> dict[str, Update]:
     live, updates = lora_layers(weights.model), {}
     for module in weights.cycles | live:
-        parts, norms = [weights.cycles[module]] if module in weights.cycles else [], None
-        if module in live:
-            a, b = (whole(factor).cpu() for factor in factors(live[module]))
-            parts.append((a, b))
-            norms = magnitude(live[module])
+        current = [whole(factor) for factor in factors(live[module])] if module in live else []
+        norms = magnitude(live[module]) if module in live else None
+        a, b = weights.all_factors(module, current)
         updates[module] = Update(
-            torch.cat([a for a, _ in parts]),
-            torch.cat([b for _, b in parts], 1),
+            a,
+            b,
             weights.scale(module),
             embedding=isinstance(weights.base_layer(module), torch.nn.Embedding),
             magnitude=None if norms is None else whole(norms),

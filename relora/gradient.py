@@ -7,7 +7,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import distributed, nn
 
-from relora.restart import ADAPTER, factors, lora_layers
+from relora.restart import adapter_name, factors, lora_layers
 from relora.sharded import assign, whole
 
 _Result = TypeVar("_Result")
@@ -21,7 +21,7 @@ def align_with_gradient(model: nn.Module, loss: Callable[[], torch.Tensor]) -> N
     Embeddings, and layers that get no finite gradient, keep their random A.
     """
     layers = linear_lora_layers(model)
-    starts = {layer: whole(factors(layer)[0]) for layer in layers.values()}
+    starts = {layer: whole(factors(layer)[0]).float() for layer in layers.values()}
     found = visit_gradients(layers, loss, lambda layer, g: top_inputs(g, starts[layer]))
     for name, a in found.items():
         assign(factors(layers[name])[0], main_ranks(a))
@@ -38,7 +38,8 @@ def top_inputs(gradient: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
 
 
 def linear_lora_layers(model: nn.Module) -> dict[str, LoraLayer]:
-    return {name: layer for name, layer in lora_layers(model).items() if ADAPTER in layer.lora_A}
+    layers = lora_layers(model).items()
+    return {n: m for n, m in layers if adapter_name(m) in m.lora_A and factors(m)[0].ndim == 2}
 
 
 def visit_gradients(

@@ -1,76 +1,97 @@
-"""The summed loss of a micro-batch, and token-exact evaluation."""
+"""A micro-batch's summed token loss, and the held-out loss.
 
-from collections.abc import Callable, Iterable
-from functools import partial
+The training loss is `compute_losses` in train_relora.py. Editing it leaves evaluation alone.
+"""
+
+import itertools
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from accelerate import Accelerator
 from torch import nn
 from torch.nn import functional
-from transformers import PreTrainedModel
 
-from relora.config import AUTOCAST_TYPES
+from relora.config import AUTOCAST_TYPES, Config
+from relora.data.batches import eval_batches
 from relora.distributed import sum_over_ranks
-from relora.fast.head import chunked_loss, replaced_head
+from relora.errors import explain_out_of_memory
+from relora.fast.head import can_skip_logits, forward_without_logits
+from relora.moved import moved_to_compat
+from relora.run.plan import Plan
+
+__getattr__ = moved_to_compat(__name__)
 
 IGNORED = -100
 
 
-class SummedLoss(nn.Module):
-    """The model as DDP and the loop see it: a micro-batch in, its summed token loss out.
+@dataclass
+class Prediction:
+    loss: torch.Tensor  # the cross-entropy, summed over the predicted tokens
+    targets: torch.Tensor  # those tokens, of shape (count,)
+    logits: torch.Tensor | None  # for each of them, of shape (count, vocabulary), if asked for
+    router_loss: torch.Tensor | None  # a mixture of experts' balancing loss, with its weight
 
-    A sum, unlike a mean, can be divided by the step's count of targets, so that no split into
-    micro-batches and ranks changes the gradient.
-    """
-
-    def __init__(
-        self, model: PreTrainedModel, precision: str | None, device: torch.device, chunked: bool
-    ) -> None:
-        super().__init__()
-        self.model, self.device, self.chunked = model, device, chunked
-        self.autocast = (
-            getattr(torch, AUTOCAST_TYPES[precision]) if precision in AUTOCAST_TYPES else None
-        )
-        self.penalty: Callable[[], torch.Tensor] | None = None  # a method's extra loss term
-
-    def forward(self, labels: torch.Tensor, **inputs: torch.Tensor) -> torch.Tensor:
-        # Found while the labels are on the CPU, so that nothing waits for the device.
-        targets = functional.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()
-        positions = (targets != IGNORED).nonzero().flatten()
-        inputs = {name: self._send(tensor) for name, tensor in inputs.items()}
-        with torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None):
-            if self.chunked:
-                head, wanted = self.model.get_output_embeddings(), self._send(targets[positions])
-                loss_at = partial(chunked_loss, head, self._send(positions), wanted)
-                with replaced_head(self.model, loss_at):
-                    output = self.model(**inputs, use_cache=False)
-                loss = output.logits.sum()
-            else:
-                output = self.model(**inputs, use_cache=False)
-                logits = output.logits.flatten(0, 1).float()
-                loss = functional.cross_entropy(logits, self._send(targets), reduction="sum")
-        extra = self.penalty() if self.training and self.penalty else 0.0
-        if self.training and torch.is_tensor(getattr(output, "aux_loss", None)):
-            extra += self.model.config.get_text_config().router_aux_loss_coef * output.aux_loss
-        if torch.is_tensor(extra):  # it adds to the gradient only, so that losses stay comparable
-            loss = loss + (extra - extra.detach()) * len(positions)
-        return loss
-
-    def _send(self, tensor: torch.Tensor) -> torch.Tensor:
-        pinned = tensor.pin_memory() if self.device.type == "cuda" else tensor
-        return pinned.to(self.device, non_blocking=True)
+    @property
+    def count(self) -> int:
+        return len(self.targets)
 
 
+def predict(
+    model: nn.Module, batch: dict[str, torch.Tensor], with_logits: bool = False
+) -> Prediction:
+    """One forward pass. Without the logits it takes much less memory, as they never all exist."""
+    plain: Any = getattr(model, "module", model)  # inside DDP
+    # Found while the labels are on the CPU, so that nothing waits for the device.
+    shifted = functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED).flatten()
+    positions = (shifted != IGNORED).nonzero().flatten()
+    device = plain.device
+    inputs = {name: _send(tensor, device) for name, tensor in batch.items() if name != "labels"}
+    targets, positions = _send(shifted[positions], device), _send(positions, device)
+
+    if not with_logits and can_skip_logits(plain):
+        output, loss = forward_without_logits(model, inputs, positions, targets)
+    else:
+        output = model(**inputs, use_cache=False)
+        every = output.logits.flatten(0, 1).float()
+        loss = functional.cross_entropy(every, _send(shifted, device), reduction="sum")
+    router_loss = None
+    if torch.is_tensor(getattr(output, "aux_loss", None)):
+        router_loss = plain.config.get_text_config().router_aux_loss_coef * output.aux_loss
+    return Prediction(loss, targets, every[positions] if with_logits else None, router_loss)
+
+
+@explain_out_of_memory("evaluating")
 @torch.no_grad()
-def mean_loss(
-    loss_of: SummedLoss, batches: Iterable[dict[str, torch.Tensor]], accelerator: Accelerator
+def held_out_loss(
+    model: nn.Module, plan: Plan, accelerator: Accelerator, max_batches: int | None = None
 ) -> float:
-    """The loss per predicted token over all ranks' batches."""
-    loss_of.eval()
+    """The loss per predicted token, over all ranks' batches."""
+    batches = eval_batches(
+        plan.data.eval,
+        micro_batch_size=plan.config.per_device_train_batch_size,
+        rank=accelerator.process_index,
+        world_size=accelerator.num_processes,
+    )
+    model.eval()
     total, count = 0.0, 0
-    for batch in batches:
-        total += loss_of(**batch).item()
-        count += int((batch["labels"][:, 1:] != IGNORED).sum())
-    loss_of.train()
+    for batch in itertools.islice(batches, max_batches):
+        with autocast(plan.config, accelerator.device):
+            prediction = predict(model, batch)
+        total, count = total + prediction.loss.item(), count + prediction.count
+    model.train()
     losses, targets = sum_over_ranks(accelerator, total, count)
     return losses / targets
+
+
+def autocast(config: Config, device: torch.device) -> AbstractContextManager:
+    name = AUTOCAST_TYPES.get(config.mixed_precision or "no")
+    return torch.autocast(device.type, getattr(torch, name) if name else None, enabled=bool(name))
+
+
+def _send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Only a copy from pinned memory may run behind: the tensor may be gone by then."""
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

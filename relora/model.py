@@ -14,6 +14,7 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrai
 from relora.errors import UserError, warn
 from relora.seeds import derive_seed
 from relora.shards import map_weights
+from relora.weights.ties import untie_parameters
 
 
 def read_model_config(path: Path, trust_remote_code: bool) -> PreTrainedConfig:
@@ -156,10 +157,7 @@ def plain_layout(model: PreTrainedModel) -> dict[str, torch.Tensor]:
 
 
 def untie(model: PreTrainedModel) -> None:
-    for name in tied_weights(model):
-        owner, _, leaf = name.rpartition(".")
-        # The two share memory until they are placed, which copies each.
-        setattr(model.get_submodule(owner), leaf, nn.Parameter(model.get_parameter(name).data))
+    untie_parameters(model, copy=False)  # placing them copies each
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             module.config.tie_word_embeddings = False

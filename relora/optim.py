@@ -1,7 +1,8 @@
 """Parameter groups and optimizers."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,56 +14,63 @@ from relora.config import Config
 from relora.fast.cpu import Float32Muon
 from relora.methods.galore import GaLore
 from relora.methods.table import cycle_init
+from relora.moved import moved_to_compat
 from relora.restart import factors, lora_layers
-from relora.sharded import whole
+
+__getattr__ = moved_to_compat(__name__)
+
+Groups = list[dict[str, Any]]  # each has its `params`, `lr` and `weight_decay`
+
+
+def _adam(config: Config) -> dict[str, Any]:
+    return {"betas": (config.adam_beta1, config.adam_beta2), "eps": config.adam_epsilon}
+
+
+def _bitsandbytes(name: str, groups: Groups, config: Config) -> torch.optim.Optimizer:
+    import bitsandbytes
+
+    return getattr(bitsandbytes.optim, name)(groups, **_adam(config))
+
+
+def _muon(groups: Groups, config: Config) -> torch.optim.Optimizer:
+    on_cpu = config.fast_paths and groups[0]["params"][0].device.type == "cpu"
+    momentum = 0.95 if config.momentum is None else config.momentum
+    kind = Float32Muon if on_cpu else torch.optim.Muon
+    # Scaled to the size of AdamW's updates, so that one rate suits both.
+    return kind(groups, momentum=momentum, adjust_lr_fn="match_rms_adamw")
+
+
+def _sgd(groups: Groups, config: Config) -> torch.optim.Optimizer:
+    return torch.optim.SGD(groups, momentum=0.9 if config.momentum is None else config.momentum)
+
+
+# The values of --optim. A new row is all that an optimizer needs.
+OPTIMIZERS: dict[str, Callable[[Groups, Config], torch.optim.Optimizer]] = {
+    "adamw": lambda groups, config: torch.optim.AdamW(groups, fused=True, **_adam(config)),
+    "adamw_8bit": partial(_bitsandbytes, "AdamW8bit"),
+    "paged_adamw": partial(_bitsandbytes, "PagedAdamW32bit"),
+    "paged_adamw_8bit": partial(_bitsandbytes, "PagedAdamW8bit"),
+    "muon": _muon,
+    "sgd": _sgd,
+}
 
 
 def build_optimizer(
     model: PreTrainedModel, config: Config, projected: Collection[str] = ()
 ) -> torch.optim.Optimizer:
-    """`projected` names the matrices that GaLore updates."""
+    """`projected` names the matrices that GaLore updates. It and Muon leave the rest to AdamW."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    adam: dict[str, Any] = {
-        "betas": (config.adam_beta1, config.adam_beta2),
-        "eps": config.adam_epsilon,
-    }
-
-    def groups(parameters: list[nn.Parameter]) -> list[dict[str, Any]]:
-        return _parameter_groups(model, parameters, config)
-
-    def momentum(default: float) -> float:
-        return default if config.momentum is None else config.momentum
-
-    if config.optim == "sgd":
-        return torch.optim.SGD(groups(trained), momentum=momentum(0.9))
-    if config.optim not in ("adamw", "muon"):
-        from bitsandbytes import optim
-
-        kinds = {
-            "adamw_8bit": optim.AdamW8bit,
-            "paged_adamw": optim.PagedAdamW32bit,
-            "paged_adamw_8bit": optim.PagedAdamW8bit,
-        }
-        return kinds[config.optim](groups(trained), **adam)
-
-    special = (
-        hidden_matrices(model)
-        if config.optim == "muon"
-        else set(map(model.get_parameter, projected))
-    )
+    if config.optim != "muon" and not projected:
+        return OPTIMIZERS[config.optim](_parameter_groups(model, trained, config), config)
+    special = set(map(model.get_parameter, projected)) or hidden_matrices(model)
     optimizers: list[torch.optim.Optimizer] = []
-    if matrices := groups([parameter for parameter in trained if parameter in special]):
+    if matrices := _parameter_groups(model, [p for p in trained if p in special], config):
         galore = config.galore_rank, config.galore_update_steps, config.galore_scale
-        on_cpu = config.fast_paths and trained[0].device.type == "cpu"
-        muon = Float32Muon if on_cpu else torch.optim.Muon
         optimizers.append(
-            GaLore(matrices, *galore, **adam)
-            if projected
-            # Scaled to the size of AdamW's updates, so that one rate suits both.
-            else muon(matrices, momentum=momentum(0.95), adjust_lr_fn="match_rms_adamw")
+            GaLore(matrices, *galore, **_adam(config)) if projected else _muon(matrices, config)
         )
-    if rest := groups([parameter for parameter in trained if parameter not in special]):
-        optimizers.append(torch.optim.AdamW(rest, fused=True, **adam))
+    if rest := _parameter_groups(model, [p for p in trained if p not in special], config):
+        optimizers.append(OPTIMIZERS["adamw"](rest, config))
     return _Together(optimizers) if len(optimizers) > 1 else optimizers[0]
 
 
@@ -87,18 +95,13 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, factor: float) -> float:
     return optimizer.param_groups[0]["lr"]
 
 
-def clip_gradients(optimizer: torch.optim.Optimizer, max_norm: float) -> torch.Tensor:
-    """Returns the norm before clipping, over all ranks. A `max_norm` of 0 only measures."""
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
-    if max_norm:
-        nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
-    return whole(norm)
+def trained_parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _parameter_groups(
     model: PreTrainedModel, parameters: list[nn.Parameter], config: Config
-) -> list[dict[str, Any]]:
+) -> Groups:
     adapters: set[nn.Parameter] = set()
     for layer in model.modules():
         if isinstance(layer, BaseTunerLayer):

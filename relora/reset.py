@@ -8,9 +8,11 @@ import torch
 from relora.seeds import generator_for
 from relora.sharded import local, own_rows, whole
 
-# The first moment, then the second if there is one, as each optimizer names them.
-_MOMENTS = [("exp_avg", "exp_avg_sq"), ("state1", "state2"), ("momentum_buffer",)]
+_MODES = ("zero", "magnitude", "random", "none")
+_FIRST_MOMENTS = ("exp_avg", "state1", "momentum_buffer")  # as each optimizer names it
 _BLOCK = 256  # entries that share a scale in bitsandbytes' 8-bit state
+_ENCODING = ("qmap", "absmax")  # the tables that decode that state
+_NOT_MOMENTS = ("step_size", "ax", "z")  # rates and copies of the weight, which never start at 0
 
 
 @torch.no_grad()
@@ -21,30 +23,54 @@ def reset_optimizer(
     prune_ratio: float,
     seed: int,
     step: int,
+    masks: Mapping[str, torch.Tensor] | None = None,
 ) -> None:
-    """Clear the state of `parameters` in place: all of it, or the smallest or a random share."""
-    if mode == "none":
-        return
-    for name, parameter in parameters.items():
-        state = optimizer.state.get(parameter)
-        if not state:
+    """Clear the state of `parameters` in place: all of it, or the smallest or a random share.
+
+    `masks` limits that to some entries of each parameter, and is broadcast to its shape.
+    State that has no entry for each weight, such as Adafactor's, starts afresh as a whole.
+    """
+    if mode not in _MODES:
+        raise ValueError(f"unknown optimizer reset {mode!r}; choose one of {', '.join(_MODES)}")
+    for name, parameter in parameters.items() if mode != "none" else ():
+        if not (state := optimizer.state.get(parameter)):
             continue
-        moments = next(keys for keys in _MOMENTS if keys[0] in state)
-        count = parameter.numel() if mode == "zero" else round(prune_ratio * parameter.numel())
-        if count == parameter.numel():
-            cleared = torch.ones(parameter.shape, dtype=torch.bool)
-            if "step" in state:
-                state["step"] *= 0  # or bias correction makes the next updates far too large
-        elif mode == "magnitude":
-            cleared = _lowest(decoded_moment(state, moments[0]).abs(), count)
+        allowed = (masks[name].cpu() if masks else torch.tensor(True)).expand(parameter.shape)
+        count = round((1 if mode == "zero" else prune_ratio) * int(allowed.sum()))
+        moments, scalars = _sort_state(state, parameter)
+        clears_all = count == parameter.numel()
+        if count and (not moments or (clears_all and set(scalars) - {"step"})):
+            state.clear()  # the optimizer makes it anew at its next step
+            continue
+        if clears_all and "step" in state:
+            state["step"] *= 0  # or bias correction makes the next updates far too large
+        if mode == "zero" or clears_all or not count:
+            cleared = allowed & (count > 0)
         else:
-            generator = generator_for("reset", seed, step, name)
-            cleared = _lowest(torch.rand(parameter.shape, generator=generator), count)
-        # One mask for both moments: momentum without variance would be divided by epsilon.
+            if mode == "magnitude":
+                scores = decoded_moment(state, moments[0]).abs()
+            else:
+                generator = generator_for("reset", seed, step, name)
+                scores = torch.rand(parameter.shape, generator=generator)
+            scores = scores.where(allowed.to(scores.device), torch.inf) if masks else scores
+            cleared = _lowest(scores, count)
+        # One mask for all moments: momentum without variance would be divided by epsilon.
         cleared = own_rows(cleared, parameter)
         for key in moments:
             moment = local(state[key])  # paged state counts as the CPU's, even for a GPU's weight
             moment.masked_fill_(cleared.to(moment.device), _stored_zero(state, key))
+
+
+def _sort_state(state: dict[str, Any], parameter: torch.Tensor) -> tuple[list[str], list[str]]:
+    """The moments, the first one first, and the scalars. No moments if there is any other state."""
+    keys = [
+        key for key, value in state.items() if value is not None and not key.startswith(_ENCODING)
+    ]
+    shapes = {key: getattr(state[key], "shape", ()) for key in keys}
+    moments = [key for key in keys if shapes[key] == parameter.shape and key not in _NOT_MOMENTS]
+    scalars = [key for key in keys if not shapes[key] and not isinstance(state[key], list | dict)]
+    moments.sort(key=lambda key: (key not in _FIRST_MOMENTS, key))
+    return moments if len(moments) + len(scalars) == len(keys) else [], scalars
 
 
 def decoded_moment(state: dict[str, Any], key: str) -> torch.Tensor:
@@ -64,8 +90,6 @@ def _stored_zero(state: dict[str, Any], key: str) -> int:
 
 def _lowest(scores: torch.Tensor, count: int) -> torch.Tensor:
     """A mask of exactly `count` entries. Among equal scores the earliest are taken."""
-    if count == 0:
-        return torch.zeros_like(scores, dtype=torch.bool)
     flat = scores.flatten()
     threshold = flat.topk(len(flat) - count + 1, sorted=False).values.min()
     below, tied = flat < threshold, flat == threshold

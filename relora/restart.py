@@ -1,13 +1,15 @@
 """A restart: each adapter's update goes into its weight, and the adapter starts afresh."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from relora.seeds import generator_for
-from relora.sharded import assign, local, own_rows, whole
+from relora.sharded import assign, own_rows, whole
 
 ADAPTER = "default"  # PEFT's name for a model's only adapter
 
@@ -15,27 +17,41 @@ Merge = Callable[[str, torch.Tensor, torch.Tensor], None]
 
 
 @torch.no_grad()
-def merge_and_reinit(model: nn.Module, seed: int, step: int, merge: Merge | None = None) -> None:
+def merge_and_reinit(
+    model: nn.Module,
+    seed: int,
+    step: int,
+    merge: Merge | None = None,
+    components: Mapping[str, torch.Tensor] | None = None,
+) -> dict[str, torch.Tensor]:
     """Leaves the model's function unchanged, and every tensor in place for the optimizer and DDP.
 
-    Updates are added to the live weights, which is exact in float32 only. For other weights pass
-    `merge`, which is given each layer's name, A and B instead.
+    `merge` is given each layer's name, A and B; by default they go into the model's own weights.
+    `components` has a mask of length r for each layer: only those rank components restart.
+    Returns the old factors, under the names of `named_factors`.
     """
+    if merge is None:
+        from relora.weights.foreign import ForeignWeights  # which is built on this module
+
+        merge = ForeignWeights.of(model).merge
+    old = {}
     for name, layer in lora_layers(model).items():
-        a, b = map(whole, factors(layer))
-        if merge:
-            merge(name, a, b)
-        else:
-            weight = layer.get_base_layer().weight
-            add_update(local(weight), weight, a, b, layer.scaling[ADAPTER], is_transposed(layer))
+        a, b = old[f"{name}.A"], old[f"{name}.B"] = [whole(f).clone() for f in factors(layer)]
+        chosen: Any = components[name].to(a.device) if components else slice(None)
+        merge(name, a[chosen], b[:, chosen])
         reinit(layer, generator_for("init", seed, step, name))
+        if components:  # the others go on as they were
+            live_a, live_b = factors(layer)
+            assign(live_a, torch.where(chosen.view(-1, *[1] * (a.ndim - 1)), whole(live_a), a))
+            assign(live_b, torch.where(chosen.view(-1, *[1] * (b.ndim - 2)), whole(live_b), b))
+    return old
 
 
 def reinit(layer: LoraLayer, generator: torch.Generator) -> None:
     """One factor is zero, so the update is. The other is not, so the first has a gradient."""
     a, b = factors(layer)
     new_a, new_b = torch.zeros(a.shape), torch.zeros(b.shape)
-    if ADAPTER in layer.lora_embedding_A:
+    if adapter_name(layer) in layer.lora_embedding_A:
         new_b.normal_(generator=generator)
     else:
         nn.init.kaiming_uniform_(new_a, a=5**0.5, generator=generator)
@@ -52,11 +68,12 @@ def add_update(
     transposed: bool,
 ) -> None:
     """Add scale * B @ A to `rows`, which are this rank's rows of `weight` in float32."""
+    a, b = a.flatten(1), b.flatten(1)  # a convolution's kernel joins its inputs
     left, right = (a.T, b.T) if transposed else (b, a)
     left = own_rows(left, weight)
     # A replay must pick the same kernel as the first merge, whatever the factors' layout.
-    left, right = (factor.to(rows.device).contiguous() for factor in (left, right))
-    rows.addmm_(left, right, alpha=scale)
+    left, right = (factor.to(rows).contiguous() for factor in (left, right))
+    rows.view(len(left), right.shape[1]).addmm_(left, right, alpha=scale)
 
 
 def lora_layers(model: nn.Module) -> dict[str, LoraLayer]:
@@ -64,21 +81,27 @@ def lora_layers(model: nn.Module) -> dict[str, LoraLayer]:
 
 
 def is_lora(layer: nn.Module) -> bool:
-    """AdaLoRA's layers derive from LoRA's, and have a third factor."""
-    return isinstance(layer, LoraLayer) and not hasattr(layer, "lora_E")
+    """With an active adapter. AdaLoRA's layers derive from LoRA's, and have a third factor."""
+    is_plain = isinstance(layer, LoraLayer) and not hasattr(layer, "lora_E")
+    return is_plain and adapter_name(layer) is not None
+
+
+def adapter_name(layer: LoraLayer) -> str | None:
+    return next((name for name in layer.active_adapters if name in layer.r), None)
 
 
 def factors(layer: LoraLayer) -> tuple[nn.Parameter, nn.Parameter]:
-    """A, of shape (r, inputs), and B, of shape (outputs, r)."""
-    if ADAPTER in layer.lora_embedding_A:
-        return layer.lora_embedding_A[ADAPTER], layer.lora_embedding_B[ADAPTER]
-    return layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight
+    """A, of shape (r, inputs), and B, of shape (outputs, r). A convolution's have more axes."""
+    name = adapter_name(layer)
+    if name in layer.lora_embedding_A:
+        return layer.lora_embedding_A[name], layer.lora_embedding_B[name]
+    return layer.lora_A[name].weight, layer.lora_B[name].weight
 
 
 def magnitude(layer: LoraLayer) -> nn.Parameter | None:
     """DoRA's norm for each output. A restart merges into the direction and keeps it."""
-    vectors = layer.lora_magnitude_vector
-    return vectors[ADAPTER].weight if ADAPTER in vectors else None
+    vectors, name = layer.lora_magnitude_vector, adapter_name(layer)
+    return vectors[name].weight if name in vectors else None
 
 
 def named_factors(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -92,4 +115,4 @@ def named_factors(model: nn.Module) -> dict[str, nn.Parameter]:
 def is_transposed(layer: nn.Module) -> bool:
     """Embeddings and GPT-2's Conv1D store their weight as (inputs, outputs)."""
     base = getattr(layer, "base_layer", layer)
-    return not isinstance(base, nn.Linear) or getattr(base, "transposed", False)
+    return isinstance(base, nn.Embedding | Conv1D) or getattr(base, "transposed", False) is True

@@ -1,9 +1,16 @@
 """The learning rate and the restarts, as functions of the step."""
 
 import math
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 DIP_FLOOR = 0.001
+
+
+def rewarmup_steps(relora_steps: int, given: int | None) -> int:
+    """By default a tenth of the cycle, and at most 100."""
+    return min(100, math.ceil(relora_steps / 10), relora_steps - 1) if given is None else given
 
 
 @dataclass(frozen=True)
@@ -21,15 +28,21 @@ class Schedule:
     relora_anneal_steps: int = 0
 
     @property
-    def restart_steps(self) -> range:
-        """No restart follows the last step, since nothing would train the new adapters."""
+    def restart_steps(self) -> Sequence[int]:
+        """In order. The restarts, the re-warmups and the summary all follow this one list.
+
+        No restart follows the last step, since nothing would train the new adapters.
+        """
         if self.relora_steps is None:
             return range(0)
         return range(self.warm_start_steps + self.relora_steps, self.max_steps, self.relora_steps)
 
     def restarts_done(self, step: int) -> int:
-        restarts = self.restart_steps
-        return len(range(restarts.start, min(step + 1, restarts.stop), restarts.step))
+        return bisect_right(self.restart_steps, step)
+
+    def is_due(self, step: int, interval: int) -> bool:
+        """Every `interval` steps, if that is not 0, and after the last."""
+        return step == self.max_steps or (interval > 0 and step % interval == 0)
 
     def lr_factor(self, step: int) -> float:
         """The share of the peak rate for the update that follows `step` completed steps."""
@@ -45,17 +58,18 @@ class Schedule:
             decay_steps = self.decay_steps or math.ceil(self.max_steps / 5)
             decay_start = max(decay_start, self.max_steps - decay_steps)
         progress = max(0, step - decay_start) / max(1, self.max_steps - decay_start)
-        height = (1 + math.cos(math.pi * progress)) / 2 if self.shape == "cosine" else 1 - progress
-        return self.min_lr_ratio + (1 - self.min_lr_ratio) * height
+        heights = {"cosine": (1 + math.cos(math.pi * progress)) / 2}
+        heights["linear"] = heights["warmup_stable_decay"] = 1 - progress
+        return self.min_lr_ratio + (1 - self.min_lr_ratio) * heights[self.shape]
 
     def _dip(self, step: int) -> float:
         if step < self.warm_start_steps:
             return 1.0
-        cycle = self.relora_steps or self.max_steps
-        cycle_start = step - (step - self.warm_start_steps) % cycle
+        restarts, done = self.restart_steps, self.restarts_done(step)
+        cycle_start = restarts[done - 1] if done else self.warm_start_steps
         height = 1.0
         if self.relora_warmup_steps and cycle_start > 0:
             height = (step - cycle_start) / self.relora_warmup_steps
-        if self.relora_anneal_steps and cycle_start + cycle in self.restart_steps:
-            height = min(height, (cycle_start + cycle - 1 - step) / self.relora_anneal_steps)
+        if self.relora_anneal_steps and done < len(restarts):
+            height = min(height, (restarts[done] - 1 - step) / self.relora_anneal_steps)
         return 1.0 if height >= 1 else DIP_FLOOR + (1 - DIP_FLOOR) * height

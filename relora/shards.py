@@ -128,6 +128,19 @@ def map_file(path: Path) -> dict[str, torch.Tensor]:
         return _map_safetensors(path) if path.suffix == ".safetensors" else _map_pickle(path)
 
 
+def copied(
+    tensor: torch.Tensor, device: torch.device | None = None, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    """A writable copy of a tensor that may be mapped, whose pages are then given back."""
+    # Moved first and converted there: the narrower type is less to send, and a GPU converts faster.
+    moved = tensor.to(device)
+    copy = moved.to(
+        dtype or tensor.dtype, copy=moved is tensor, memory_format=torch.contiguous_format
+    )
+    drop_mapped_pages()
+    return copy
+
+
 def drop_mapped_pages() -> None:
     """Give back the memory of all that has been read. The tensors stay valid."""
     if hasattr(mmap, "MADV_DONTNEED"):

@@ -13,7 +13,7 @@ from relora.adapters.swift import read_swift
 from relora.errors import UserError, warn
 from relora.hub import model_folder, read_json
 from relora.saved import MANIFEST, SavedModel, find_model, is_run_folder
-from relora.shards import drop_mapped_pages
+from relora.shards import copied
 
 _CONFIG = "adapter_config.json"
 
@@ -65,15 +65,17 @@ def read_adapter(path: Path) -> Adapter:
         raise UserError(f"{path} holds no LoRA factors. Save the adapter again, unsharded.")
     untrained = 0
     for module, update in adapter.updates.items():
+        is_zero = False
         for factor in (update.A, update.B):
             if factor.dim() < 2 or not factor.numel() or not factor.is_floating_point():
                 raise UserError(f"{module} in {path} has an empty or odd factor. Save it again.")
-            if not torch.isfinite(factor.float().sum() * update.scale):
+            values = copied(factor, dtype=torch.float32)
+            is_zero |= not values.any()
+            if not torch.isfinite(values.sum() * update.scale):
                 raise UserError(
                     f"{module} in {path} is NaN or infinite. Use an earlier checkpoint."
                 )
-        untrained += not (update.A.any() and update.B.any())
-        drop_mapped_pages()
+        untrained += is_zero
     if untrained:
         total = len(adapter.updates)
         warn(f"{untrained} of the {total} updates in {path} are zero, as they are before training")

@@ -139,15 +139,9 @@ def _refuse_quantized(base: Path, config: dict[str, Any], stored: dict[str, torc
 
 
 def _quantized_weights(layout: Layout) -> list[str]:
-    from transformers import Conv1D
-    from transformers.quantizers.base import get_keys_to_not_convert
+    from relora.weights.precision import quantizable_layers  # which imports transformers
 
-    heads = get_keys_to_not_convert(layout.model)
-    names = [
-        f"{name}.weight"
-        for name, module in layout.model.named_modules()
-        if (type(module) is torch.nn.Linear or isinstance(module, Conv1D)) and name not in heads
-    ]
+    names = [f"{name}.weight" for name in quantizable_layers(layout.model)]
     if rearranged := layout.converted.intersection(names):
         raise UserError(f"{min(rearranged)} is stored in another layout. Leave out --quantize.")
     return [name for name in names if name in layout.stored_as]
@@ -197,7 +191,7 @@ def _report(output: Path, specs: dict, totals: Totals) -> list[str]:
     lines.append(f"weights changed: {len(totals.changed)} of {len(specs)} tensors")
     if totals.update:
         size = math.sqrt(totals.update / totals.base) if totals.base else math.inf
-        lost = max(0.0, 1 - totals.kept / totals.update)
+        lost = totals.lost
         lines.append(f"size of the update: {100 * size:.3g}% of the norm of those weights")
         lines.append(f"lost to rounding: {lost:.1%} of the update")
         if lost > 0.1:

@@ -13,6 +13,7 @@ import torch
 from relora.adapters.plain import Update
 from relora.errors import UserError
 from relora.shards import drop_mapped_pages
+from relora.weights.quantize import dequantize, quantize
 
 _BLOCK = 2**18  # numbers; small enough that a block's temporaries stay in the processor's cache
 _BLOCKS_PER_DROP = 32
@@ -56,12 +57,32 @@ _Task = tuple[str, torch.Tensor, list[Change], torch.dtype]
 
 @dataclass
 class Totals:
-    """Sums over the changed tensors, for the report."""
+    """Sums over the changed tensors: the one measure of what rounding costs, in both scripts."""
 
     changed: set[str] = field(default_factory=set)
     base: float = 0.0  # |W|^2
     update: float = 0.0  # |D|^2
     kept: float = 0.0  # <round(W + D) - W, D>
+
+    @classmethod
+    def of(
+        cls, name: str, start: torch.Tensor, exact: torch.Tensor, rounded: torch.Tensor
+    ) -> "Totals":
+        start, exact = start.flatten(), exact.flatten()
+        update, kept = exact - start, rounded.flatten().to(start.dtype, copy=True).sub_(start)
+        sums = start.dot(start).item(), update.dot(update).item(), kept.dot(update).item()
+        return cls({name}, *sums) if sums[1] else cls(base=sums[0], kept=sums[2])
+
+    def add(self, other: "Totals") -> None:
+        self.changed |= other.changed
+        self.base += other.base
+        self.update += other.update
+        self.kept += other.kept
+
+    @property
+    def lost(self) -> float:
+        """The share of the update that rounding has taken."""
+        return max(0.0, 1 - self.kept / self.update) if self.update else 0.0
 
 
 def same_values(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
@@ -83,12 +104,9 @@ def merged_blocks(tensors: Iterable[_Task], totals: Totals) -> Iterator[torch.Te
     try:
         running = deque(pool.submit(job) for job in islice(jobs, 16))
         while running:
-            name, block, (base, update, kept) = running.popleft().result()
+            block, sums = running.popleft().result()
             running.extend(pool.submit(job) for job in islice(jobs, 1))
-            totals.base += base
-            totals.update += update
-            totals.kept += kept
-            totals.changed.update([name] if update else [])
+            totals.add(sums)
             yield block
     finally:
         pool.shutdown()
@@ -107,42 +125,33 @@ def _jobs(
     matrix = base.flatten(1) if any(change.update for change in changes) else _matrix(base)
     adapters = [(_adapted_rows(matrix, change), change.weight) for change in changes]
 
-    def merge_rows(rows: slice) -> tuple[str, torch.Tensor, list[float]]:
+    def merge_rows(rows: slice) -> tuple[torch.Tensor, Totals]:
         if not changes and matrix.dtype == dtype:
-            return name, matrix[rows].flatten(), [0, 0, 0]
+            return matrix[rows].flatten(), Totals()
         exact = start = matrix[rows].to(_wide(matrix))
         for adapt, weight in adapters:
             block = adapt(rows, start)
             alone = exact is start and weight == 1  # a replacement then stays exact
             exact = block if alone else exact.add(block - start, alpha=weight)
-        start, exact = start.flatten(), exact.flatten()
-        rounded, sums = exact.to(dtype), [0.0, 0.0, 0.0]
-        if changes:
-            update, kept = exact - start, rounded.to(start.dtype, copy=True).sub_(start)
-            sums = [start.dot(start).item(), update.dot(update).item(), kept.dot(update).item()]
+        rounded = exact.to(dtype)
+        sums = Totals.of(name, start, exact, rounded) if changes else Totals()
         # Scalars are old attention masks, which transformers does not read.
         overflow = not changes and base.dim() and (rounded.isinf() & exact.isfinite()).any()
-        if overflow or not math.isfinite(sums[-1]):
+        if overflow or not math.isfinite(sums.kept):
             raise UserError(
                 f"{name} would be NaN or infinite in {dtype}. Check the adapter and --weights, "
                 "or pass a --dtype with a wider range."
             )
-        return name, rounded, sums
+        return rounded.flatten(), sums
 
     yield from (partial(merge_rows, rows) for rows in _row_blocks(matrix))
 
 
 def as_quantized(weight: torch.Tensor, transposed: bool, kind: str, double: bool) -> torch.Tensor:
     """The values that a bitsandbytes layer made from `weight` computes with."""
-    from bitsandbytes import functional as bnb
-
     if transposed:  # Conv1D becomes a linear layer first, which changes what a block holds
         return as_quantized(weight.T, False, kind, double).T
-    if kind == "int8":
-        codes, scales, _ = bnb.int8_vectorwise_quant(weight.to(torch.float16, copy=True))
-        return bnb.int8_vectorwise_dequant(codes, scales)
-    options = {"blocksize": 64, "quant_type": kind, "compress_statistics": double}
-    return bnb.dequantize_4bit(*bnb.quantize_4bit(weight.float().contiguous(), **options))
+    return dequantize(*quantize(weight, kind, double))
 
 
 def _wide(tensor: torch.Tensor) -> torch.dtype:

@@ -3,7 +3,6 @@
 import hashlib
 import tempfile
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,6 +16,7 @@ from relora.adapters.peft_format import write_peft
 from relora.adapters.plain import Adapter
 from relora.adapters.stream import Change, same_values
 from relora.errors import UserError
+from relora.weights.ties import untie_parameters
 
 
 def needs_peft(adapter: Adapter, layout: Layout) -> str | None:
@@ -61,13 +61,18 @@ def load_model(folder: Path, layout: Layout) -> Any:
     return model.requires_grad_(False)
 
 
+def merge_into(model: Any, adapter: Adapter, layout: Layout | None = None) -> Any:
+    """The model after PEFT's own merge, with its tied weights apart."""
+    wrapped = _attach(model, adapter, layout)
+    untie_parameters(wrapped)  # or PEFT adds a head's update to the embedding too
+    with _asking_peft("merge", "Use it unmerged."):
+        return wrapped.merge_and_unload(safe_merge=True)
+
+
 def merged_by_peft(model: Any, adapter: Adapter, layout: Layout) -> dict[str, torch.Tensor]:
     """The tensors that PEFT's own merge changes, by name in memory. Uses `model` up."""
     before = {name: _fingerprint(tensor) for name, tensor in model.state_dict().items()}
-    wrapped = _attach(model, adapter, layout)
-    _untie(wrapped)  # or PEFT adds a head's update to the embedding too
-    with _asking_peft("merge", "Use it unmerged."):
-        state = wrapped.merge_and_unload(safe_merge=True).state_dict()
+    state = merge_into(model, adapter, layout).state_dict()
     if new := state.keys() - before.keys():
         raise UserError(f"the adapter adds {min(new)}, which the base lacks. Use it unmerged.")
     return {name: tensor for name, tensor in state.items() if _fingerprint(tensor) != before[name]}
@@ -103,7 +108,7 @@ def verify(
 ) -> str:
     """Compare the output's logits with PEFT's, allowing what rounding to `dtype` explains."""
     changed = [(merged_by_peft(load_base(), a, layout), weight) for a, weight in adapters]
-    model = _untie(load_base())
+    untie_parameters(model := load_base())
     for name, tensor in model.state_dict().items():
         if name in adopted:
             tensor.copy_(adopted[name])
@@ -126,18 +131,21 @@ def verify(
     return f"verified{scope}: {result}"
 
 
-def _attach(model: Any, adapter: Adapter, layout: Layout) -> Any:
+def _attach(model: Any, adapter: Adapter, layout: Layout | None) -> Any:
     import peft
 
-    def resolve(module: str) -> str:
-        return (layout.resolve(f"{module}.weight") or module).removesuffix(".weight")
+    def resolve(name: str) -> str:
+        return (layout and layout.resolve(name)) or name
+
+    def resolve_module(module: str) -> str:
+        return resolve(f"{module}.weight").removesuffix(".weight")
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = adapter.peft_folder
-        if folder is None or any(resolve(module) != module for module in adapter.updates):
+        if folder is None or any(resolve_module(module) != module for module in adapter.updates):
             folder = Path(scratch)
-            updates = {resolve(module): update for module, update in adapter.updates.items()}
-            tensors = {layout.resolve(name) or name: t for name, t in adapter.tensors.items()}
+            updates = {resolve_module(module): update for module, update in adapter.updates.items()}
+            tensors = {resolve(name): t for name, t in adapter.tensors.items()}
             write_peft(replace(adapter, updates=updates, tensors=tensors), folder)
         with _asking_peft("load", "Check its adapter_config.json and --base."):
             config = peft.PeftConfig.from_pretrained(folder)
@@ -159,15 +167,6 @@ def _asking_peft(action: str, mend: str) -> Iterator[None]:
             yield
         except Exception as error:
             raise UserError(f"PEFT cannot {action} this adapter ({error!r}). {mend}") from error
-
-
-def _untie(model: Any) -> Any:
-    uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
-    for module in model.modules():
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            if uses[id(parameter)] > 1:
-                setattr(module, name, torch.nn.Parameter(parameter.detach().clone(), False))
-    return model
 
 
 def _round(model: Any, dtype: torch.dtype) -> Any:

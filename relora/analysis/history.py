@@ -35,8 +35,11 @@ class History:
 
     @property
     def restart_steps(self) -> list[int]:
-        config, count = self.config, next(reversed(self.series("restarts").values()), 0)
-        return [config.warm_start_steps + config.relora_steps * n for n in range(1, int(count) + 1)]
+        """As the run logged them. Format 1 logged only their number, and had equal cycles."""
+        config, logged = self.config, list(self.series("restart"))
+        unlogged = int(next(reversed(self.series("restarts").values()), 0)) - len(logged)
+        first = [config.warm_start_steps + config.relora_steps * n for n in range(1, unlogged + 1)]
+        return first + logged
 
 
 def read_runs(folders: Sequence[Path], labels: Sequence[str] | None) -> list[History]:

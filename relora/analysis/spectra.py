@@ -14,7 +14,7 @@ from relora.export import write_random_model
 from relora.hub import model_folder
 from relora.model import load_model, outline, read_model_config
 from relora.saved import WARM_START, find_model
-from relora.shards import drop_mapped_pages
+from relora.shards import copied
 
 Spectra = dict[str, list[torch.Tensor]]  # by kind of layer, one tensor for each block
 
@@ -41,9 +41,8 @@ def update_spectra(run: History) -> Spectra:
                 continue
             if name not in first or first[name].shape != weight.shape:
                 raise UserError(f"{start} is another model: it has no such {name}.")
-            if (update := weight.float() - first[name].float()).any():
+            if (update := copied(weight, dtype=torch.float32) - first[name]).any():
                 spectra[kind[1]].append(torch.linalg.svdvals(update))
-            drop_mapped_pages()
     return dict(spectra)
 
 

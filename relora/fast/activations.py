@@ -3,28 +3,34 @@
 A module is changed only if the lean form gives its own output on a probe, whatever its class.
 """
 
+import copy
 from collections.abc import Callable
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
 
+from relora.fast.hooks import is_hooked
+
 
 def recompute_activations(model: nn.Module, checkpointing: bool) -> None:
     for module in model.modules():
         children = dict(module.named_children()).keys()
         if children == {"gate_proj", "up_proj", "down_proj", "act_fn"} and _is_swiglu(module):
-            module.forward = partial(_swiglu_mlp, module, checkpointing)
+            vars(module)["is_checkpointed"] = checkpointing
+            module.forward = MethodType(_swiglu_mlp, module)
         elif type(module).__name__.endswith("RMSNorm") and _is_plain_rms_norm(module):
-            module.forward = partial(_rms_norm, module)
+            module.forward = MethodType(_rms_norm, module)
 
 
-def _swiglu_mlp(mlp: Any, checkpointing: bool, x: torch.Tensor) -> torch.Tensor:
+def _swiglu_mlp(mlp: Any, x: torch.Tensor) -> torch.Tensor:
+    if is_hooked(mlp.act_fn):
+        return type(mlp).forward(mlp, x)
     gate, up = mlp.gate_proj(x), mlp.up_proj(x)
     hidden = _SwiGLU.apply(gate, up)
-    if checkpointing:  # it stores nothing anyway, and the hooks below would hide its own
+    if mlp.is_checkpointed:  # that stores nothing anyway, and the hooks below would hide its own
         return mlp.down_proj(hidden)
     address, count, inputs = hidden.data_ptr(), hidden.numel(), (gate.detach(), up.detach())
 
@@ -101,8 +107,8 @@ def _computes(module: nn.Module, parts: dict[str, Any], expected: Callable) -> b
     """Run the class's own forward with small `parts`, on values large enough to meet any clamp."""
     if type(module).forward.__code__.co_argcount != 2:
         return False
-    stand_in = object.__new__(type(module))
-    vars(stand_in).update(vars(module) | parts)
+    stand_in = copy.copy(module)
+    vars(stand_in).update(parts)
     x = torch.linspace(-50, 90, 48).view(2, 3, 8)
     try:
         return torch.allclose(type(module).forward(stand_in, x), expected(x), atol=1e-5)

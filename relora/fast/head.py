@@ -1,13 +1,17 @@
 """The head and the cross-entropy together, in chunks, so that all logits never exist at once."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
+from relora.fast.hooks import is_hooked
 from relora.weights.precision import FrozenLinear, compute_dtype
 
 # Logits in one chunk. A GPU needs more of them to stay busy.
@@ -32,6 +36,32 @@ def head_gives_the_logits(model: PreTrainedModel, device: torch.device) -> bool:
     except (RuntimeError, IndexError):  # it goes on to use the logits in some way
         return False
     return True
+
+
+def skip_logits_if_possible(model: PreTrainedModel, device: torch.device) -> None:
+    model.may_skip_logits = head_gives_the_logits(model, device)
+
+
+def can_skip_logits(model: PreTrainedModel) -> bool:
+    if not getattr(model, "may_skip_logits", False):
+        return False
+    watched = [] if isinstance(model, FSDPModule) else [model]  # FSDP has hooks of its own there
+    return not is_hooked(model.get_output_embeddings(), *watched)
+
+
+def forward_without_logits(
+    model: nn.Module,
+    inputs: dict[str, torch.Tensor],
+    positions: torch.Tensor,
+    targets: torch.Tensor,
+) -> tuple[Any, torch.Tensor]:
+    """The model's output less its logits, and the summed loss. `model` may be wrapped by DDP."""
+    plain: Any = getattr(model, "module", model)
+    loss_at = partial(chunked_loss, plain.get_output_embeddings(), positions, targets)
+    with replaced_head(plain, loss_at):
+        output = model(**inputs, use_cache=False)
+    loss = output.logits.sum()
+    return dataclasses.replace(output, logits=None), loss
 
 
 @contextmanager

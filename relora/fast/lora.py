@@ -1,11 +1,12 @@
 """LoRA layers that take the cheapest order of products. They stay PEFT's layers in all else."""
 
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
 
+from relora.fast.hooks import is_hooked
 from relora.restart import ADAPTER, factors, is_transposed, lora_layers, magnitude
 from relora.weights.precision import FrozenLinear, compute_dtype
 
@@ -13,11 +14,15 @@ from relora.weights.precision import FrozenLinear, compute_dtype
 def speed_up_lora(model: nn.Module) -> None:
     for layer in lora_layers(model).values():
         if ADAPTER in layer.lora_A and magnitude(layer) is None:
-            layer.forward = partial(_forward, layer)
+            layer.forward = MethodType(_forward, layer)  # a partial would compile once a layer
 
 
-def _forward(layer: Any, x: torch.Tensor) -> torch.Tensor:
+def _forward(layer: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     base, dropout, scale = layer.base_layer, layer.lora_dropout[ADAPTER], layer.scaling[ADAPTER]
+    is_usual = layer.active_adapters == [ADAPTER] and not (layer.disable_adapters or layer.merged)
+    parts = base, dropout, layer.lora_A[ADAPTER], layer.lora_B[ADAPTER]
+    if args or kwargs or not is_usual or is_hooked(*parts):
+        return type(layer).forward(layer, x, *args, **kwargs)
     a, b = factors(layer)
     inputs, outputs = a.shape[1], b.shape[0]
     rows = x.reshape(-1, inputs).to(compute_dtype(x))
@@ -25,7 +30,8 @@ def _forward(layer: Any, x: torch.Tensor) -> torch.Tensor:
     sum_is_cheaper = len(rows) * (inputs + outputs) > 2 * inputs * outputs
     drops = layer.training and not isinstance(dropout, nn.Identity)
     # In 16 bits or fewer, the sum would round the update away.
-    if sum_is_cheaper and not drops and not isinstance(base, FrozenLinear):
+    is_frozen_float32 = not isinstance(base, FrozenLinear) and not base.weight.requires_grad
+    if sum_is_cheaper and not drops and is_frozen_float32:
         weight = base.weight.T if is_transposed(base) else base.weight
         result = _SummedProduct.apply(rows, weight, a, b, scale)
         result = result if base.bias is None else result + base.bias.to(rows.dtype)

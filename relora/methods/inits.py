@@ -10,14 +10,27 @@ from collections.abc import Callable
 import torch
 from peft.tuners.lora import LoraLayer
 
+from relora.config import Config
 from relora.gradient import align_with_gradient, linear_lora_layers, main_ranks, visit_gradients
+from relora.methods.table import cycle_init
 from relora.restart import ADAPTER, factors, is_transposed, lora_layers, magnitude
 from relora.seeds import generator_for
 from relora.sharded import assign
+from relora.weights.cycles import MergedCycles
 from relora.weights.exact import ExactWeights
 
 _Factors = tuple[torch.Tensor, torch.Tensor]
 _LORA_GA_GAMMA = 16  # its authors' default; larger makes the first factors smaller
+
+
+def start_first_cycle(
+    weights: ExactWeights, config: Config, step: int, loss: Callable[[], torch.Tensor]
+) -> None:
+    """--lora_init decides how the first adapters start, or else --restart_init does."""
+    start_adapters(weights, config.lora_init, loss)
+    if config.lora_init == "random":
+        start_cycle(weights, cycle_init(config), config.seed, step, loss)
+    weights.model.zero_grad()
 
 
 def start_adapters(weights: ExactWeights, init: str, loss: Callable[[], torch.Tensor]) -> None:
@@ -46,7 +59,7 @@ def start_adapters(weights: ExactWeights, init: str, loss: Callable[[], torch.Te
 
 
 def start_cycle(
-    weights: ExactWeights, init: str, seed: int, step: int, loss: Callable[[], torch.Tensor]
+    weights: MergedCycles, init: str, seed: int, step: int, loss: Callable[[], torch.Tensor]
 ) -> None:
     """Turn a restart's random adapters into `init`'s. The model's function stays as it is."""
     if init == "gradient":
@@ -59,14 +72,16 @@ def start_cycle(
             for factor in (a, b):
                 torch.nn.init.orthogonal_(factor, generator=generator)
             _start_from(weights, name, a, b)
+    elif init != "random":
+        raise ValueError(f"unknown restart init {init!r}")
 
 
-def _start_from(weights: ExactWeights, name: str, a: torch.Tensor, b: torch.Tensor) -> None:
+def _start_from(weights: MergedCycles, name: str, a: torch.Tensor, b: torch.Tensor) -> None:
     live_a, live_b = factors(weights.model.get_submodule(name))
     a, b = (main_ranks(factor.to(live_a.device)) for factor in (a, b))
     assign(live_a, a)
     assign(live_b, b)
-    weights.merge(name, a, -b)
+    weights.merge(name, a.to(live_a.dtype), -b.to(live_b.dtype))
 
 
 def _pissa(layer: LoraLayer, weight: torch.Tensor) -> _Factors:

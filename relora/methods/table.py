@@ -83,7 +83,7 @@ def ignored_options(config: Config) -> list[str]:
         "gradient_batch_size": config.lora_init == "lora_ga" or cycle_init(config) == "gradient",
         "decay_steps": config.lr_scheduler_type == "warmup_stable_decay",
         "min_lr_ratio": config.lr_scheduler_type != "constant",
-        "momentum": config.optim in ("muon", "sgd"),
+        "momentum": "adamw" not in config.optim,
         **dict.fromkeys(["adam_beta1", "adam_beta2", "adam_epsilon"], config.optim != "sgd"),
     }
     return list(dict.fromkeys(ignored + [name for name, used in conditions.items() if not used]))

@@ -18,6 +18,7 @@ from relora.config import Config
 from relora.errors import UserError, did_you_mean
 from relora.methods.targets import OUTPUT_PROJECTIONS
 from relora.restart import ADAPTER
+from relora.seeds import derive_seed
 
 TUNERS = {kind.value.lower(): options for kind, options in PEFT_TYPE_TO_CONFIG_MAPPING.items()}
 TUNERS["bone"] = TUNERS["miss"]  # its successor
@@ -58,11 +59,16 @@ def tuner_config(model: PreTrainedModel, adapted: list[str], config: Config) -> 
         # AdaLoRA
         **{"total_step": steps, "tinit": steps // 10, "tfinal": max(1, steps // 5)},
     }
+    if config.rules_version != 1:  # such as the key of VeRA's frozen projections
+        seeds = [name for name in fields if re.search("(^|_)(seed|prng_key)$", name)]
+        defaults |= dict.fromkeys(seeds, derive_seed("tuner", config.seed) % 2**31)
     options = {name: v for name, v in defaults.items() if name in fields and v is not None}
     options |= _user_options(config, {name: field.default for name, field in fields.items()})
     try:
         tuner = kind(**options)
-        _try_on_one_layer(tuner, layers[0], config)
+        # Under the first rules, the trial's own seed went on to decide the real init.
+        with torch.random.fork_rng(devices=[], enabled=config.rules_version != 1):
+            _try_on_one_layer(tuner, layers[0], config)
     except UserError:
         raise
     except Exception as error:  # each tuner checks its options in its own way
@@ -139,7 +145,8 @@ def orthogonality_penalty(wrapper: PeftModel) -> torch.Tensor:
     """AdaLoRA's extra loss, which keeps its factors near the two sides of an SVD."""
     layers = [module for module in wrapper.modules() if hasattr(module, "lora_E")]
     sides = [side for m in layers for side in (m.lora_A[ADAPTER], m.lora_B[ADAPTER].T)]
-    errors = [(side @ side.T - torch.eye(len(side), device=side.device)).norm() for side in sides]
+    with torch.autocast(sides[0].device.type, enabled=False):
+        errors = [(s @ s.T - torch.eye(len(s), device=s.device)).norm() for s in sides]
     return wrapper.active_peft_config.orth_reg_weight * torch.stack(errors).mean()
 
 

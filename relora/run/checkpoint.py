@@ -1,31 +1,57 @@
 """The tensors of a checkpoint: the model at that step in a standard form, and optimizer state."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from torch.distributed.tensor import DTensor
 
 from relora.export import write_adapter, write_model, write_tensors
 from relora.hub import read_json
-from relora.methods.tuners import load_tuner_state, tuner_state
+from relora.methods.tuners import is_adalora, load_tuner_state, tuner_state
 from relora.restart import lora_layers
-from relora.run.learner import Learner
 from relora.saved import DENSE_BASE
 from relora.sharded import assign, whole
-from relora.shards import drop_mapped_pages, map_file
+from relora.shards import copied, map_file
+from relora.weights.average import MovingAverage
+from relora.weights.exact import ExactWeights
 
 _SCALARS = "optimizer.json"
+_CYCLE_RANKS = "cycle_ranks.json"
+_GROUP = "param_groups."  # before a group's number, where a parameter's name would stand
 
 
-def write_checkpoint(learner: Learner, base: str | None, folder: Path | None, target: Path) -> None:
+@dataclass
+class TrainState:
+    """What one phase trains, and a checkpoint holds."""
+
+    model: nn.Module  # as the loop calls it, under DDP if there are several processes
+    weights: ExactWeights  # `.model` is the model itself, and `.wrapper` its PeftModel
+    optimizer: torch.optim.Optimizer
+    scaler: torch.amp.GradScaler
+    first_step: int
+    average: MovingAverage | None = None
+
+    def after_update(self, step: int) -> None:
+        """AdaLoRA's pruning, which needs the gradients, and the moving average."""
+        if (wrapper := self.weights.wrapper) and is_adalora(wrapper):
+            wrapper.base_model.update_and_allocate(step - self.first_step)
+        if self.average:
+            self.average.update(step + 1 - self.first_step)
+
+
+def write_checkpoint(
+    learner: TrainState, base: str | None, folder: Path | None, target: Path
+) -> None:
     """Into `folder`, which will become `target`. Under FSDP, the other ranks pass None."""
     weights = learner.weights
     has_adapters = weights.wrapper is not None
     if not weights.keep_cycles:
         write_model(
-            learner.model,
+            learner.weights.model,
             weights.layout,
             lambda name: weights.tensor(name, with_adapter=False),
             folder / DENSE_BASE if folder and has_adapters else folder,
@@ -37,12 +63,15 @@ def write_checkpoint(learner: Learner, base: str | None, folder: Path | None, ta
 
     state = {
         f"{name}/{key}": value
-        for name, parameter in learner.model.named_parameters()
+        for name, parameter in learner.weights.model.named_parameters()
         for key, value in sorted(learner.optimizer.state.get(parameter, {}).items())
     }
+    for number, group in enumerate(learner.optimizer.param_groups):  # some optimizers learn there
+        state |= {f"{_GROUP}{number}/{key}": group[key] for key in group.keys() - {"params"}}
+    state = dict(sorted(state.items()))
     tensors = {name: value for name, value in state.items() if torch.is_tensor(value)}
     _write_named(folder, tensors, "optimizer")
-    if weights.wrapper and not lora_layers(learner.model):
+    if weights.wrapper and not lora_layers(learner.weights.model):
         _write_named(folder, tuner_state(weights.wrapper, weights.adapter_tensors()), "tuner")
     if average := learner.average:
         specs = {
@@ -52,13 +81,20 @@ def write_checkpoint(learner: Learner, base: str | None, folder: Path | None, ta
     if folder:
         scalars = {name: value for name, value in state.items() if name not in tensors}
         (folder / _SCALARS).write_text(json.dumps(scalars) + "\n", encoding="utf-8")
+        if weights.ranks:
+            (folder / _CYCLE_RANKS).write_text(json.dumps(weights.ranks) + "\n", encoding="utf-8")
 
 
-def load_training_state(learner: Learner, folder: Path, same_phase: bool) -> None:
+def read_cycle_ranks(folder: Path) -> dict[str, list[int]]:
+    """How each module's merged factors divide into cycles. In format 1, each has rank r."""
+    return read_json(folder / _CYCLE_RANKS) if (folder / _CYCLE_RANKS).is_file() else {}
+
+
+def load_training_state(learner: TrainState, folder: Path, same_phase: bool) -> None:
     """All but the model. From the phase before, only the optimizer's state carries over."""
-    _load_optimizer(learner, folder)
+    _load_optimizer(learner, folder, same_phase)
     weights = learner.weights
-    if weights.wrapper and not lora_layers(learner.model):
+    if weights.wrapper and not lora_layers(learner.weights.model):
         load_tuner_state(weights.wrapper, weights.adapter_tensors(), _read_named(folder, "tuner"))
     if learner.average and same_phase:
         learner.average.load(_read_named(folder, "average"))
@@ -74,13 +110,19 @@ def _read_named(folder: Path, stem: str) -> dict[str, torch.Tensor]:
     return {name: tensor for shard in shards for name, tensor in shard.items()}
 
 
-def _load_optimizer(learner: Learner, folder: Path) -> None:
+def _load_optimizer(learner: TrainState, folder: Path, same_phase: bool) -> None:
     """State is matched by parameter name, so the number of processes may differ."""
     optimizer: Any = learner.optimizer
-    parameters = dict(learner.model.named_parameters())
+    parameters = dict(learner.weights.model.named_parameters())
     saved = read_json(folder / _SCALARS) | _read_named(folder, "optimizer")
     for path_of_value, value in saved.items():
         name, _, key = path_of_value.partition("/")
+        if name.startswith(_GROUP):
+            if same_phase:
+                _load_group_entry(
+                    optimizer.param_groups[int(name.removeprefix(_GROUP))], key, value
+                )
+            continue
         parameter = parameters[name]
         if not parameter.requires_grad:  # trained in the warm start, and frozen since
             continue
@@ -89,11 +131,16 @@ def _load_optimizer(learner: Learner, folder: Path) -> None:
             optimizer.init_state(optimizer.param_groups[0], parameter, 0, 0)
         if not torch.is_tensor(value):
             state[key] = value
-        elif key in state:
-            state[key].copy_(value)
+        elif torch.is_tensor(state.get(key)):
+            assign(state[key], copied(value))
         elif isinstance(parameter, DTensor) and value.shape == parameter.shape:
             state[key] = torch.empty_like(parameter)
-            assign(state[key], value)
+            assign(state[key], copied(value))
         else:
-            state[key] = value.to(parameter.device, copy=True)
-        drop_mapped_pages()
+            state[key] = copied(value, parameter.device)
+
+
+def _load_group_entry(group: dict[str, Any], key: str, value: Any) -> None:
+    if torch.is_tensor(value):
+        value = copied(value, group["params"][0].device)
+    group[key] = tuple(value) if isinstance(group.get(key), tuple) else value

@@ -1,16 +1,15 @@
 """From files to a model that is ready to train. A fresh start and a resume take the same path."""
 
 import shutil
-import warnings
 from pathlib import Path
 
 import torch
 from accelerate import Accelerator
-from peft import PeftModel
 from transformers import PreTrainedModel
 
 from relora.adapters.peft_format import init_changes_base, read_peft
 from relora.adapters.plain import Adapter
+from relora.adapters.with_peft import merge_into
 from relora.distributed import on_main, sharder
 from relora.errors import UserError, explain_out_of_memory
 from relora.export import write_random_model
@@ -21,6 +20,7 @@ from relora.methods.targets import Selection
 from relora.methods.tuners import TUNERS
 from relora.model import load_model, random_model, tied_weights, untie
 from relora.restart import factors, lora_layers, magnitude, reinit
+from relora.run.checkpoint import read_cycle_ranks
 from relora.run.plan import Phase, Plan
 from relora.saved import SavedModel
 from relora.seeds import derive_seed, generator_for
@@ -112,11 +112,11 @@ def _merged_by_peft(model: PreTrainedModel, saved: Adapter) -> PreTrainedModel:
             torch.float32 if tensor.is_floating_point() else None, copy=True
         )
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", ".*missing adapter keys")
-            return PeftModel.from_pretrained(model, saved.peft_folder).merge_and_unload()
-    except Exception as error:  # each tuner raises its own types
+        model = merge_into(model, saved)
+    except UserError as error:
         raise _cannot_start(saved, f"PEFT cannot merge it ({str(error)[:200]})") from error
+    model.tie_weights()
+    return model
 
 
 def _replace_tensors(model: PreTrainedModel, saved: Adapter) -> dict[str, torch.Tensor]:
@@ -143,6 +143,7 @@ def _replace_tensors(model: PreTrainedModel, saved: Adapter) -> dict[str, torch.
 def _replay(weights: ExactWeights, saved: Adapter, resuming: bool) -> None:
     """Merge the saved cycles. When resuming, the last is no cycle yet, but the live adapter."""
     live = lora_layers(weights.model)
+    ranks = read_cycle_ranks(saved.peft_folder) if resuming and saved.peft_folder else {}
     for module, update in saved.updates.items():
         a, b = update.A.float(), update.B.float()
         if not resuming:
@@ -155,8 +156,7 @@ def _replay(weights: ExactWeights, saved: Adapter, resuming: bool) -> None:
             a, b = a[:past], b[:, :past]
             if (norms := magnitude(live[module])) is not None and update.magnitude is not None:
                 assign(norms, update.magnitude)
-        if len(a):
-            weights.merge(module, a, b)
+        weights.merge(module, a, b, ranks.get(module))
 
 
 def _cannot_start(saved: Adapter, reason: str) -> UserError:

@@ -48,7 +48,9 @@ def holds_own_metrics(folder: Path, checkpoint: Checkpoint | None) -> bool:
         saved = (checkpoint.folder / METRICS).read_bytes() if checkpoint else b""
         found = (folder / METRICS).read_bytes()
         *rows, last = found.removeprefix(saved).split(b"\n")
-        is_row = re.compile(rb'\{"step": \d+, "(loss|eval_loss|ema_loss|restart)').match
+        is_row = re.compile(rb'\{"step": \d+, "').match
+        if rows and not saved and b'"eval_loss"' not in rows[0]:  # a run begins by evaluating
+            return False
         has_ending = b'{"step": '.startswith(last[:9])
         return found.startswith(saved) and all(map(is_row, rows)) and has_ending
     return False

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from relora.checks import check_length
 from relora.config import Config
+from relora.data.batches import StepBatch, step_batch
 from relora.data.options import NEWEST_RULES
 from relora.data.prepare import Data, prepare_data
 from relora.data.tokenizer import load_tokenizer
@@ -18,7 +19,7 @@ from relora.methods.llamapro import default_block_count
 from relora.methods.table import FULL_RANK, Method, method_named
 from relora.model import outline, read_model_config
 from relora.saved import Checkpoint, SavedModel
-from relora.schedule import Schedule
+from relora.schedule import Schedule, rewarmup_steps
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 _DEFAULT_MAX_LENGTH = 1024
@@ -45,6 +46,21 @@ class Plan:
         switch = self.config.warm_start_steps
         main = Phase(method_named(self.config.method), switch, self.schedule.max_steps)
         return [Phase(FULL_RANK, 0, switch), main] if switch else [main]
+
+    def phases_left(self, step: int) -> list[Phase]:
+        """The last is always among them, since it ends in the exports."""
+        return [phase for phase in self.phases if step < phase.end or phase == self.phases[-1]]
+
+    def batch(self, step: int, rank: int, world_size: int) -> StepBatch:
+        return step_batch(
+            self.data.train,
+            step,
+            seed=self.config.seed,
+            batch_size=self.config.total_batch_size or 1,
+            micro_batch_size=self.config.per_device_train_batch_size,
+            rank=rank,
+            world_size=world_size,
+        )
 
 
 @explain_out_of_memory("preparing the data")
@@ -137,9 +153,7 @@ def _tokenizer_folder(
 
 def _schedule(config: Config, max_steps: int) -> Schedule:
     method = method_named(config.method)
-    dip = config.relora_warmup_steps
-    if dip is None:
-        dip = min(100, math.ceil(config.relora_steps / 10), config.relora_steps - 1)
+    dip = rewarmup_steps(config.relora_steps, config.relora_warmup_steps)
     return Schedule(
         max_steps=max_steps,
         shape=config.lr_scheduler_type,

@@ -1,12 +1,19 @@
-"""SIGTERM, Ctrl-C and a closed terminal ask for a stop at the end of the step."""
+"""Ending a run early, after a whole step and a save: on a signal, or when it diverges."""
 
+import math
 import signal
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import NoReturn
 
-from relora.terminal import discard_blocked_output
+import torch
+from accelerate import Accelerator
+
+from relora.config import Config
+from relora.saved import Manifest
+from relora.terminal import discard_blocked_output, say
 
 
 @contextmanager
@@ -32,3 +39,41 @@ def stop_requests() -> Iterator[list[int]]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+def count_nonfinite(
+    progress: Manifest, loss: float, grad_norm: float, scaler: torch.amp.GradScaler
+) -> None:
+    """Skipped steps in a row. Those of an fp16 scaler that is finding its range do not count."""
+    if math.isfinite(loss + grad_norm):
+        progress.nonfinite_steps = 0
+    elif not (math.isfinite(loss) and scaler.get_scale() > 1):
+        progress.nonfinite_steps += 1
+
+
+def must_stop(progress: Manifest, config: Config, was_asked: bool) -> bool:
+    has_diverged = progress.nonfinite_steps >= config.max_nonfinite_steps
+    return has_diverged or (was_asked and progress.step != config.max_steps)
+
+
+def exit_early(
+    progress: Manifest, config: Config, signals: list[int], accelerator: Accelerator
+) -> NoReturn:
+    """After the save that `must_stop` has called for."""
+    if progress.nonfinite_steps >= config.max_nonfinite_steps:
+        exit_diverged(
+            f"{progress.nonfinite_steps} steps in a row had a non-finite loss or gradient. Their "
+            f"updates were skipped, and checkpoint-{progress.step} holds the state before them",
+            accelerator,
+        )
+    say(f"\nStopped at step {progress.step}. Go on with --resume_from_checkpoint auto.")
+    accelerator.wait_for_everyone()
+    raise SystemExit(128 + (signals or [signal.SIGTERM])[0])
+
+
+def exit_diverged(cause: str, accelerator: Accelerator) -> NoReturn:
+    accelerator.wait_for_everyone()
+    raise SystemExit(
+        f"error: {cause}. Start a new run, from a checkpoint with --model_name_or_path if you "
+        "like, with a lower learning rate or with bf16 instead of fp16."
+    )

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from relora.config import Config
 from relora.model import blocks_of
-from relora.shards import drop_mapped_pages
+from relora.shards import copied
 from relora.weights.exact import ExactWeights
 from relora.weights.precision import (
     FrozenLinear,
@@ -16,19 +16,19 @@ from relora.weights.precision import (
     bridge_to_float32,
     can_be_narrow,
     is_plain_linear,
+    quantizable_layers,
 )
 
 
 def storage_types(model: PreTrainedModel, config: Config) -> dict[str, str]:
     """For each parameter, a --quantize or --dtype value. What is trained stays in float32."""
-    head = model.get_output_embeddings()
-    in_head = set(head.modules()) if head else set()
+    quantizable = set(quantizable_layers(model).values())
     types = {}
     for name, parameter in model.named_parameters():
         module = model.get_submodule(name.rpartition(".")[0])
         if parameter.requires_grad or not can_be_narrow(module, parameter):
             types[name] = "float32"
-        elif config.quantize and is_plain_linear(module) and module not in in_head:
+        elif config.quantize and module in quantizable:
             types[name] = config.quantize
         else:
             types[name] = config.dtype or "float32"
@@ -58,14 +58,13 @@ def place(
                 if kind == config.quantize:
                     quantized = True
                 elif name:
-                    parameter.data = parameter.data.to(device, getattr(torch, kind), copy=True)
+                    parameter.data = copied(parameter.data, device, getattr(torch, kind))
             for name, buffer in module.named_buffers(recurse=False):
                 is_float = buffer.is_floating_point()
                 setattr(
                     module, name, buffer.to(device, torch.float32 if is_float else None, copy=True)
                 )
             _adapt_module(model, paths.pop(module), quantized, config, device)
-            drop_mapped_pages()
         if shard:
             shard(unit)
 

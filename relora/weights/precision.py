@@ -8,6 +8,8 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from relora.sharded import local
+from relora.shards import copied
+from relora.weights.quantize import dequantize, quantize
 
 
 def compute_dtype(x: torch.Tensor) -> torch.dtype:
@@ -20,6 +22,14 @@ def is_plain_linear(module: nn.Module) -> bool:
     return isinstance(module, Conv1D) or (
         isinstance(module, nn.Linear) and type(module).__name__.endswith("Linear")
     )
+
+
+def quantizable_layers(model: Any) -> dict[str, nn.Module]:
+    """What --quantize means, in the trainer and in the merge: the linear layers but the head."""
+    owners = [module for module in model.modules() if [*module.parameters(recurse=False)]]
+    head = model.get_output_embeddings() or owners[-1]  # a classifier's comes last
+    in_head = set(head.modules())
+    return {n: m for n, m in model.named_modules() if is_plain_linear(m) and m not in in_head}
 
 
 class FrozenLinear(nn.Linear):
@@ -51,7 +61,7 @@ class QuantizedLinear(FrozenLinear):
     def __init__(self, layer: nn.Module, kind: str, double: bool, device: torch.device) -> None:
         super().__init__(layer)
         self.kind, self.double_quantization, self.device = kind, double, device
-        self.store(self._parameters.pop("weight"))  # type: ignore[arg-type]
+        self.store(copied(self._parameters.pop("weight"), device))  # type: ignore[arg-type]
 
     def __getattr__(self, name: str) -> Any:
         if name == "weight" and "codes" in self.__dict__:
@@ -60,27 +70,11 @@ class QuantizedLinear(FrozenLinear):
         return super().__getattr__(name)
 
     def store(self, weight: torch.Tensor) -> None:
-        from bitsandbytes import functional as bnb
-
-        matrix = (weight.T if self.transposed else weight).detach()
-        if self.kind == "int8":
-            matrix = matrix.to(self.device, torch.float16, copy=True).contiguous()
-            self.codes, self.scales, _ = bnb.int8_vectorwise_quant(matrix)
-        else:
-            self.codes, self.scales = bnb.quantize_4bit(
-                matrix.to(self.device, torch.float32).contiguous(),
-                blocksize=64,
-                compress_statistics=self.double_quantization,
-                quant_type=self.kind,
-            )
+        matrix = (weight.T if self.transposed else weight).detach().to(self.device)
+        self.codes, self.scales = quantize(matrix, self.kind, self.double_quantization)
 
     def matrix(self, dtype: torch.dtype) -> torch.Tensor:
-        from bitsandbytes import functional as bnb
-
-        if self.kind == "int8":
-            return bnb.int8_vectorwise_dequant(self.codes, self.scales).to(dtype)
-        decoded = bnb.dequantize_4bit(self.codes, self.scales)
-        return decoded.view(self.out_features, self.in_features).to(dtype)
+        return dequantize(self.codes, self.scales).to(dtype)
 
 
 class _FrozenProduct(torch.autograd.Function):
@@ -101,7 +95,7 @@ def store_weight(layer: nn.Module, rows: torch.Tensor) -> None:
     if isinstance(layer, QuantizedLinear):
         layer.store(rows)
     else:
-        local(layer.get_parameter("weight")).copy_(rows)
+        local(layer.get_parameter("weight").data).copy_(rows)
 
 
 def can_be_narrow(module: nn.Module, parameter: torch.Tensor) -> bool:

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 import train_relora
 
-real_restart, real_seed_dropout = train_relora.restart, train_relora.seed_dropout
+real_restart, real_seed_dropout = train_relora.restart_adapters, train_relora.seed_dropout
 real_full_tensor = DTensor.full_tensor
 torch.distributed.init_process_group("gloo")
 rank = torch.distributed.get_rank()
@@ -26,17 +26,17 @@ def held_share(tensors):
     return held / sum(tensor.numel() for tensor in tensors)
 
 
-def restart(run, learner, step):
+def restart(state, plan, step):
     def full_tensor(tensor):
         report["gathered"].append(list(tensor.shape))
         return real_full_tensor(tensor)
 
     DTensor.full_tensor = full_tensor
-    real_restart(run, learner, step)
+    real_restart(state, plan, step)
     DTensor.full_tensor = real_full_tensor
-    report["weights"] = held_share(list(learner.model.parameters()))
+    report["weights"] = held_share(list(state.weights.model.parameters()))
     report["state"] = held_share(
-        [t for state in learner.optimizer.state.values() for t in state.values() if t.ndim]
+        [t for kept in state.optimizer.state.values() for t in kept.values() if t.ndim]
     )
 
 
@@ -46,7 +46,7 @@ def seed_dropout(seed, step, *rest):
     real_seed_dropout(seed, step, *rest)
 
 
-train_relora.restart, train_relora.seed_dropout = restart, seed_dropout
+train_relora.restart_adapters, train_relora.seed_dropout = restart, seed_dropout
 for job in json.loads(Path(sys.argv[1]).read_text()):
     report = {"status": 0, "gathered": []}
     try:

@@ -7,11 +7,12 @@ from tiny import VOCAB, assert_alike, losses, tiny_model, train
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import train_relora
+from relora.config import Config
 from relora.fast import head
 from relora.fast.activations import recompute_activations
 from relora.fast.cpu import Float32Muon
 from relora.fast.lora import speed_up_lora
-from relora.loss import SummedLoss
+from relora.loss import autocast, predict
 from relora.run.summary import flops_per_token
 
 CPU = torch.device("cpu")
@@ -42,16 +43,23 @@ def sped_up(model, precision="no", checkpointing=False):
     recompute_activations(model, checkpointing)
     if checkpointing:
         model.activation_checkpointing_enable({"use_reentrant": False})
-    return SummedLoss(model, precision, CPU, head.head_gives_the_logits(model, CPU))
+    head.skip_logits_if_possible(model, CPU)
+
+    def loss_of(**inputs):
+        with autocast(Config(mixed_precision=precision), CPU):
+            return predict(model, inputs).loss
+
+    return loss_of
 
 
 def assert_matches_the_models_own_loss(plain, inputs, precision="no", checkpointing=False):
-    fast = sped_up(copy.deepcopy(plain), precision, checkpointing)
+    fast = copy.deepcopy(plain)
+    loss_of = sped_up(fast, precision, checkpointing)
     torch.manual_seed(0)
     expected = plain(**inputs).loss
     expected.backward()
     torch.manual_seed(0)
-    found = fast(**inputs) / (inputs["labels"][:, 1:] != -100).sum()
+    found = loss_of(**inputs) / (inputs["labels"][:, 1:] != -100).sum()
     found.backward()
     tolerance = 1e-5 if precision == "no" else 0.04
     assert found.item() == pytest.approx(expected.item(), rel=tolerance / 10)
@@ -134,14 +142,14 @@ def test_a_pass_holds_no_whole_logits_and_adds_no_wait_for_the_device(monkeypatc
 
 def test_one_flag_turns_them_off_and_the_run_is_the_same(tmp_path, pretraining, monkeypatch):
     fast = train(tmp_path / "fast", **pretraining)
-    real_finish = train_relora.finish
+    real_export = train_relora.export
 
-    def finish(run, learner):
-        assert not learner.loss_of.chunked
-        assert not any("forward" in vars(module) for module in learner.model.modules())
-        real_finish(run, learner)
+    def export(state, *rest):
+        assert not head.can_skip_logits(state.weights.model)
+        assert not any("forward" in vars(module) for module in state.weights.model.modules())
+        real_export(state, *rest)
 
-    monkeypatch.setattr(train_relora, "finish", finish)
+    monkeypatch.setattr(train_relora, "export", export)
     plain = train(tmp_path / "plain", **pretraining, fast_paths=False)
     assert_alike(fast, plain)
     assert losses(fast) != losses(plain)
@@ -153,7 +161,7 @@ def test_compiled_blocks_match_and_a_restart_compiles_nothing(
     tmp_path, fine_tuning, monkeypatch, options
 ):
     eager = train(tmp_path / "eager", **fine_tuning, **options)
-    real_restart, graphs = train_relora.restart, []
+    real_restart, graphs = train_relora.restart_adapters, []
 
     def restart(*arguments):
         graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
@@ -161,7 +169,7 @@ def test_compiled_blocks_match_and_a_restart_compiles_nothing(
 
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
-    monkeypatch.setattr(train_relora, "restart", restart)
+    monkeypatch.setattr(train_relora, "restart_adapters", restart)
     assert_alike(train(tmp_path / "compiled", **fine_tuning, **options, compile=True), eager)
     assert 0 < graphs[0] == graphs[1] == torch._dynamo.utils.counters["stats"]["unique_graphs"]
 

@@ -61,20 +61,20 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 def live(monkeypatch):
     """The logits of the model in memory: around each restart, and at the end."""
     seen = {"restarts": []}
-    real_restart, real_finish = train_relora.restart, train_relora.finish
+    real_restart, real_export = train_relora.restart_adapters, train_relora.export
 
-    def restart(run, learner, step):
-        before = logits(learner.model)
-        real_restart(run, learner, step)
-        seen["restarts"].append((before, logits(learner.model)))
-        learner.model.train()
+    def restart(state, plan, step):
+        before = logits(state.weights.model)
+        real_restart(state, plan, step)
+        seen["restarts"].append((before, logits(state.weights.model)))
+        state.weights.model.train()
 
-    def finish(run, learner):
-        seen["end"] = logits(learner.model)
-        real_finish(run, learner)
+    def export(state, *rest):
+        seen["end"] = logits(state.weights.model)
+        real_export(state, *rest)
 
-    monkeypatch.setattr(train_relora, "restart", restart)
-    monkeypatch.setattr(train_relora, "finish", finish)
+    monkeypatch.setattr(train_relora, "restart_adapters", restart)
+    monkeypatch.setattr(train_relora, "export", export)
     return seen
 
 

@@ -41,16 +41,16 @@ def test_twenty_tiny_updates_all_reach_the_export(
     tmp_path, base, fine_tuning, monkeypatch, precision, warm_start
 ):
     updates, live = [], []
-    real_restart = train_relora.restart
+    real_restart = train_relora.restart_adapters
 
-    def watched_restart(run, learner, step):
-        layer = lora_layers(learner.model)[LAYER]
+    def watched_restart(state, plan, step):
+        layer = lora_layers(state.weights.model)[LAYER]
         a, b = factors(layer)
         updates.append(5 / 3 * b.detach().double() @ a.detach().double())
-        real_restart(run, learner, step)
+        real_restart(state, plan, step)
         live.append(layer.base_layer.weight.detach().clone())
 
-    monkeypatch.setattr(train_relora, "restart", watched_restart)
+    monkeypatch.setattr(train_relora, "restart_adapters", watched_restart)
     # The last step, at the floor of its dip, adds next to nothing to the 20 merged cycles.
     cycles = {"relora_steps": 2, "warm_start_steps": warm_start, "max_steps": warm_start + 41}
     settings = {"learning_rate": 2e-6, "lr_scheduler_type": "constant", "export_dtype": "float32"}

@@ -96,3 +96,44 @@ def test_a_random_reset_depends_on_seed_and_step():
 
     assert torch.equal(mask(0, 1), mask(0, 1))
     assert not torch.equal(mask(0, 1), mask(0, 2)) and not torch.equal(mask(0, 1), mask(1, 1))
+
+
+TORCH_OPTIMIZERS = {
+    name: getattr(torch.optim, name)
+    for name in [
+        "Adadelta",
+        "Adafactor",
+        "Adagrad",
+        "Adamax",
+        "ASGD",
+        "Muon",
+        "NAdam",
+        "RAdam",
+        "RMSprop",
+        "Rprop",
+    ]
+} | {"AMSGrad": lambda *args, **kwargs: torch.optim.Adam(*args, amsgrad=True, **kwargs)}
+
+
+@pytest.mark.parametrize("name", TORCH_OPTIMIZERS)
+def test_after_a_zero_reset_any_optimizer_steps_as_a_new_one_does(name):
+    optimizer, adapter, _ = trained(lambda p, lr, weight_decay: TORCH_OPTIMIZERS[name](p, lr=lr))
+    reset_optimizer(optimizer, {"a": adapter}, "zero", 0.9, seed=0, step=30)
+    fresh = torch.nn.Parameter(adapter.detach().clone())
+    adapter.grad = fresh.grad = torch.randn(70, 90)
+    optimizer.step()
+    TORCH_OPTIMIZERS[name]([fresh], lr=RATE).step()
+    torch.testing.assert_close(adapter, fresh)
+
+
+@pytest.mark.parametrize("name", TORCH_OPTIMIZERS)
+def test_after_pruning_any_optimizer_takes_a_step_of_the_usual_size(name):
+    optimizer, adapter, _ = trained(lambda p, lr, weight_decay: TORCH_OPTIMIZERS[name](p, lr=lr))
+    reset_optimizer(optimizer, {"a": adapter}, "magnitude", 0.9, seed=0, step=30)
+    assert 0 < next_update(optimizer, adapter, torch.randn(70, 90)) < 100 * RATE
+
+
+def test_an_unknown_mode_is_an_error():
+    optimizer, adapter, _ = trained(torch.optim.AdamW)
+    with pytest.raises(ValueError, match="project"):
+        reset_optimizer(optimizer, {"a": adapter}, "project", 0.9, seed=0, step=30)

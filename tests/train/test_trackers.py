@@ -45,7 +45,8 @@ def test_trackers_mirror_the_metrics_and_continue_after_a_resume(
 
 def test_trackers_are_off_by_default(tmp_path, fine_tuning):
     names = {path.name for path in train(tmp_path, **fine_tuning).iterdir()}
-    assert names == {".lock", "config.yaml", "metrics.jsonl", "checkpoint-7", "final", "adapter"}
+    records = {".lock", ".relora-exports.json", "config.yaml", "metrics.jsonl"}
+    assert names == records | {"checkpoint-7", "final", "adapter"}
 
 
 def test_a_missing_tracker_is_an_error(tmp_path, fine_tuning, refused, monkeypatch):

@@ -1,0 +1,30 @@
+"""A second loss term: the z-loss, which keeps the softmax's normaliser near 1.
+
+python examples/z_loss.py [the flags of train_relora.py]
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # unless relora is installed
+
+import train_relora
+from relora.loss import predict
+from relora.run.checkpoint import TrainState
+
+WEIGHT = 1e-2
+
+
+def compute_losses(state: TrainState, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    prediction = predict(state.model, batch, with_logits=True)
+    assert prediction.logits is not None
+    # A sum over the tokens, as the loss is. It is logged under its name, and evaluation has none.
+    z_loss = WEIGHT * prediction.logits.logsumexp(-1).square().sum()
+    return {"loss": prediction.loss, "z_loss": z_loss}
+
+
+if __name__ == "__main__":
+    train_relora.compute_losses = compute_losses
+    train_relora.main()

@@ -1,0 +1,1 @@
+"""ReLoRA inside other training code: any loop, or transformers' Trainer."""

@@ -1,0 +1,74 @@
+"""What a loaded model still needs before it trains: speed options, DDP's, and a first gradient."""
+
+import dataclasses
+
+import torch
+from accelerate import DistributedDataParallelKwargs, PartialState
+from transformers import PreTrainedModel
+
+from relora.config import Config
+from relora.data.batches import check_examples_are_isolated
+from relora.errors import UserError
+from relora.fast.activations import recompute_activations
+from relora.fast.cpu import reuse_freed_memory
+from relora.fast.head import skip_logits_if_possible
+from relora.fast.lora import speed_up_lora
+from relora.loss import autocast, predict
+from relora.methods.targets import Selection, has_single_experts, may_leave_gradients_out
+from relora.model import blocks_of
+from relora.restart import lora_layers
+from relora.run.plan import Plan
+from relora.seeds import seed_dropout
+
+
+def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> PreTrainedModel:
+    """Turn on activation checkpointing, the fast paths and the compiler, as the options ask."""
+    config = plan.config
+    if plan.data.packs_examples:
+        check_examples_are_isolated(model)
+    if config.gradient_checkpointing:
+        if not model.supports_gradient_checkpointing:
+            raise UserError(f"{type(model).__name__} does not support --gradient_checkpointing.")
+        enable = getattr(
+            model, "activation_checkpointing_enable", model.gradient_checkpointing_enable
+        )
+        enable({"use_reentrant": False})  # the other form loses gradients behind frozen embeddings
+    if config.fast_paths:
+        skip_logits_if_possible(model, device)
+        speed_up_lora(model)
+        if device.type == "cpu" and not config.fsdp:
+            reuse_freed_memory()
+    if config.compile:  # the compiler fuses and recomputes activations by itself
+        for block in blocks_of(model):
+            block.compile()
+    elif config.fast_paths:
+        recompute_activations(model, config.gradient_checkpointing)
+    return model.train()
+
+
+def ddp_options(
+    model: PreTrainedModel, selection: Selection, config: Config
+) -> DistributedDataParallelKwargs:
+    has_gaps = may_leave_gradients_out(model, selection) or config.method in ("loha", "lokr")
+    return DistributedDataParallelKwargs(broadcast_buffers=False, find_unused_parameters=has_gaps)
+
+
+def loss_on_sample(model: PreTrainedModel, plan: Plan, step: int) -> torch.Tensor:
+    """This rank's share of --gradient_batch_size rows, for adapters that start from a gradient."""
+    job, rows = PartialState(), plan.config.gradient_batch_size
+    if job.num_processes > 1 and has_single_experts(list(lora_layers(model))):
+        raise UserError(
+            "adapters on single experts cannot start from the gradient on several processes, "
+            "since each reaches other experts. Leave the experts out of --target_modules."
+        )
+    config = dataclasses.replace(
+        plan.config, total_batch_size=rows, per_device_train_batch_size=rows
+    )
+    batch = dataclasses.replace(plan, config=config).batch(
+        step, job.process_index, job.num_processes
+    )
+    seed_dropout(config.seed, step, job.process_index, "sample")
+    with autocast(config, job.device):
+        prediction = predict(model, batch.micro_batches[0])
+    balancing = 0 if prediction.router_loss is None else prediction.router_loss * prediction.count
+    return prediction.loss + balancing

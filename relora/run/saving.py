@@ -1,0 +1,103 @@
+"""Saving a run as it goes, and restoring it. Every rank calls these, and the main one writes."""
+
+import dataclasses
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from accelerate import Accelerator
+
+from relora.distributed import on_main, sum_over_ranks
+from relora.errors import explain_out_of_memory
+from relora.files import atomic_folder
+from relora.run import ownership
+from relora.run.checkpoint import TrainState, load_training_state, write_checkpoint
+from relora.run.folder import prepare_folder, retire_checkpoints
+from relora.run.plan import Phase, Plan
+from relora.run.stopping import exit_diverged
+from relora.saved import (
+    EXPORTS,
+    METRICS,
+    WARM_START,
+    Checkpoint,
+    Manifest,
+    SavedModel,
+    checkpoint_model,
+    checksums,
+    write_manifest,
+)
+from relora.sharded import local
+
+
+@dataclasses.dataclass
+class Checkpoints:
+    plan: Plan
+    accelerator: Accelerator
+    progress: Manifest  # the step and the other counters, which the loop advances
+    source: SavedModel | None  # the weights to load next; None for a random init
+    newest: Checkpoint | None
+
+    @property
+    def folder(self) -> Path:
+        return Path(str(self.plan.config.output_dir))
+
+    def run_is_finished(self) -> bool:
+        return on_main(self.accelerator, lambda: ownership.is_finished(self.folder, self.progress))
+
+    def prepare_folder(self) -> None:
+        """Bring the folder to where the run goes on from. Later work is set aside."""
+        on_main(self.accelerator, lambda: prepare_folder(self.plan.config, self.newest))
+
+    def restore(self, state: TrainState, phase: Phase) -> None:
+        """All but the weights. A new phase takes the optimizer's state only if it trains alike."""
+        if self.newest is None:
+            return
+        same_phase = self.progress.step > phase.start
+        same_optimizer = self.newest.manifest.options["optim"] == self.plan.config.optim
+        if same_phase or (phase.method.keeps_optimizer and same_optimizer):
+            load_training_state(state, self.newest.folder, same_phase)
+            if self.progress.scaler:
+                state.scaler.load_state_dict(self.progress.scaler)
+
+    @explain_out_of_memory("saving a checkpoint")
+    def save(self, state: TrainState, as_warm_start: bool = False) -> None:
+        """Weights that are not finite are an error, since no run could go on from them."""
+        progress = self.progress
+        trained = (local(p) for p in state.weights.model.parameters() if p.requires_grad)
+        broken = sum(rows.isfinite().logical_not().sum() for rows in trained)
+        if sum_over_ranks(self.accelerator, broken)[0]:
+            cause = f"the weights are not finite at step {progress.step}, so they were not saved"
+            exit_diverged(cause, self.accelerator)
+        progress.scaler = state.scaler.state_dict()
+        target = self.folder / (WARM_START if as_warm_start else f"checkpoint-{progress.step}")
+        with self.writing(target) as folder:
+            if folder or self.plan.config.fsdp:
+                write_checkpoint(state, progress.base, folder, target)
+            if folder:
+                shutil.copy(self.folder / METRICS, folder)
+                write_manifest(folder, progress)
+        self.newest = Checkpoint(target, dataclasses.replace(progress))
+        self.source = checkpoint_model(self.newest)
+
+    def retire(self) -> None:
+        """Not after skipped steps, when an older checkpoint may be the last one worth having."""
+        config, progress = self.plan.config, self.progress
+        limits = config.save_total_limit, config.keep_best_checkpoint, progress.run_id
+        if not progress.nonfinite_steps:
+            on_main(self.accelerator, lambda: retire_checkpoints(self.folder, *limits))
+
+    @contextmanager
+    def writing(self, target: Path) -> Iterator[Path | None]:
+        """A folder that becomes `target`, with the tokenizer in it; None on the other ranks."""
+        if self.accelerator.is_main_process:
+            with atomic_folder(target, partial(ownership.export_files, target)) as folder:
+                self.plan.tokenizer.save_pretrained(folder)
+                yield folder
+                files = checksums(folder) if target.name in EXPORTS else None
+            if files:
+                ownership.record_export(target, files)
+        else:
+            yield None
+        self.accelerator.wait_for_everyone()

@@ -1,0 +1,299 @@
+import copy
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from accelerate import Accelerator
+from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
+from tiny import IDS, ROOT, logits, tiny_model
+from torch.optim import lr_scheduler
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from relora import ReLoRA
+from relora.errors import UserError
+from relora.restart import factors, lora_layers, merge_and_reinit
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+BASES = {
+    "float32": {},
+    "bfloat16": {"dtype": torch.bfloat16},
+    "4bit": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
+    "8bit": {"load_in_8bit": True},
+}
+
+
+def load_base(folder, kind="float32"):
+    options = BASES[kind]
+    if "bit" in kind:
+        options = {"quantization_config": BitsAndBytesConfig(**options), "device_map": "cpu"}
+    model = AutoModelForCausalLM.from_pretrained(folder, **options)
+    for module in model.modules():  # bitsandbytes' inference kernel for CPUs needs wider layers
+        module.support_avx512bf16_for_cpu = False
+    return model
+
+
+def adapted(model, name="default", **options):
+    torch.manual_seed(0)
+    options = {"r": 3, "lora_alpha": 5, "target_modules": "all-linear"} | options
+    return get_peft_model(model, LoraConfig(**options), adapter_name=name)
+
+
+def adam(model, lr=5e-3):
+    return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=lr)
+
+
+def run(model, optimizer, restarts, steps, scheduler=None):
+    for step in steps:
+        ids = torch.randint(301, (4, 12), generator=torch.Generator().manual_seed(step))
+        model.train()(input_ids=ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if scheduler:
+            scheduler.step()
+        restarts.step()
+
+
+def trained(model, steps=8, **options):
+    optimizer = adam(model)
+    restarts = ReLoRA(model, optimizer, relora_steps=3, relora_warmup_steps=1, **options)
+    run(model, optimizer, restarts, range(steps))
+    return restarts
+
+
+def updates(model):
+    return {
+        name: layer.scaling[layer.active_adapters[0]] * (factors(layer)[1] @ factors(layer)[0])
+        for name, layer in lora_layers(model).items()
+    }
+
+
+def assert_close(first, second, tolerance=2e-6):
+    torch.testing.assert_close(first, second, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("llama", {}),
+        ("gpt2", {}),
+        (
+            "llama",
+            {"use_rslora": True, "rank_pattern": {"q_proj": 2}, "alpha_pattern": {"o_proj": 9}},
+        ),
+        ("llama", {"use_dora": True}),
+        ("llama", {"target_modules": ["embed_tokens", "lm_head"], "modules_to_save": ["norm"]}),
+        ("qwen2", {"target_modules": ["embed_tokens", "lm_head", "q_proj"]}),
+        ("gemma2", {"target_modules": ["embed_tokens"]}),
+        ("qwen2", {"target_modules": ["q_proj"], "lora_bias": True}),
+        ("llama", {"name": "french"}),
+    ],
+    ids=str,
+)
+def test_what_is_saved_during_and_after_a_run_loads_with_plain_peft(tmp_path, kind, options):
+    model = adapted(tiny_model(kind), **options)
+    restarts = trained(model)
+    live = logits(model)
+    assert not torch.allclose(live, logits(tiny_model(kind)), atol=1e-3)
+    model.save_pretrained(tmp_path / "during")
+    restarts.finish()
+    model.save_pretrained(tmp_path / "after")
+    assert_close(logits(model), live)
+    for folder in ("during", "after"):
+        loaded = PeftModel.from_pretrained(
+            tiny_model(kind), tmp_path / folder / options.get("name", "")
+        )
+        assert_close(logits(loaded), live)
+        with loaded.disable_adapter():
+            assert torch.equal(logits(loaded), logits(tiny_model(kind)))
+
+
+@pytest.mark.parametrize("kind", BASES)
+def test_tiny_updates_all_reach_the_adapter_and_the_base_is_given_back(tmp_path, base, kind):
+    model = adapted(load_base(base, kind))
+    original, optimizer, cycles = logits(model), adam(model, lr=1e-5), []
+    restarts = ReLoRA(model, optimizer, relora_steps=2, relora_warmup_steps=0)
+    restart = restarts.restart
+    restarts.restart = lambda: (cycles.append(updates(model)), restart())
+    run(model, optimizer, restarts, range(8))
+    restarts.finish()
+    model.save_pretrained(tmp_path)
+
+    for name, update in updates(PeftModel.from_pretrained(load_base(base), tmp_path)).items():
+        expected = sum(cycle[name] for cycle in cycles)
+        assert (update - expected).norm() < 1e-5 * expected.norm()
+        assert torch.linalg.matrix_rank(update, rtol=1e-5) == 4 * 3
+    assert json.loads((tmp_path / "adapter_config.json").read_text())["r"] == 4 * 3
+    with model.disable_adapter():
+        assert_close(logits(model), original, 0)
+
+
+@pytest.mark.parametrize("kind", BASES)
+def test_merge_and_reinit_alone_keeps_the_function_on_any_base(base, kind):
+    model = adapted(load_base(base, kind), "french")
+    plain = logits(model).float()
+    for step in (1, 2):
+        for layer in lora_layers(model).values():
+            factors(layer)[1].data.normal_(std=0.05)
+        before = logits(model).float()
+        merge_and_reinit(model, seed=0, step=step)
+        assert (logits(model) - before).norm() < 0.03 * (before - plain).norm()
+
+
+@pytest.mark.parametrize("kind", ["float32", "bfloat16", "4bit"])
+def test_a_disabled_adapter_shows_the_original_model_between_forward_and_backward(base, kind):
+    model = adapted(load_base(base, kind))
+    trained(model)
+    expected = torch.autograd.grad(
+        model(IDS, labels=IDS).loss, adam(model).param_groups[0]["params"]
+    )
+    loss = model(IDS, labels=IDS).loss
+    with model.disable_adapter(), torch.no_grad():
+        assert_close(model(IDS).logits, load_base(base, kind).train()(IDS).logits.detach(), 0)
+    assert_close(torch.autograd.grad(loss, adam(model).param_groups[0]["params"]), expected, 0)
+
+
+def test_another_adapter_on_the_same_base_is_left_alone():
+    model = adapted(tiny_model())
+    model.add_adapter("reference", LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    model.set_adapter("reference")
+    expected = logits(model)
+    model.set_adapter("default")
+    trained(model)
+    live = logits(model)
+    model.set_adapter("reference")
+    assert torch.equal(logits(model), expected)
+    model.set_adapter("default")
+    assert_close(logits(copy.deepcopy(model).merge_and_unload()), live)
+
+
+SCHEDULERS = {
+    "none": lambda optimizer: None,
+    "absolute": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / 40),
+    "chained": lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 40),
+}
+
+
+@pytest.mark.parametrize("scheduler_is_last", [False, True])
+@pytest.mark.parametrize("kind", SCHEDULERS)
+def test_the_dip_multiplies_any_schedule(kind, scheduler_is_last):
+    def rates(dips):
+        model = adapted(tiny_model())
+        optimizer, seen = adam(model), []
+        scheduler = SCHEDULERS[kind](optimizer)
+        restarts = ReLoRA(model, optimizer, 5, relora_warmup_steps=2 * dips, max_steps=10)
+        optimizer.register_step_pre_hook(lambda o, *_: seen.append(o.param_groups[0]["lr"]))
+        for _ in range(10):
+            optimizer.step()
+            for stepper in [scheduler, restarts][:: -1 if scheduler_is_last else 1]:
+                if stepper:
+                    stepper.step()
+        return torch.tensor(seen, dtype=torch.float64)
+
+    assert (rates(True) / rates(False)).tolist() == pytest.approx(
+        [1] * 5 + [0.001, 0.5005, 1, 1, 1]
+    )
+
+
+@pytest.mark.parametrize("stop", [3, 4, 7])
+@pytest.mark.parametrize(
+    ("kind", "model_is_loaded", "init"),
+    [
+        ("float32", "never", "orthogonal"),
+        ("float32", "first", "random"),
+        ("bfloat16", "last", "random"),
+        ("4bit", "never", "random"),
+    ],
+)
+def test_a_loaded_state_goes_on_as_the_run_would_have(base, kind, model_is_loaded, init, stop):
+    def start(saved_model=None):
+        model = adapted(load_base(base, kind))
+        if saved_model:
+            model.load_state_dict(saved_model)
+        optimizer = adam(model)
+        scheduler = SCHEDULERS["chained"](optimizer)
+        options = {"relora_warmup_steps": 2, "restart_init": init, "prune_ratio": 0.5}
+        return model, optimizer, ReLoRA(model, optimizer, 3, **options), scheduler
+
+    first, file = start(), io.BytesIO()
+    run(*first[:3], range(stop), first[3])
+    torch.save([part.state_dict() for part in first], file)
+    run(*first[:3], range(stop, 11), first[3])
+
+    states = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    second = start(states[0] if model_is_loaded == "first" else None)
+    for number in [1, 2, 3] + [0] * (model_is_loaded == "last"):
+        second[number].load_state_dict(states[number])
+    run(*second[:3], range(stop, 11), second[3])
+    for _, _, restarts, _ in (first, second):
+        restarts.finish()
+    assert_close(updates(first[0]), updates(second[0]), 2e-5 if model_is_loaded == "first" else 0)
+    assert_close(logits(first[0]), logits(second[0]), 2e-5)
+
+
+def test_a_state_for_another_base_or_rank_is_refused():
+    state = trained(adapted(tiny_model())).state_dict()
+    with pytest.raises(UserError, match="original base"):
+        trained(adapted(tiny_model(seed=1)), steps=0).load_state_dict(state)
+    with pytest.raises(UserError, match="another rank"):
+        trained(adapted(tiny_model(), r=4), steps=0).load_state_dict(state)
+
+
+@pytest.mark.parametrize("init", ["gradient", "orthogonal"])
+def test_an_adapter_that_was_trained_before_is_kept_by_another_init(init):
+    model = adapted(tiny_model(), init_lora_weights=False)
+    before = logits(model)
+    trained(model, 0, restart_init=init, sample_loss=lambda: model(IDS, labels=IDS).loss).finish()
+    assert_close(logits(model), before)
+
+
+def test_accelerates_accumulation_counts_optimizer_steps():
+    accelerator, model = Accelerator(gradient_accumulation_steps=2, cpu=True), adapted(tiny_model())
+    model, optimizer = accelerator.prepare(model, adam(model))
+    restarts, restarted = ReLoRA(model, optimizer, relora_steps=2), []
+    for _ in range(8):
+        with accelerator.accumulate(model):
+            accelerator.backward(model(IDS, labels=IDS).loss)
+            optimizer.step()
+            restarted.append(restarts.step())
+            optimizer.zero_grad()
+    Accelerator(cpu=True)  # the count of passes is global
+    assert restarted == [False, False, False, True] * 2
+
+
+def with_trained_base():
+    return adapted(tiny_model()).requires_grad_(True)
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "cause"),
+    [
+        (tiny_model, {}, "get_peft_model"),
+        (lambda: get_peft_model(tiny_model(), IA3Config()), {}, "IA3"),
+        (lambda: adapted(tiny_model(), init_lora_weights="pissa"), {}, "pissa"),
+        (with_trained_base, {}, "is trained under its adapter"),
+        (lambda: adapted(tiny_model()), {"relora_step": 3}, "Did you mean relora_steps"),
+        (lambda: adapted(tiny_model()), {"optimizer_reset": "all"}, "optimizer_reset must be"),
+        (lambda: adapted(tiny_model()), {"relora_steps": 0}, "relora_steps must lie"),
+        (lambda: adapted(tiny_model()), {"restart_init": "gradient"}, "sample_loss"),
+    ],
+)
+def test_what_cannot_work_is_refused_at_the_start(make, options, cause):
+    model = make()
+    with pytest.raises(UserError, match=cause):
+        ReLoRA(model, adam(model), **options)
+
+
+def test_a_factor_that_the_optimizer_lacks_is_named():
+    model = adapted(tiny_model())
+    optimizer = torch.optim.SGD([p for n, p in model.named_parameters() if "lora_A" in n])
+    with pytest.raises(UserError, match=r"q_proj\.B is frozen or missing from the optimizer"):
+        ReLoRA(model, optimizer)
+
+
+def test_importing_the_package_loads_neither_peft_nor_transformers():
+    code = "import sys, relora; print({'peft', 'transformers'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT).strip() == b"set()"
