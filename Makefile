@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-slow test-all lint
+.PHONY: demo test test-slow test-all sweep lint
 
 demo: .venv/.installed
 	$(BIN)/accelerate launch --config_file launch/single.yaml train_relora.py
@@ -14,6 +14,9 @@ test-slow: .venv/.installed-dev
 	$(PYTEST) -m slow
 
 test-all: test test-slow
+
+sweep: .venv/.installed-dev
+	PYTHONPATH=.:tests $(BIN)/python -m architectures.sweep
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -112,7 +112,7 @@ def train_phase(
     rank, world_size = accelerator.process_index, accelerator.num_processes
 
     def restart_if_due() -> None:
-        if progress.restarts < schedule.restarts_done(progress.step):
+        if progress.step in schedule.restart_steps:
             with monitor.logging_restart(state.weights.model, progress.step):
                 restart_adapters(state, plan, progress.step)
             progress.restarts += 1
@@ -124,7 +124,8 @@ def train_phase(
 
     if progress.step == 0:
         evaluate()
-    restart_if_due()  # a finished run that is extended may owe the restart after its last step
+    if progress.restarts < schedule.restarts_done(progress.step):
+        restart_if_due()  # a finished run that is extended owes the restart after its last step
 
     batch = plan.batch(progress.step, rank, world_size)
     for step in range(progress.step, end):

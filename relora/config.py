@@ -60,12 +60,20 @@ class MethodOptions:
     lora_alpha: float = option(32.0, "an update is alpha / r * B @ A", within="(0, 1e15]")
     lora_dropout: float = option(0.0, "dropout on the adapters' input", within="[0, 1)")
     target_modules: list[str] | None = option(
-        None, "what to adapt: all-linear (default), all-embedding, all-norm, names or a regex"
+        None,
+        "what to adapt: all-linear (default), all-experts, all-embedding, all-norm, "
+        "names or a regex",
     )
     modules_to_save: list[str] | None = option(
         None,
         "what to train in full, named likewise, or none "
         "(default: all that is not adapted from a random init, nothing when fine-tuning)",
+    )
+    router_aux_loss_coef: float | None = option(
+        None,
+        "weight of the experts' balancing loss "
+        "(default: the model's, if its config has output_router_logits, and otherwise 0)",
+        within=_FACTOR,
     )
 
 

@@ -27,6 +27,7 @@ from relora.restart import ADAPTER, factors, is_transposed, lora_layers, magnitu
 from relora.sharded import whole
 from relora.shards import write_shards
 from relora.weights.exact import ExactWeights
+from relora.weights.experts import plain_name
 
 
 def write_model(
@@ -42,7 +43,7 @@ def write_model(
     def on_disk(source: Callable[[str], torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
         # A conversion may join or split tensors, but only within one layer.
         for _, names in itertools.groupby(layout, key=_layer_of):
-            layer = {name: source(name) for name in names}
+            layer = {plain_name(model, name): source(name) for name in names}
             for name, tensor in revert_weight_conversion(model, layer).items():
                 yield name, _rounded(tensor, torch.float32 if name in in_float32 else dtype)
 
@@ -104,7 +105,7 @@ def write_adapter(weights: ExactWeights, base: str, folder: Path | None) -> None
         "modules_to_save": saved_modules or None,
     }
     if folder and adapter.updates:
-        linear = [module for module, update in adapter.updates.items() if not update.embedding]
+        linear = [name for name, u in adapter.updates.items() if not (u.embedding or u.experts)]
         adapter.config["fan_in_fan_out"] = any(map(is_transposed, map(weights.base_layer, linear)))
         adapter.config["bias"] = "all" if any(name.endswith("bias") for name in loose) else "none"
         write_peft(adapter, folder)
@@ -114,7 +115,8 @@ def write_adapter(weights: ExactWeights, base: str, folder: Path | None) -> None
 
 def _lora_updates(weights: ExactWeights) -> dict[str, Update]:
     live, updates = lora_layers(weights.model), {}
-    for module in weights.cycles | live:
+    in_order = dict(weights.model.named_modules())
+    for module in (name for name in in_order if name in live or name in weights.cycles):
         current = [whole(factor) for factor in factors(live[module])] if module in live else []
         norms = magnitude(live[module]) if module in live else None
         a, b = weights.all_factors(module, current)
@@ -124,6 +126,7 @@ def _lora_updates(weights: ExactWeights) -> dict[str, Update]:
             weights.scale(module),
             embedding=isinstance(weights.base_layer(module), torch.nn.Embedding),
             magnitude=None if norms is None else whole(norms),
+            experts=weights.experts(module),
         )
     return updates
 

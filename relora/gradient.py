@@ -9,6 +9,7 @@ from torch import distributed, nn
 
 from relora.restart import adapter_name, factors, lora_layers
 from relora.sharded import assign, whole
+from relora.weights.experts import StackLora
 
 _Result = TypeVar("_Result")
 _POWER_ITERATIONS = 4
@@ -39,7 +40,8 @@ def top_inputs(gradient: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
 
 def linear_lora_layers(model: nn.Module) -> dict[str, LoraLayer]:
     layers = lora_layers(model).items()
-    return {n: m for n, m in layers if adapter_name(m) in m.lora_A and factors(m)[0].ndim == 2}
+    linear = {n: m for n, m in layers if adapter_name(m) in m.lora_A and factors(m)[0].ndim == 2}
+    return {name: layer for name, layer in linear.items() if not isinstance(layer, StackLora)}
 
 
 def visit_gradients(

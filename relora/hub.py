@@ -100,7 +100,11 @@ def _download(repo: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
 
     def fetch(*names: str) -> Path:
-        wanted, exports = [*_COMPANIONS, *names], ["onnx/*", "openvino/*", "coreml/*", "original/*"]
+        beside = ["non_lora_trainables.bin", "trainable_params.bin"] if names else []
+        wanted, exports = (
+            [*_COMPANIONS, *names, *beside],
+            ["onnx/*", "openvino/*", "coreml/*", "original/*"],
+        )
         return Path(snapshot_download(repo, allow_patterns=wanted, ignore_patterns=exports))
 
     if not weights:

@@ -19,6 +19,7 @@ from relora.distributed import sum_over_ranks
 from relora.errors import explain_out_of_memory
 from relora.fast.head import can_skip_logits, forward_without_logits
 from relora.moved import moved_to_compat
+from relora.router import router_weight
 from relora.run.plan import Plan
 
 __getattr__ = moved_to_compat(__name__)
@@ -47,8 +48,13 @@ def predict(
     shifted = functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED).flatten()
     positions = (shifted != IGNORED).nonzero().flatten()
     device = plain.device
-    inputs = {name: _send(tensor, device) for name, tensor in batch.items() if name != "labels"}
+    inputs: dict[str, Any] = {
+        name: _send(tensor, device) for name, tensor in batch.items() if name != "labels"
+    }
     targets, positions = _send(shifted[positions], device), _send(positions, device)
+    router = plain.router_weight if hasattr(plain, "router_weight") else router_weight(plain)
+    if router and plain.training:
+        inputs["output_router_logits"] = True
 
     if not with_logits and can_skip_logits(plain):
         output, loss = forward_without_logits(model, inputs, positions, targets)
@@ -56,9 +62,8 @@ def predict(
         output = model(**inputs, use_cache=False)
         every = output.logits.flatten(0, 1).float()
         loss = functional.cross_entropy(every, _send(shifted, device), reduction="sum")
-    router_loss = None
-    if torch.is_tensor(getattr(output, "aux_loss", None)):
-        router_loss = plain.config.get_text_config().router_aux_loss_coef * output.aux_loss
+    balance = getattr(output, "aux_loss", None)
+    router_loss = router * balance if router and torch.is_tensor(balance) else None
     return Prediction(loss, targets, every[positions] if with_logits else None, router_loss)
 
 

@@ -11,9 +11,10 @@ from accelerate import init_empty_weights
 from torch import nn
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
+from relora.adapters.layout import Layout, layout_of
 from relora.errors import UserError, warn
 from relora.seeds import derive_seed
-from relora.shards import map_weights
+from relora.shards import Unfused, map_weights
 from relora.weights.ties import untie_parameters
 
 
@@ -49,8 +50,8 @@ def outline(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTra
             model = auto.from_config(
                 copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust_remote_code
             )
-    except ValueError as error:
-        cause = str(error).partition("\n")[0]
+    except Exception as error:  # such as a size that the config lacks, or a missing library
+        cause = str(error).strip().partition("\n")[0]
         raise UserError(
             f"cannot build a causal language model from this config: {cause}"
         ) from error
@@ -58,11 +59,19 @@ def outline(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTra
     return model
 
 
-def load_model(folder: Path, trust_remote_code: bool = False) -> PreTrainedModel:
-    """The weights stay in their files, read-only and in their stored type, until placed."""
+def load_model(
+    folder: Path, trust_remote_code: bool = False, read_experts: bool = True
+) -> PreTrainedModel:
+    """The weights stay in their files, read-only and in their stored type, until placed.
+
+    Fusing experts would copy them all. Without `read_experts`, that too is left to `place`.
+    """
     empty = outline(read_model_config(folder, trust_remote_code), trust_remote_code)
-    tensors = map_weights(folder)
+    # Some models' init code writes into small tensors as they load, and mapped ones are read-only.
+    tensors = {name: t if t.ndim > 1 else t.clone() for name, t in map_weights(folder).items()}
+    layout = layout_of(empty, {}, tensors)
     dtypes = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
+    unread = {} if read_experts else _leave_experts_unread(layout, tensors)
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # its loading report is replaced by the lines below
     try:
@@ -84,6 +93,9 @@ def load_model(folder: Path, trust_remote_code: bool = False) -> PreTrainedModel
         )
     if unused := report["unexpected_keys"]:
         warn(f"{len(unused)} tensors in {folder} are not used or exported, such as {min(unused)}.")
+    if unread:  # an export undoes the conversions that loading has made, and these are to come
+        model._weight_conversions = layout.conversions
+    model.unread_experts = {model.get_parameter(name): stack for name, stack in unread.items()}
     stored = model.state_dict().keys()
     for name, buffer in empty.named_buffers():
         if name not in stored:  # computed constants, which a 16-bit load has rounded
@@ -92,6 +104,20 @@ def load_model(folder: Path, trust_remote_code: bool = False) -> PreTrainedModel
     if (folder / "generation_config.json").is_file():
         model.generation_config = GenerationConfig.from_pretrained(folder)
     return model
+
+
+def _leave_experts_unread(layout: Layout, tensors: dict[str, torch.Tensor]) -> dict[str, Unfused]:
+    """Put an empty tensor, which takes no memory until it is written, in each stack's place."""
+    unread = {}
+    for name in layout.experts.keys() & dict(layout.model.named_parameters()).keys():
+        experts, (count, *shape) = layout.experts[name], layout.shapes[name]
+        parts = [[tensors[key] for key in keys] for keys in experts]
+        if [[sum(map(len, p)), *{t.shape[-1] for t in p}] for p in parts] == [shape] * count:
+            for key in (key for keys in experts for key in keys):
+                del tensors[key]
+            unread[name] = Unfused(parts)
+            tensors[name] = torch.empty(count, *shape, dtype=unread[name].dtype)
+    return unread
 
 
 def stored_dtype(folder: Path) -> torch.dtype:

@@ -54,7 +54,8 @@ def reinit(layer: LoraLayer, generator: torch.Generator) -> None:
     if adapter_name(layer) in layer.lora_embedding_A:
         new_b.normal_(generator=generator)
     else:
-        nn.init.kaiming_uniform_(new_a, a=5**0.5, generator=generator)
+        rows = new_a.view(len(a) * getattr(layer, "experts", 1), -1)
+        nn.init.kaiming_uniform_(rows, a=5**0.5, generator=generator)
     assign(a, new_a)
     assign(b, new_b)
 
@@ -66,14 +67,20 @@ def add_update(
     b: torch.Tensor,
     scale: float,
     transposed: bool,
+    experts: int = 0,
 ) -> None:
     """Add scale * B @ A to `rows`, which are this rank's rows of `weight` in float32."""
     a, b = a.flatten(1), b.flatten(1)  # a convolution's kernel joins its inputs
-    left, right = (a.T, b.T) if transposed else (b, a)
-    left = own_rows(left, weight)
+    if experts:  # a fused tensor has a matrix, and factors, for each
+        a, b = a.unflatten(1, (experts, -1)).transpose(0, 1), b.unflatten(0, (experts, -1))
+    left, right = (a.mT, b.mT) if transposed else (b, a)
+    left, right = own_rows(left, weight), own_rows(right, weight) if experts else right
     # A replay must pick the same kernel as the first merge, whatever the factors' layout.
     left, right = (factor.to(rows).contiguous() for factor in (left, right))
-    rows.view(len(left), right.shape[1]).addmm_(left, right, alpha=scale)
+    if experts:
+        rows.baddbmm_(left, right, alpha=scale)
+    else:
+        rows.view(len(left), right.shape[1]).addmm_(left, right, alpha=scale)
 
 
 def lora_layers(model: nn.Module) -> dict[str, LoraLayer]:

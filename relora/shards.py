@@ -128,8 +128,20 @@ def map_file(path: Path) -> dict[str, torch.Tensor]:
         return _map_safetensors(path) if path.suffix == ".safetensors" else _map_pickle(path)
 
 
+class Unfused:
+    """Stands for the stack of experts that a file holds one by one, and reads it when moved."""
+
+    def __init__(self, experts: list[list[torch.Tensor]]) -> None:
+        self._experts, self.dtype = experts, experts[0][0].dtype
+
+    def to(self, device: torch.device | None) -> torch.Tensor:
+        return torch.stack([torch.cat([t.to(device) for t in parts]) for parts in self._experts])
+
+
 def copied(
-    tensor: torch.Tensor, device: torch.device | None = None, dtype: torch.dtype | None = None
+    tensor: torch.Tensor | Unfused,
+    device: torch.device | None = None,
+    dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
     """A writable copy of a tensor that may be mapped, whose pages are then given back."""
     # Moved first and converted there: the narrower type is less to send, and a GPU converts faster.

@@ -50,6 +50,18 @@ def copy_companions(companions: dict[str, Path | str], output: Path) -> None:
             shutil.copyfile(source, output / name)
 
 
+def count_tokens(files: dict[str, Path | str]) -> int:
+    """One more than the highest id of an added token, or 0."""
+
+    def read(name: str) -> dict:
+        return read_json(Path(files[name])) if name in files else {}
+
+    ids = [token.get("id") for token in read("tokenizer.json").get("added_tokens") or ()]
+    ids += [*read("added_tokens.json").values()]
+    ids += read("tokenizer_config.json").get("added_tokens_decoder") or ()
+    return max((int(number) + 1 for number in ids if str(number).isdigit()), default=0)
+
+
 def _is(pattern: str, name: str) -> bool:
     return re.fullmatch(pattern, name) is not None
 

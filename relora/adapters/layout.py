@@ -1,7 +1,9 @@
 """How the names of a model in memory, which adapters use, relate to the tensors in its files."""
 
 import copy
+import json
 import re
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -35,6 +37,7 @@ class Layout:
     ties: list[list[str]] = field(default_factory=list)
     converted: set[str] = field(default_factory=set)  # rearranged by transformers as it loads
     experts: dict[str, list[tuple[str, ...]]] = field(default_factory=dict)  # each one's tensors
+    conversions: list[Any] = field(default_factory=list)  # those of transformers that apply
     rename: Callable[[str], str] = str
     model: Any = None  # on the meta device
     resized: bool = False  # the adapters have another vocabulary, or other labels
@@ -131,15 +134,23 @@ def _inspect(
     folder: Path, config: dict[str, Any], stored: dict[str, torch.Tensor], cls: Any, trust: bool
 ) -> Layout:
     import transformers
-    from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
 
     found = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
-    built = type(found).from_dict(copy.deepcopy(config), name_or_path=str(folder))
+    with tempfile.TemporaryDirectory() as scratch:  # only a file is decoded, such as its Infinity
+        (Path(scratch) / "config.json").write_text(json.dumps(config), encoding="utf-8")
+        built = type(found).from_pretrained(scratch, name_or_path=str(folder))
     cls = getattr(transformers, cls) if isinstance(cls, str) else cls
     with torch.device("meta"):
         is_auto = hasattr(cls, "from_config")
         model = cls.from_config(built, trust_remote_code=trust) if is_auto else cls(built)
+    return layout_of(model, config, stored)
+
+
+def layout_of(model: Any, config: dict[str, Any], stored: dict[str, torch.Tensor]) -> Layout:
+    import transformers
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
     state = model.state_dict()
     transforms = get_model_conversion_mapping(model)
     renamings = [t for t in transforms if isinstance(t, loading.WeightRenaming)]
@@ -167,6 +178,7 @@ def _inspect(
             steps = [(type(op).__name__, getattr(op, "dim", None)) for op in converter.operations]
             if steps[0] == ("MergeModulelist", 0) and steps[1:] in ([], [("Concatenate", 1)]):
                 stacks[name][converter.source_patterns.index(pattern)].append(key)
+    layout.conversions = [transform for transform in transforms if transform.was_used()]
     for name, parts in stacks.items():
         layout.experts[name] = list(zip(*(parts[part] for part in sorted(parts)), strict=True))
 
@@ -188,6 +200,8 @@ def _inspect(
 def _resized_config(layout: Layout, adapters: list[Adapter]) -> dict[str, Any]:
     """The config with the vocabulary and the labels that the adapters' own tensors have."""
     config, built = copy.deepcopy(layout.config), layout.model.config
+    for adapter in adapters:
+        _grow_for_trained_tokens(adapter, layout, config)
     for name, tensor in (item for adapter in adapters for item in adapter.tensors.items()):
         shape = layout.shapes.get(layout.resolve(name) or "")
         if (
@@ -206,3 +220,17 @@ def _resized_config(layout: Layout, adapters: list[Adapter]) -> dict[str, Any]:
             config["id2label"] = {str(label): f"LABEL_{label}" for label in range(len(tensor))}
             config["label2id"] = {f"LABEL_{label}": label for label in range(len(tensor))}
     return config
+
+
+def _grow_for_trained_tokens(adapter: Adapter, layout: Layout, config: dict[str, Any]) -> None:
+    """PEFT's `trainable_token_indices` saves only the trained rows, also those of added tokens."""
+    if not (given := adapter.config.get("trainable_token_indices")):
+        return
+    lists = list(given.values()) if isinstance(given, dict) else [given]
+    known, size = layout.model.config.get_text_config().vocab_size, max(map(max, lists)) + 1
+    if size > known:
+        warn(f"the adapter changes the vocabulary from {known} to {size} tokens")
+        set_option(config, "vocab_size", size)
+        has_own_head = layout.model.get_output_embeddings() is not None and not layout.ties
+        if len(lists) <= has_own_head or any(set(range(known, size)) - set(ids) for ids in lists):
+            warn("the adapter lacks some new rows of the embedding or the head, which are random")

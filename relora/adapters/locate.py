@@ -11,11 +11,22 @@ from relora.adapters.peft_format import read_peft
 from relora.adapters.plain import Adapter
 from relora.adapters.swift import read_swift
 from relora.errors import UserError, warn
-from relora.hub import model_folder, read_json
+from relora.hub import holds_weights, model_folder, read_json
 from relora.saved import MANIFEST, SavedModel, find_model, is_run_folder
 from relora.shards import copied
 
 _CONFIG = "adapter_config.json"
+_OTHER_FORMATS = {
+    "*adapters.safetensors": "MLX's",
+    "adapters.npz": "MLX's",
+    "*.gguf": "llama.cpp's GGUF",
+    "*.lora.h5": "Keras'",
+    "*.onnx_adapter": "ONNX Runtime's",
+    "lit_model.pth.lora": "LitGPT's",
+    "pytorch_adapter.bin": "AdapterHub's",
+    "pytorch_lora_weights.*": "Diffusers'",
+    "context/model.yaml": "NeMo 2's",
+}
 
 
 def resolve_adapter(name: str) -> tuple[Path | None, SavedModel | None]:
@@ -25,6 +36,7 @@ def resolve_adapter(name: str) -> tuple[Path | None, SavedModel | None]:
     """
     path = Path(name).expanduser()
     if path.is_file() and not path.name.startswith(("adapter_model.", _CONFIG)):
+        _refuse_other_formats(path)
         return path, None
     folder = path.parent if path.is_file() else model_folder(name)
     if is_run_folder(folder) or (folder / MANIFEST).is_file():
@@ -32,6 +44,7 @@ def resolve_adapter(name: str) -> tuple[Path | None, SavedModel | None]:
         return saved.adapter, saved
     if (folder / "model_config.yaml").is_file():
         return folder, None
+    _refuse_other_formats(folder)
     if not (folder / _CONFIG).is_file():
         steps = [p for p in folder.iterdir() if re.fullmatch(r"checkpoint-\d+", p.name)]
         if steps:
@@ -45,6 +58,16 @@ def resolve_adapter(name: str) -> tuple[Path | None, SavedModel | None]:
         folder = inner[0]
     base = read_json(folder / _CONFIG).get("base_model_name_or_path")
     return folder, SavedModel(base) if base and isinstance(base, str) else None
+
+
+def _refuse_other_formats(path: Path) -> None:
+    for pattern, owner in _OTHER_FORMATS.items():
+        is_found = path.match(pattern) if path.is_file() else any(path.glob(pattern))
+        if is_found and not holds_weights(path):
+            raise UserError(
+                f"{path} is in {owner} format, which is not read here. "
+                "Merge it with that tool, or export it as a PEFT adapter."
+            )
 
 
 def read_adapter(path: Path) -> Adapter:

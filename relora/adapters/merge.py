@@ -12,12 +12,13 @@ from typing import Any
 import torch
 
 from relora.adapters import with_peft
-from relora.adapters.companions import copy_companions, find_companions
+from relora.adapters.companions import copy_companions, count_tokens, find_companions
 from relora.adapters.layout import Layout, find_layout
 from relora.adapters.peft_format import write_peft
 from relora.adapters.plain import Adapter
 from relora.adapters.plan import Plan, find_changes, make_plan
 from relora.adapters.stream import Totals, as_quantized, merged_blocks
+from relora.adapters.torchtune import order_magnitudes
 from relora.errors import UserError, warn
 from relora.files import atomic_folder
 from relora.hub import is_model_file, read_json
@@ -43,6 +44,7 @@ def merge(
     alone = [adapter for adapter, _ in adapters]
     files = find_companions([base, *(folder for adapter in alone for folder in adapter.companions)])
     layout = find_layout(base, config, stored, alone, verify or bool(quantize), trust_remote_code)
+    _check_tokenizer(files, base, layout.config)
     quantized = _quantized_weights(layout) if quantize else []
 
     def as_trained(name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -57,6 +59,7 @@ def merge(
     _check_disk(output, _size(_specs(stored, stored, dtype)))
     changes = []
     for adapter, weight in adapters:
+        order_magnitudes(adapter, layout, stored)
         if reason := with_peft.needs_peft(adapter, layout):
             warn(f"{reason} cannot be streamed: PEFT merges it, which loads the model in fp32")
             changes.append(with_peft.changes_by_peft(load_base(), adapter, weight, layout, stored))
@@ -135,6 +138,16 @@ def _refuse_quantized(base: Path, config: dict[str, Any], stored: dict[str, torc
         raise UserError(
             f"{base} is quantized with {kinds[0]}. Pass the unquantized model as --base; "
             "for a QLoRA adapter, add --quantize."
+        )
+
+
+def _check_tokenizer(files: dict[str, Path | str], base: Path, config: dict[str, Any]) -> None:
+    rows = (config.get("text_config") or config).get("vocab_size")
+    tokens = count_tokens({name: f for name, f in files.items() if f != base / name})
+    if rows and tokens > rows and tokens > count_tokens(find_companions([base])):
+        warn(
+            f"the adapter's tokenizer has {tokens} tokens and the embedding {rows} rows, so the "
+            "added ones will crash the model. Save the adapter with its embedding and head."
         )
 
 

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from relora.adapters.plain import Adapter, Update
-from relora.errors import UserError
+from relora.errors import UserError, warn
 from relora.hub import read_json
-from relora.shards import explain_damage, map_weights, write_shards
+from relora.shards import explain_damage, map_file, map_weights, write_shards
+from relora.terminal import say
 
 _PREFIX = "base_model.model."
 _PARTS = {
@@ -34,6 +35,12 @@ _PLAIN_OPTIONS = re.compile(
     "(peft|task|swift)_type|peft_version|(rank|alpha|layers)_pattern|layers_to_transform|"
     "target_(modules|parameters)|exclude_modules|modules_to_save|(target_)?modules_to_tie"
 )
+# Where LLaVA, LongLoRA and ms-swift keep the weights that were trained beside an adapter.
+_TRAINED_IN_FULL = ("non_lora_trainables.bin", "trainable_params.bin", "vit.safetensors")
+_OTHER_WEIGHTS = re.compile(
+    r"(?!adapter_|optimizer|scheduler|scaler|rng_state|random_states|sampler|training_args|"
+    r"recipe_state|tuner|average|\.).*\.(bin|safetensors|pt|pth|ckpt)"
+)
 _INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
@@ -41,11 +48,23 @@ def read_peft(folder: Path, mapped: bool = False) -> Adapter:
     """Read an adapter folder. With `mapped`, its tensors are read-only views of the file."""
     path = folder / "adapter_config.json"
     config, tensors = read_json(path), map_weights(folder, "adapter")
+    hides_dora = "use_dora" not in config and any("lora_magnitude" in key for key in tensors)
+    config |= {"use_dora": True} if hides_dora else {}  # as torchtune writes it
+    others = [p for p in sorted(folder.iterdir()) if _OTHER_WEIGHTS.fullmatch(p.name)]
     with explain_damage(path):
+        _check_types(config)
+        trained = [p for p in others if p.name in _TRAINED_IN_FULL and not _not_plain(config)]
+        for file in trained:
+            tensors |= map_file(file)
+            say(f"taking the fully trained weights in {file} too")
         adapter = from_peft_keys(
             config, {key: tensor if mapped else tensor.clone() for key, tensor in tensors.items()}
         )
     adapter.peft_folder, adapter.companions = folder, [folder]
+    adapter.is_amended = hides_dora or bool(trained)
+    adapter.unread = [file for file in others if file not in trained]
+    for file in adapter.unread:
+        warn(f"{file} may hold trained weights, but is no part of a PEFT adapter and is left out")
     return adapter
 
 
@@ -97,18 +116,28 @@ def rank_and_scale(config: dict[str, Any], name: str) -> tuple[int, float]:
 def write_peft(adapter: Adapter, folder: Path) -> None:
     """Write a plain adapter into an existing folder, with its factors in fp32.
 
-    Targets, ranks and scales follow from the updates; other options are `adapter.config`'s.
+    Targets, ranks and scales follow from the updates; other options are `adapter.config`'s. The
+    stacks of one module must be in the model's order.
     """
     if adapter.not_plain or adapter.config.get("target_parameters"):
         raise ValueError("only LoRA on whole modules can be written")
     tensors: dict[str, torch.Tensor] = {}
     ranks, alphas = {}, {}
+    stacks = [name for name, update in adapter.updates.items() if update.experts]
     for module, update in adapter.updates.items():
         factor = "lora_embedding_{}" if update.embedding else "lora_{}.weight"
         parts = {factor.format("A"): update.A, factor.format("B"): update.B}
+        key = module
+        if experts := update.experts:  # a module's first parameter is nested deepest
+            key = module.rpartition(".")[0]
+            later = stacks[stacks.index(module) + 1 :]
+            key += ".base_layer" * sum(name.rpartition(".")[0] == key for name in later)
+            a = update.A.unflatten(1, (experts, -1)).transpose(0, 1).flatten(0, 1)
+            b = update.B.unflatten(0, (experts, -1)).permute(1, 2, 0).flatten(1)
+            parts = {"lora_A.weight": a, "lora_B.weight": b}
         extras = {"lora_B.bias": update.bias, "lora_magnitude_vector": update.magnitude}
         parts |= {part: tensor for part, tensor in extras.items() if tensor is not None}
-        tensors |= {f"{module}.{part}": tensor.float() for part, tensor in parts.items()}
+        tensors |= {f"{key}.{part}": tensor.float() for part, tensor in parts.items()}
         pattern, alpha = f"^{re.escape(module)}", update.scale * len(update.A)
         ranks[pattern], alphas[pattern] = len(update.A), int(alpha) if alpha % 1 == 0 else alpha
     for name, tensor in adapter.tensors.items():
@@ -119,7 +148,8 @@ def write_peft(adapter: Adapter, folder: Path) -> None:
     kept = {key: value for key, value in adapter.config.items() if not key.startswith("layers_")}
     config = kept | {
         "peft_type": "LORA",
-        "target_modules": list(adapter.updates),
+        "target_modules": [name for name in adapter.updates if name not in stacks],
+        **({"target_parameters": stacks, "lora_dropout": 0.0} if stacks else {}),
         "r": rank,
         "lora_alpha": alpha,
         "rank_pattern": {pattern: value for pattern, value in ranks.items() if value != rank},

@@ -20,6 +20,7 @@ class Update:
     embedding: bool = False
     bias: torch.Tensor | None = None  # `scale * bias` is added to the module's bias
     magnitude: torch.Tensor | None = None  # DoRA: the norm of each output's weights afterwards
+    experts: int = 0  # fused: then A is (rank, experts * in), and B is (experts * out, rank)
 
 
 @dataclass
@@ -37,4 +38,6 @@ class Adapter:
     # What makes this more than base + updates, such as another tuner; then `updates` is empty.
     not_plain: str | None = None
     peft_folder: Path | None = None  # where PEFT itself can load it from
+    is_amended: bool = False  # whether PEFT would read that folder otherwise, and wrongly
+    unread: list[Path] = field(default_factory=list)  # weight files there that we do not know
     companions: list[Path] = field(default_factory=list)  # folders that may hold its tokenizer

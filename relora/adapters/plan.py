@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from relora.adapters.layout import Layout, set_option
-from relora.adapters.peft_format import rank_and_scale
 from relora.adapters.plain import Adapter
+from relora.adapters.stacks import name_parameters
 from relora.adapters.stream import Change, same_values
 from relora.errors import UserError, did_you_mean, warn
 
@@ -39,30 +39,20 @@ def find_changes(adapter: Adapter, weight: float, layout: Layout) -> dict[str, C
                 for twin in group if layout.resolve(name) in group else ():
                     changes.setdefault(twin, Change(weight, tensor))
 
-    for module, update in adapter.updates.items():
-        target = _targeted_parameter(module, adapter, layout)
-        stacked = target is not None and len(layout.shapes[target]) == 3
-        if adapter.config.get("target_parameters"):  # patterns match the parameter's own name
-            rank, scale = rank_and_scale(adapter.config, target or module)
-            if len(update.A) != rank * (layout.shapes[target][0] if target and stacked else 1):
-                raise UserError(f"{module} has another rank than its config gives. Mend that.")
-            update = replace(update, scale=scale)
-        target = target or _resolve(f"{module}.weight", layout)
+    for module, update in name_parameters(adapter, layout).updates.items():
+        is_raw = update.experts or not layout.resolve(f"{module}.weight")
+        target = (is_raw and layout.resolve(module)) or _resolve(f"{module}.weight", layout)
         shape, transposed = layout.shapes[target], target in layout.transposed
         A, B = update.A.flatten(1), update.B.flatten(1)  # a convolution's kernel joins its inputs
-        product = (A.shape[1], len(B)) if transposed else (len(B), A.shape[1])
-        matrix = shape[1:] if stacked else (shape[0], math.prod(shape[1:]))
-        if stacked and product != matrix:  # PEFT once took all stacks to be (experts, in, out)
-            product, transposed = product[::-1], not transposed
-        magnitudes = len(B) if update.magnitude is None else update.magnitude.numel()
-        if (
-            product != matrix
-            or (B.shape[1], len(B)) != (len(A), magnitudes)
-            or changes[target].update
-        ):
+        matrix = (shape[0], math.prod(shape[1:]))
+        if update.experts:
+            A, B = A.unflatten(1, (shape[0], -1)).transpose(0, 1), B.unflatten(0, (shape[0], -1))
+            matrix = (shape[1], shape[2])
+        product = (B.shape[-2], A.shape[-1])[:: -1 if transposed else 1]
+        fits_magnitude = update.magnitude is None or update.magnitude.numel() == len(B)
+        fits = product == matrix and B.shape[-1] == A.shape[-2] and fits_magnitude
+        if not fits or changes[target].update:
             raise _misfit(module, product, shape)
-        if stacked:  # the expert is the slowest index of A's rows and the fastest of B's columns
-            A, B = A.unflatten(0, (shape[0], -1)), B.unflatten(1, (-1, shape[0])).permute(2, 0, 1)
         changes[target].update = replace(update, A=A, B=B)
         changes[target].transposed = transposed
         if update.bias is not None:
@@ -132,17 +122,6 @@ def _misfit(name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> UserE
         f"the adapter's {name} {tuple(found)} does not fit the base's {tuple(wanted)}, "
         f"or is there twice. {_WRONG_BASE}"
     )
-
-
-def _targeted_parameter(module: str, adapter: Adapter, layout: Layout) -> str | None:
-    """Keys of `target_parameters` name no parameter: the module's first is nested deepest."""
-    targets = adapter.config.get("target_parameters") or ()
-    owner = module.replace(".base_layer", "")
-    names = {(f"{owner}.{target.rpartition('.')[2]}", target) for target in targets}
-    found = {layout.resolve(name) for name, target in names if f".{name}".endswith(f".{target}")}
-    ordered = [name for name in layout.shapes if name in found] if found else []
-    depth = module.count(".base_layer")
-    return ordered[-1 - depth] if depth < len(ordered) else None
 
 
 def _stays_tied(group: list[str], adapters: list[dict[str, Change]]) -> bool:

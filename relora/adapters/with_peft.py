@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from relora.adapters.layout import Layout
+from relora.adapters.layout import Layout, layout_of
 from relora.adapters.peft_format import write_peft
 from relora.adapters.plain import Adapter
+from relora.adapters.stacks import name_parameters
 from relora.adapters.stream import Change, same_values
 from relora.errors import UserError
 from relora.weights.ties import untie_parameters
@@ -128,6 +129,7 @@ def verify(
     if not error <= 2 * noise + 1e-4:
         raise SystemExit(f"error: --verify failed, and nothing was written: {result}")
     scope = " on text alone" if hasattr(layout.model.config, "vision_config") else ""
+    scope += "".join(f" without {path.name}" for adapter, _ in adapters for path in adapter.unread)
     return f"verified{scope}: {result}"
 
 
@@ -140,23 +142,33 @@ def _attach(model: Any, adapter: Adapter, layout: Layout | None) -> Any:
     def resolve_module(module: str) -> str:
         return resolve(f"{module}.weight").removesuffix(".weight")
 
+    named = name_parameters(adapter, layout or layout_of(model, {}, {}))
     with tempfile.TemporaryDirectory() as scratch:
-        folder = adapter.peft_folder
+        folder = None if named.is_amended else adapter.peft_folder
         if folder is None or any(resolve_module(module) != module for module in adapter.updates):
             folder = Path(scratch)
-            updates = {resolve_module(module): update for module, update in adapter.updates.items()}
+            order = {name: number for number, name in enumerate(model.state_dict())}
+            modules = sorted(named.updates, key=lambda module: order.get(module, 0))
+            updates = {resolve_module(module): named.updates[module] for module in modules}
             tensors = {resolve(name): t for name, t in adapter.tensors.items()}
-            write_peft(replace(adapter, updates=updates, tensors=tensors), folder)
+            write_peft(replace(named, updates=updates, tensors=tensors), folder)
         with _asking_peft("load", "Check its adapter_config.json and --base."):
             config = peft.PeftConfig.from_pretrained(folder)
             config.base_model_name_or_path = model.name_or_path
             wrapped = peft.get_peft_model(model, config)
             result = wrapped.load_adapter(str(folder), "default", torch_device="cpu")
-    # With a changed vocabulary, PEFT saves a second copy of a saved module and then ignores it.
-    extra = [key for key in result.unexpected_keys if ".modules_to_save." not in key]
+    # With a changed vocabulary, PEFT saves a second copy of a saved module, and of the trained rows
+    # that a tied head shares, and then ignores it.
+    copies = [".modules_to_save."]
+    copies += [f"{n}.token_adapter." for n, m in wrapped.named_modules() if _shares_rows(m)]
+    extra = [key for key in result.unexpected_keys if not any(part in key for part in copies)]
     if unused := [*extra, *result.missing_keys]:
         raise UserError(f"{unused[0]} is in only one of the adapter and the model. Check --base.")
     return wrapped.eval()
+
+
+def _shares_rows(module: Any) -> bool:
+    return bool(getattr(getattr(module, "token_adapter", None), "tied_adapter", None))
 
 
 @contextmanager
@@ -196,4 +208,5 @@ def _logits(model: Any) -> torch.Tensor:
         raise UserError(f"--verify cannot make up {model.main_input_name}. Leave it out.")
     if getattr(config, "is_encoder_decoder", False):
         inputs["decoder_input_ids"] = tokens
-    return model(**inputs)[0]
+    options = {"use_cache": False} if model.can_generate() else {}
+    return model(**inputs, **options)[0]

@@ -7,13 +7,14 @@ import torch
 from torch import nn
 
 from relora.fast.hooks import is_hooked
-from relora.restart import ADAPTER, factors, is_transposed, lora_layers, magnitude
+from relora.gradient import linear_lora_layers
+from relora.restart import ADAPTER, factors, is_transposed, magnitude
 from relora.weights.precision import FrozenLinear, compute_dtype
 
 
 def speed_up_lora(model: nn.Module) -> None:
-    for layer in lora_layers(model).values():
-        if ADAPTER in layer.lora_A and magnitude(layer) is None:
+    for layer in linear_lora_layers(model).values():
+        if magnitude(layer) is None:
             layer.forward = MethodType(_forward, layer)  # a partial would compile once a layer
 
 

@@ -24,6 +24,7 @@ class ReLoRACallback(TrainerCallback):
         self,
         relora_steps: int = CycleOptions.relora_steps,
         *,
+        lora_r: int | None = None,
         seed: int | None = None,
         sample_loss: Callable[[], torch.Tensor] | None = None,
         merge_on_cpu: bool = False,
@@ -32,7 +33,7 @@ class ReLoRACallback(TrainerCallback):
         cycle_options(relora_steps, sample_loss, options)
         self._options: dict[str, Any] = {"relora_steps": relora_steps, "sample_loss": sample_loss}
         self._options |= options
-        self._seed, self._merge_on_cpu = seed, merge_on_cpu
+        self._rank, self._seed, self._merge_on_cpu = lora_r, seed, merge_on_cpu
         self._restarts: Any = None
 
     def on_init_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
@@ -43,7 +44,7 @@ class ReLoRACallback(TrainerCallback):
                     f"ReLoRACallback cannot restart adapters that {name} "
                     "holds in shards. Use DDP, or train_relora.py --fsdp."
                 )
-        whole_run(model, self._merge_on_cpu).unfold()
+        whole_run(model, self._merge_on_cpu).unfold(self._rank)
 
     def on_train_begin(
         self, args: Any, state: Any, control: Any, model: Any, optimizer: Any, **_: Any

@@ -27,6 +27,7 @@ class ReLoRA:
 
     `options` are the cycle's flags: relora_steps, relora_warmup_steps, relora_anneal_steps,
     optimizer_reset, prune_ratio and restart_init. No restart follows step `max_steps`.
+    `lora_r` is the rank to train, if the model's adapter has earlier cycles in it too.
     `sample_loss` gives a loss for restart_init="gradient". `first_step` counts the steps that
     the model has behind it.
     """
@@ -37,6 +38,7 @@ class ReLoRA:
         optimizer: torch.optim.Optimizer,
         relora_steps: int = CycleOptions.relora_steps,
         *,
+        lora_r: int | None = None,
         seed: int = 42,
         max_steps: int | None = None,
         first_step: int = 0,
@@ -57,7 +59,7 @@ class ReLoRA:
         while hasattr(optimizer, "optimizer"):
             optimizer = optimizer.optimizer
         self.optimizer, self._run = optimizer, whole_run(model, merge_on_cpu)
-        self._run.unfold()
+        self._run.unfold(lora_r)
         self._check_optimizer()
         self.rewarmup, self._is_finished = Rewarmup(optimizer), False
         if cycle.restart_init != "random" and not first_step:
@@ -85,6 +87,7 @@ class ReLoRA:
     def restart(self) -> None:
         """Merge the adapter, start it afresh and reset its optimizer state, now."""
         model, cycle, when = self._run.model, self.options, (self.seed, self.steps_done)
+        self._run.check_is_whole()
         merge_and_reinit(model, *when, merge=self._run.unfold().merge)
         self._start_cycle()
         reset_optimizer(
@@ -137,6 +140,9 @@ class ReLoRA:
                     f"the LoRA factor {name} is frozen or missing from the optimizer. Build the "
                     "optimizer after get_peft_model, and load adapters with is_trainable=True."
                 )
+            moment = self.optimizer.state.get(factor, {}).get("exp_avg", factor)
+            if moment.numel() != factor.numel():  # a fused optimizer would write beyond it
+                raise UserError(f"the optimizer has state for another rank of {name}. Pass lora_r.")
         dips = self.schedule.relora_warmup_steps or self.schedule.relora_anneal_steps
         if dips and any(group.get("lr") is None for group in groups.values()):
             raise UserError("the optimizer has no learning rate to dip. Set relora_warmup_steps=0.")

@@ -1,11 +1,13 @@
 """A PEFT model that saves, loads and disables its finished cycles along with its live adapter."""
 
 import copy
+import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,8 +16,11 @@ from torch import nn
 
 from relora.adapters.peft_format import init_changes_base
 from relora.errors import UserError
-from relora.restart import factors, lora_layers
+from relora.hub import read_json
+from relora.restart import ADAPTER, factors, lora_layers
 from relora.weights.foreign import ForeignWeights, check_layers, shaped_like
+
+_LIVE_RANKS = "relora_ranks.json"  # beside an adapter that was saved in training
 
 
 class WholeRun:
@@ -38,9 +43,20 @@ class WholeRun:
         self._ranks = {module: layer.r[self.name] for module, layer in self.layers.items()}
         self.weights: ForeignWeights | None = None
         self.merge_on_cpu = False
-        for method in ("save_pretrained", "load_adapter", "disable_adapter"):
+        self._was_loaded = False
+        model.register_load_state_dict_post_hook(self._note_loading)
+        wrappers: dict[str, Callable] = {
+            "save_pretrained": self._save_pretrained,
+            "load_adapter": self._load_adapter,
+            "add_adapter": self._add_adapter,
+            "disable_adapter": self._disable_adapter,
+            "disable_adapters": partial(self._switch, False),  # as transformers names them
+            "enable_adapters": partial(self._switch, True),
+            **dict.fromkeys(["unload", "merge_and_unload"], self._when_folded),
+        }
+        for method, wrapper in wrappers.items():
             if hasattr(model, method):
-                setattr(model, method, partial(getattr(self, f"_{method}"), getattr(model, method)))
+                setattr(model, method, partial(wrapper, getattr(model, method)))
 
     @classmethod
     def of(cls, model: nn.Module) -> "WholeRun":
@@ -48,8 +64,13 @@ class WholeRun:
             vars(model)["_relora_run"] = cls(model)
         return vars(model)["_relora_run"]
 
-    def unfold(self) -> ForeignWeights:
+    def unfold(self, rank: int | None = None) -> ForeignWeights:
         """The last r components become the live adapter, and the others are merged."""
+        if rank and {rank} != set(self._ranks.values()):
+            self.fold()
+            if rank > min(layer.r[self.name] for layer in self.layers.values()):
+                raise UserError(f"lora_r={rank} is above the rank of the model's adapter.")
+            self._ranks = dict.fromkeys(self._ranks, rank)
         if self.weights is None:
             for module, layer in self.layers.items():
                 if any(p.requires_grad for p in layer.get_base_layer().parameters() if p.ndim > 1):
@@ -63,6 +84,7 @@ class WholeRun:
                 (a, b), rank = (factor.data for factor in factors(layer)), self._ranks[module]
                 self._set_factors(module, a[-rank:].clone(), b[:, -rank:].clone())
                 self.weights.merge(module, a[:-rank], b[:, :-rank])
+            self._config = self._config_of({name: factors(m) for name, m in self.layers.items()})
             self.model.peft_config[self.name] = self._config
         return self.weights
 
@@ -77,7 +99,20 @@ class WholeRun:
                 self._set_factors(module, a, b)
         self.model.peft_config[self.name] = self._config_of(self._whole_factors())
 
+    def check_is_whole(self) -> None:
+        """A `state_dict` of the model has merged weights, and not the cycles in them."""
+        if self._was_loaded and self.weights and not self.weights.shows_cycles():
+            raise UserError(
+                "load_state_dict has put weights from other cycles into the model. Load the "
+                "ReLoRA's state_dict of that time too, or use save_pretrained and load_adapter."
+            )
+        self._was_loaded = False
+
+    def _note_loading(self, *_: Any) -> None:
+        self._was_loaded = True
+
     def _whole_factors(self, keep_idle: bool = True) -> dict[str, list[torch.Tensor]]:
+        self.check_is_whole()
         whole = {}
         for module, layer in self.layers.items():
             live = whole[module] = [factor.detach() for factor in factors(layer)]
@@ -102,7 +137,7 @@ class WholeRun:
         alpha = round(scale * (rank**0.5 if self._config.use_rslora else rank), 12)
         return int(alpha) if alpha == int(alpha) else alpha
 
-    def _config_of(self, whole: dict[str, list[torch.Tensor]]) -> Any:
+    def _config_of(self, whole: Mapping[str, Sequence[torch.Tensor]]) -> Any:
         prefix = "base_model.model." if isinstance(self.model, PeftModel) else ""
         sizes = {
             "^" + re.escape(module.removeprefix(prefix)): (len(a), self._alpha(module, len(a)))
@@ -114,10 +149,12 @@ class WholeRun:
         config.alpha_pattern = {key: a for key, (_, a) in sizes.items() if a != config.lora_alpha}
         return config
 
-    def _save_pretrained(self, save: Callable, *args: Any, **kwargs: Any) -> Any:
+    def _save_pretrained(
+        self, save: Callable, save_directory: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         """Saves the folded form without taking it: under DDP, only one rank may be here."""
         if self.weights is None:
-            return save(*args, **kwargs)
+            return save(save_directory, *args, **kwargs)
         names = {parameter: name for name, parameter in self.model.named_parameters()}
         state, whole = (
             dict(kwargs.get("state_dict") or self.model.state_dict()),
@@ -129,14 +166,17 @@ class WholeRun:
         state |= {names[self.weights.live(n)]: t for n, t in self.weights.originals.items()}
         self.model.peft_config[self.name] = self._config_of(whole)
         try:
-            return save(*args, **kwargs | {"state_dict": state})
+            save(save_directory, *args, **kwargs | {"state_dict": state})
         finally:
             self.model.peft_config[self.name] = self._config
+        if (folder := Path(save_directory, "" if self.name == ADAPTER else self.name)).is_dir():
+            (folder / _LIVE_RANKS).write_text(json.dumps(self._ranks) + "\n", encoding="utf-8")
+        return None
 
     def _load_adapter(
         self,
         load: Callable,
-        folder: Any,
+        model_id: Any,
         adapter_name: str | None = None,
         *args: Any,
         **kwargs: Any,
@@ -145,17 +185,34 @@ class WholeRun:
         self.fold()
         hook = self.model.register_load_state_dict_pre_hook(self._take_saved_ranks)
         try:
-            return load(folder, adapter_name, *args, **kwargs)
+            result = load(model_id, adapter_name, *args, **kwargs)
+            if adapter_name == self.name and (path := Path(model_id) / _LIVE_RANKS).is_file():
+                saved = read_json(path)
+                self._ranks = {module: saved.get(module, r) for module, r in self._ranks.items()}
+            return result
         finally:
             hook.remove()
             self.unfold() if trains else self.fold()
+
+    def _add_adapter(self, add: Callable, *args: Any, **kwargs: Any) -> None:
+        """The new adapter needs the original base, so from now on the cycles run beside it."""
+        trains = self.weights is not None
+        try:
+            self._when_folded(add, *args, **kwargs)
+        finally:
+            if trains:
+                self.unfold()
+
+    def _when_folded(self, method: Callable, *args: Any, **kwargs: Any) -> Any:
+        self.fold()
+        return method(*args, **kwargs)
 
     def _take_saved_ranks(self, model: nn.Module, state: dict[str, Any], *_: Any) -> None:
         names = {parameter: name for name, parameter in model.named_parameters()}
         for module, layer in self.layers.items():
             live_a, live_b = factors(layer)
             a, b = state.get(names[live_a]), state.get(names[live_b])
-            if a is None or b is None or len(a) < self._ranks[module]:
+            if a is None or b is None:
                 continue
             if (a.shape[1:], len(b)) == (live_a.shape[1:], len(live_b)):  # or PEFT says what is off
                 self._set_factors(module, a.clone(), b.clone())
@@ -163,13 +220,18 @@ class WholeRun:
     @contextmanager
     def _disable_adapter(self, disable: Callable) -> Iterator[None]:
         """The original model, as a teacher or a reference needs it."""
-        is_outermost = not getattr(self.model, "_adapters_disabled", False)
-        weights = self.weights if self.weights and self.weights.cycles and is_outermost else None
-        with disable():
-            if weights:
-                weights.show_base()
-            try:
+        if is_outermost := not getattr(self.model, "_adapters_disabled", False):
+            self._switch(False, lambda: None)
+        try:
+            with disable():
                 yield
-            finally:
-                if weights:
-                    weights.show_cycles()
+        finally:
+            if is_outermost:
+                self._switch(True, lambda: None)
+
+    def _switch(self, is_on: bool, switch_live_adapter: Callable) -> None:
+        if self.weights and self.weights.cycles:
+            for layer in (layer for layer in self.layers.values() if layer.merged):
+                layer.unmerge()  # PEFT would do so later, on the wrong weight
+            self.weights.show_cycles() if is_on else self.weights.show_base()
+        switch_live_adapter()

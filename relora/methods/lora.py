@@ -10,11 +10,15 @@ from transformers.pytorch_utils import Conv1D
 from relora.config import Config
 from relora.errors import UserError
 from relora.methods.targets import Selection, parameters_of, select_adapted, text_modules
+from relora.weights.experts import stack_names
 
 
 def select_lora(model: PreTrainedModel, config: Config) -> Selection:
     selection = select_adapted(model, config)
-    owners = {"none": [], "lora_only": selection.adapted, "all": text_modules(model)}
+    layers = sorted(set(selection.adapted) - set(stack_names(model)))
+    if len(layers) < len(selection.adapted) and config.use_dora:
+        raise UserError("--use_dora does not work on fused experts. Leave out one of the two.")
+    owners = {"none": [], "lora_only": layers, "all": text_modules(model)}
     names = parameters_of(model, owners[config.train_bias])
     biases = {name for name in names if name.endswith(".bias")}
     if config.train_bias != "none" and not biases:
@@ -29,7 +33,7 @@ def lora_config(model: PreTrainedModel, adapted: list[str], config: Config) -> L
     for name in adapted:
         rank, side = (
             ranks.get(_exactly(name), config.lora_r),
-            min(model.get_submodule(name).weight.shape),
+            min(model.get_submodule(name).weight.shape[-2:]),
         )
         if needed * rank > side:
             raise UserError(

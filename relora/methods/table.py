@@ -1,10 +1,14 @@
 """The training methods, one table row each."""
 
+import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from peft import PeftConfig, PeftModel, get_peft_model
+from peft.utils.constants import DUMMY_TARGET_MODULES
 from transformers import PreTrainedModel
 
 from relora.config import Config
@@ -14,6 +18,8 @@ from relora.methods.lora import lora_config, select_lora
 from relora.methods.targets import Selection, select_adapted, select_projected, select_unfrozen
 from relora.methods.tuners import TUNERS, tuner_config
 from relora.model import tied_weights, untie
+from relora.restart import ADAPTER
+from relora.weights.experts import Stack, StackLora, make_stacks, stack_names
 
 
 @dataclass(frozen=True)
@@ -96,23 +102,54 @@ def untie_adapted(model: PreTrainedModel, adapted: list[str]) -> None:
         untie(model)
 
 
+def separate_experts(
+    model: PreTrainedModel, selection: Selection, config: Config, inherited: Iterable[str] = ()
+) -> None:
+    """Make layers of the fused experts that are adapted or quantized."""
+    quantizes = config.quantize and config.rules_version != 1
+    quantized = set(stack_names(model)) - selection.trained if quantizes else ()
+    make_stacks(model, [*selection.adapted, *inherited, *quantized])
+
+
 def make_trainable(
     model: PreTrainedModel, method: Method, selection: Selection, config: Config
 ) -> PeftModel | None:
     """Put the adapters into `model`, and freeze all but them and what is trained in full."""
     trained = [model.get_parameter(name) for name in selection.trained]
     model.requires_grad_(False)
-    wrapper = None
-    if method.adapters:
-        adapters = method.adapters(model, selection.adapted, config)
-        # As a list, a name would also match every longer name that ends with it.
-        adapters.target_modules = "|".join(name.replace(".", r"\.") for name in selection.adapted)
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".*(fan_in_fan_out|tie_word_embeddings)")
-                wrapper = get_peft_model(model, adapters)
-        except (ValueError, TypeError, NotImplementedError) as error:
-            raise UserError(f"--method {config.method} does not fit this model: {error}") from error
+    wrapper = _add_adapters(model, method, selection.adapted, config) if method.adapters else None
     for parameter in trained:
         parameter.requires_grad_(True)
     return wrapper
+
+
+def _add_adapters(model: PreTrainedModel, method: Any, adapted: list[str], config: Config) -> Any:
+    stacks = [name for name in adapted if isinstance(model.get_submodule(name), Stack)]
+    if stacks and method.adapters is not lora_config:
+        raise UserError(f"--method {config.method} cannot adapt fused experts. Use relora or lora.")
+    adapters = method.adapters(model, adapted, config)
+    # As a list, a name would also match every longer name that ends with it.
+    patterns = [name.replace(".", r"\.") for name in adapted if name not in stacks]
+    adapters.target_modules = "|".join(patterns) or DUMMY_TARGET_MODULES
+    try:
+        with warnings.catch_warnings(), _targets_as_given(model, config.rules_version != 1):
+            warnings.filterwarnings("ignore", ".*(fan_in_fan_out|tie_word_embeddings)")
+            wrapper = get_peft_model(model, adapters)
+    except (ValueError, TypeError, NotImplementedError) as error:
+        raise UserError(f"--method {config.method} does not fit this model: {error}") from error
+    for name in stacks:
+        model.set_submodule(name, StackLora(model.get_submodule(name), name, adapters, ADAPTER))
+    return wrapper
+
+
+@contextmanager
+def _targets_as_given(model: PreTrainedModel, enabled: bool) -> Iterator[None]:
+    """For some types of model with experts, PEFT would cut each target down to its last word."""
+    own = model.config
+    if enabled and any("xpert" in type(module).__name__ for module in model.modules()):
+        model.config = copy.copy(own)
+        model.config.model_type = "custom"
+    try:
+        yield
+    finally:
+        model.config = own

@@ -6,14 +6,24 @@ from dataclasses import dataclass, field
 
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from relora.config import Config
 from relora.errors import UserError, did_you_mean
 from relora.model import blocks_of, tied_weights
+from relora.weights.experts import stack_names
 from relora.weights.precision import is_plain_linear
 
 # The layers through which a block writes to the residual stream.
 OUTPUT_PROJECTIONS = "o_proj|out_proj|down_proj|c_proj|dense|dense_4h_to_h|fc2|fc_out|w2|wo"
+# Mamba's kernels take these layers' weights without calling them, past any adapter.
+_READ_DIRECTLY = re.compile(r"\.(mixer|mamba)\.(out|dt)_proj$")
+# Text gives these no gradient: they rank tokens, serve images, sound or an encoder, or are read so.
+_UNREACHED = re.compile(
+    r"\.(indexer|encoder_attn|cross_attn|crossattention|pooler|patcher|image_encoder|"
+    r"visual_projection|embed_tokens_extend|correction_coefs|router\.classifier)(\.|$)"
+)
 
 
 @dataclass(frozen=True)
@@ -25,7 +35,8 @@ class Selection:
 
 def select_adapted(model: PreTrainedModel, config: Config) -> Selection:
     from_scratch = config.model_config is not None
-    return select_targets(model, config.target_modules, config.modules_to_save, from_scratch)
+    names = config.target_modules, config.modules_to_save
+    return select_targets(model, *names, from_scratch, keep_unfit=config.rules_version == 1)
 
 
 def select_unfrozen(model: PreTrainedModel, config: Config) -> Selection:
@@ -53,6 +64,7 @@ def select_targets(
     target_modules: list[str] | None,
     modules_to_save: list[str] | None,
     from_scratch: bool,
+    keep_unfit: bool = False,
 ) -> Selection:
     """A module named by both flags is trained in full, and so is a norm among the targets."""
     saved = []
@@ -60,9 +72,12 @@ def select_targets(
         saved = matching_modules(model, modules_to_save or [], "--modules_to_save")
     adapted = []
     for pattern in _split(target_modules or ["all-linear"]):
+        if experts := _expert_targets(model, pattern):
+            adapted += _fit(model, experts)
+            continue
         matches = matching_modules(model, [pattern], "--target_modules")
         norms = [name for name in matches if _is_norm(model.get_submodule(name))]
-        adaptable = [name for name in matches if _takes_adapter(model.get_submodule(name))]
+        adaptable = [name for name in matches if takes_adapter(model.get_submodule(name))]
         if not norms and not adaptable:
             raise UserError(
                 f"--target_modules {pattern} matches {matches[0]}, a "
@@ -70,18 +85,61 @@ def select_targets(
                 "embeddings take adapters. To train it in full, name it in --modules_to_save."
             )
         saved += norms
-        adapted += adaptable
-    adapted = [name for name, _ in model.named_modules() if name in set(adapted) - set(saved)]
+        adapted += (
+            _fit(model, adaptable) if pattern == "all-linear" and not keep_unfit else adaptable
+        )
+    wanted = set(adapted) - set(saved) - parameters_of(model, saved)
+    adapted = [
+        name for name in [*dict(model.named_modules()), *stack_names(model)] if name in wanted
+    ]
     if not adapted:
         raise UserError(
             "nothing is left to adapt: every target is a norm or is in --modules_to_save. "
             "Add a linear layer to --target_modules, or use --method full."
         )
     if modules_to_save is None and from_scratch:
-        trained = parameters_of(model, text_modules(model)) - {f"{name}.weight" for name in adapted}
+        trained = parameters_of(model, text_modules(model))
+        trained -= {*adapted, *(f"{name}.weight" for name in adapted)}
     else:
         trained = parameters_of(model, saved)
     return Selection(adapted, trained)
+
+
+def _expert_targets(model: PreTrainedModel, pattern: str) -> list[str]:
+    """All experts; or the fused ones that a pattern names, if it names no linear layer."""
+    owners, text = _parameter_owners(model), text_modules(model)
+    stacks = stack_names(model)
+    if pattern != "all-experts":
+        regex = _regex(pattern, "--target_modules")
+        is_linear = any(regex.fullmatch(n) and is_plain_linear(m) for n, m in owners.items())
+        return [] if is_linear else list(filter(regex.fullmatch, stacks))
+    found = [
+        name for name in text if re.search(r"experts?\.", name) and is_plain_linear(owners[name])
+    ]
+    found += [name for name in stacks if name.rpartition(".")[0] in text]
+    if not found:
+        raise UserError(
+            f"--target_modules all-experts: {type(model).__name__} has no experts that are linear "
+            "layers or stacks of them. Use all-linear."
+        )
+    return found
+
+
+def _fit(model: PreTrainedModel, names: list[str]) -> list[str]:
+    """Less the layers that would not learn, and those whose keys PEFT garbles as it loads them."""
+    rules = [
+        rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)
+    ]
+    keys = {name: f"base_model.model.{name}.lora_A.weight" for name in names}
+    loadable = [n for n, key in keys.items() if rename_source_key(key, rules, [])[0].endswith(key)]
+    return [name for name in loadable if not _UNREACHED.search(name)]
+
+
+def _regex(pattern: str, flag: str) -> re.Pattern:
+    try:
+        return re.compile(rf"(.*\.)?(?:{pattern})(\..*)?")
+    except re.error as error:
+        raise UserError(f"{flag} {pattern} is not a valid regex ({error.msg}).") from None
 
 
 def matching_modules(model: PreTrainedModel, patterns: list[str], flag: str) -> list[str]:
@@ -89,9 +147,10 @@ def matching_modules(model: PreTrainedModel, patterns: list[str], flag: str) -> 
     head = model.get_output_embeddings()
     keywords: dict[str, Callable[[str, nn.Module], bool]] = {
         "all-linear": lambda name, module: (
-            is_plain_linear(module) and module is not head and not _is_read_directly(name)
+            is_plain_linear(module) and module is not head and not _READ_DIRECTLY.search(name)
         ),
         "all-embedding": lambda _, module: isinstance(module, nn.Embedding),
+        "all-experts": lambda name, _: re.search(r"experts?(\.|$)", name) is not None,
         "all-norm": lambda _, module: _is_norm(module),
     }
     owners = _parameter_owners(model)
@@ -102,16 +161,14 @@ def matching_modules(model: PreTrainedModel, patterns: list[str], flag: str) -> 
                 name for name in text_modules(model) if keywords[pattern](name, owners[name])
             ]
         else:
-            try:
-                regex = re.compile(rf"(.*\.)?(?:{pattern})(\..*)?")
-            except re.error as error:
-                raise UserError(f"{flag} {pattern} is not a valid regex ({error.msg}).") from None
-            matches = [name for name in owners if regex.fullmatch(name)]
+            matches = list(filter(_regex(pattern, flag).fullmatch, owners))
         if not matches:
             short = [*keywords, *(name.rpartition(".")[2] for name in owners)]
             raise UserError(
                 f"{flag} {pattern} matches nothing.{did_you_mean(pattern, short)} "
                 f"This model has: {', '.join(without_layer_numbers(list(owners)))}."
+                + " For its fused experts, use all-experts."
+                * bool(stack_names(model))
             )
         found += matches
     return found
@@ -167,12 +224,7 @@ def _is_norm(module: nn.Module) -> bool:
     return "Norm" in type(module).__name__
 
 
-def _takes_adapter(module: nn.Module) -> bool:
+def takes_adapter(module: nn.Module) -> bool:
     """An embedding of positions may take other inputs than ids, which its adapter would not."""
     is_lookup = type(module).forward is nn.Embedding.forward or hasattr(module, "embed_scale")
     return is_plain_linear(module) or (isinstance(module, nn.Embedding) and is_lookup)
-
-
-def _is_read_directly(name: str) -> bool:
-    """Mamba's kernels take these layers' weights without calling them, past any adapter."""
-    return re.search(r"\.(mixer|mamba)\.(out|dt)_proj$", name) is not None

@@ -7,16 +7,18 @@ import torch
 from accelerate import Accelerator
 from transformers import PreTrainedModel
 
+from relora.adapters.layout import layout_of
 from relora.adapters.peft_format import init_changes_base, read_peft
 from relora.adapters.plain import Adapter
+from relora.adapters.stacks import name_parameters
 from relora.adapters.with_peft import merge_into
 from relora.distributed import on_main, sharder
 from relora.errors import UserError, explain_out_of_memory
 from relora.export import write_random_model
 from relora.files import temporary_name
 from relora.hub import model_folder
-from relora.methods.table import make_trainable, untie_adapted
-from relora.methods.targets import Selection
+from relora.methods.table import make_trainable, separate_experts, untie_adapted
+from relora.methods.targets import Selection, takes_adapter
 from relora.methods.tuners import TUNERS
 from relora.model import load_model, random_model, tied_weights, untie
 from relora.restart import factors, lora_layers, magnitude, reinit
@@ -35,14 +37,18 @@ def load_weights(
 ) -> tuple[ExactWeights, Selection]:
     """When `resuming`, `source` is a checkpoint of this phase, and ends with its live adapters."""
     config, method, device = plan.config, phase.method, accelerator.device
-    model = _load_base(plan, source, accelerator)
     saved = read_peft(source.adapter) if source and source.adapter else Adapter()
+    has_adapter = saved.peft_folder is not None
+    if saved.config.get("target_parameters"):
+        saved = name_parameters(saved, layout_of(plan.empty_model, {}, {}))
+    needs_peft = has_adapter and not resuming and not _can_be_a_cycle(saved, plan, phase)
+    model = _load_base(plan, source, accelerator, read_experts=bool(needs_peft or method.grow))
     # A checkpoint's own weights may be retired, so no later checkpoint can refer to them.
     base_lasts = source is not None and not source.is_dense
     keep_cycles = bool(method.adapters and base_lasts and not phase.start)
     if resuming:
         keep_cycles = bool(source and source.fingerprint)
-    elif saved.peft_folder and not _can_be_a_cycle(saved, plan, phase):
+    elif needs_peft:
         model, saved, keep_cycles = _merged_by_peft(model, saved), Adapter(), False
     if method.grow and not resuming:
         model = method.grow(model, config)
@@ -50,6 +56,7 @@ def load_weights(
     replaced = _replace_tensors(model, saved)
     selection = method.select(model, config)
     untie_adapted(model, [*selection.adapted, *saved.updates])
+    separate_experts(model, selection, config, saved.updates)
     weights = ExactWeights(
         model, keep_cycles, torch.device("cpu") if config.merge_on_cpu else device
     )
@@ -70,15 +77,17 @@ def load_weights(
     return weights, selection
 
 
-def _load_base(plan: Plan, source: SavedModel | None, accelerator: Accelerator) -> PreTrainedModel:
+def _load_base(
+    plan: Plan, source: SavedModel | None, accelerator: Accelerator, read_experts: bool
+) -> PreTrainedModel:
     config = plan.config
     if source:
-        return load_model(model_folder(source.base), config.trust_remote_code)
+        return load_model(model_folder(source.base), config.trust_remote_code, read_experts)
     if not config.fsdp:
         return random_model(plan.empty_model, config.seed)
     folder = _initial_folder(plan)  # no rank may hold the whole model, so it goes through a file
     on_main(accelerator, lambda: write_random_model(plan.empty_model, config.seed, folder))
-    return load_model(folder, config.trust_remote_code)
+    return load_model(folder, config.trust_remote_code, read_experts)
 
 
 def _initial_folder(plan: Plan) -> Path:
@@ -93,9 +102,12 @@ def _can_be_a_cycle(saved: Adapter, plan: Plan, phase: Phase) -> bool:
         for update in updates
     )
     is_other_kind = phase.method.adapters and (plan.config.method in TUNERS or plan.config.use_dora)
-    return is_plain and not (
-        is_other_kind or phase.method.grow or saved.config.get("target_parameters")
+    layers = dict(plan.empty_model.named_modules())
+    is_on_layers = all(  # and not on a router's weight, say
+        update.experts or name not in layers or takes_adapter(layers[name])
+        for name, update in saved.updates.items()
     )
+    return is_plain and is_on_layers and not (is_other_kind or phase.method.grow)
 
 
 def _merged_by_peft(model: PreTrainedModel, saved: Adapter) -> PreTrainedModel:
@@ -127,8 +139,9 @@ def _replace_tensors(model: PreTrainedModel, saved: Adapter) -> dict[str, torch.
         if shapes.get(name) != tuple(tensor.shape):
             raise _cannot_start(saved, f"the base has no {name} of shape {tuple(tensor.shape)}")
     for module, update in saved.updates.items():
-        shape = (len(update.B), update.A.shape[-1])
-        if shapes.get(f"{module}.weight") not in (shape, shape[::-1]):
+        shape = tuple(size // (update.experts or 1) for size in (len(update.B), update.A.shape[-1]))
+        found = shapes[module][1:] if update.experts else shapes.get(f"{module}.weight")
+        if found not in (shape, shape[::-1]):
             raise _cannot_start(saved, f"the base has no layer {module} of shape {shape}")
     for pair in tied_weights(model).items():
         ends = [tensors[name] for name in pair if name in tensors]
@@ -137,6 +150,7 @@ def _replace_tensors(model: PreTrainedModel, saved: Adapter) -> dict[str, torch.
     current = model.state_dict(keep_vars=True)
     for name, tensor in tensors.items():
         current[name].data = tensor
+        getattr(model, "unread_experts", {}).pop(current[name], None)
     return tensors
 
 

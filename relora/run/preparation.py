@@ -17,13 +17,17 @@ from relora.loss import autocast, predict
 from relora.methods.targets import Selection, has_single_experts, may_leave_gradients_out
 from relora.model import blocks_of
 from relora.restart import lora_layers
+from relora.router import router_weight
 from relora.run.plan import Plan
+from relora.run.probe import probe
 from relora.seeds import seed_dropout
 
 
 def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> PreTrainedModel:
     """Turn on activation checkpointing, the fast paths and the compiler, as the options ask."""
     config = plan.config
+    model.router_weight = router_weight(model, config.router_aux_loss_coef)
+    model.unreached = probe(model, config, device)
     if plan.data.packs_examples:
         check_examples_are_isolated(model)
     if config.gradient_checkpointing:
@@ -50,6 +54,7 @@ def ddp_options(
     model: PreTrainedModel, selection: Selection, config: Config
 ) -> DistributedDataParallelKwargs:
     has_gaps = may_leave_gradients_out(model, selection) or config.method in ("loha", "lokr")
+    has_gaps |= bool(model.unreached)
     return DistributedDataParallelKwargs(broadcast_buffers=False, find_unused_parameters=has_gaps)
 
 

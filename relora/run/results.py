@@ -29,6 +29,7 @@ from relora.saved import METRICS, Manifest, SavedModel
 from relora.shards import copied, map_weights
 from relora.terminal import say
 from relora.weights.exact import ExactWeights
+from relora.weights.experts import plain_name
 
 _TOLERATED_LOSS = 0.1
 
@@ -111,6 +112,7 @@ def write_final(
             stored = {} if config.export_dtype else map_weights(base)
     # A 16-bit model may keep its sensitive tensors, such as a router's bias, in float32.
     in_float32 = {name for name, tensor in stored.items() if tensor.dtype == torch.float32}
+    before = {n: before[p] for n in weights.layout if (p := plain_name(weights.model, n)) in before}
     before = before if before.keys() >= weights.layout.keys() else {}  # blocks have moved
 
     def measured(name: str) -> torch.Tensor:

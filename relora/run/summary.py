@@ -7,17 +7,20 @@ from collections.abc import Sequence
 
 import psutil
 from accelerate import Accelerator
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 from transformers import PreTrainedModel
 
 from relora.checks import can_shard
 from relora.config import Config
 from relora.errors import explain_out_of_memory, warn
-from relora.methods.table import Method, make_trainable, untie_adapted
+from relora.methods.table import Method, make_trainable, separate_experts, untie_adapted
 from relora.methods.targets import Selection, decoder_blocks, without_layer_numbers
 from relora.model import blocks_of
 from relora.optim import hidden_matrices
+from relora.router import router_weight
 from relora.run.plan import Plan
+from relora.weights.experts import QuantizedStack, stack_names
 from relora.weights.placement import storage_types
 from relora.weights.precision import QuantizedLinear
 
@@ -33,6 +36,7 @@ def trainable_outline(plan: Plan, method: Method) -> tuple[PreTrainedModel, Sele
         model = method.grow(model, plan.config)
     selection = method.select(model, plan.config)
     untie_adapted(model, selection.adapted)
+    separate_experts(model, selection, plan.config)
     make_trainable(model, method, selection, plan.config)
     return model, selection
 
@@ -51,6 +55,8 @@ def flops_per_token(model: PreTrainedModel, length: int) -> float:
     for module in {*model.get_decoder().modules(), *model.get_output_embeddings().modules()}:
         if isinstance(module, QuantizedLinear):
             total += 4 * module.in_features * module.out_features
+        if isinstance(module, QuantizedStack):
+            total += 4 * module.shape[1:].numel() * getattr(config, "num_experts_per_tok", 1)
         for weight in [] if isinstance(module, nn.Embedding) else module.parameters(recurse=False):
             visited = (
                 getattr(config, "num_experts_per_tok", 1) / len(weight) if weight.ndim == 3 else 1
@@ -76,8 +82,11 @@ def summarise(plan: Plan, world_size: int, device: str) -> str:
         frozen = [
             n for n, p in model.named_parameters() if not p.requires_grad and ".base_layer" not in n
         ]
+        adapted = [name for name, m in model.named_modules() if isinstance(m, BaseTunerLayer)]
+        if extra := set(adapted) - set(selection.adapted):
+            warn(f"by --rules_version 1, {min(extra)} is adapted too, though it is no target.")
         parts = {
-            "adapted": selection.adapted,
+            "adapted": adapted,
             "trained in full": sorted(selection.trained),
             "frozen": frozen,
         }
@@ -96,15 +105,42 @@ def summarise(plan: Plan, world_size: int, device: str) -> str:
     return "\n".join(
         [
             *lines,
+            *_router_lines(plan, passes * world_size),
             *plan.data.summary(),
             f"batch: {batch} rows of up to {length} tokens a step, in {passes} pass(es) on each "
             f"of {world_size} {device} process(es){' under FSDP' * config.fsdp}",
             f"length: {schedule.max_steps:,} steps, {epochs:.2f} epochs, ~{tokens:,.0f} tokens",
-            f"precision: frozen weights in {config.quantize or config.dtype}, "
-            f"autocast {config.mixed_precision}",
+            f"precision: {_frozen_weights(model, config)}, autocast {config.mixed_precision}",
             f"output: {config.output_dir}",
         ]
     )
+
+
+def _frozen_weights(model: PreTrainedModel, config: Config) -> str:
+    if not config.quantize:
+        return f"frozen weights in {config.dtype}"
+    types = storage_types(model, config)
+    frozen = {n: p.numel() for n, p in model.named_parameters() if not p.requires_grad}
+    share = sum(size for n, size in frozen.items() if types[n] == config.quantize)
+    share /= sum(frozen.values())
+    return f"frozen weights in {config.quantize} ({share:.0%} of them; the rest in {config.dtype})"
+
+
+def _router_lines(plan: Plan, parts: int) -> list[str]:
+    model, config = plan.empty_model, plan.config
+    weight = router_weight(model, config.router_aux_loss_coef)
+    if weight and parts > 1:
+        warn(
+            f"the experts' balancing loss is taken over each of a batch's {parts} micro-batches "
+            "apart, so --per_device_train_batch_size and the process count change the gradient."
+        )
+    if config.lora_dropout and any(
+        name in stack_names(model) for name in plan.phases[-1].method.select(model, config).adapted
+    ):
+        warn("--lora_dropout does not apply to fused experts.")
+    if not (weight or any("xpert" in type(module).__name__ for module in model.modules())):
+        return []
+    return [f"experts' balancing loss: {f'on, with weight {weight:g}' if weight else 'off'}"]
 
 
 def memory_per_device(

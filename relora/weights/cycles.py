@@ -15,6 +15,7 @@ from torch import nn
 from relora.restart import adapter_name, add_update, factors, is_lora, is_transposed
 from relora.sharded import local, own_rows
 from relora.shards import copied
+from relora.weights.experts import Stack
 from relora.weights.precision import store_weight
 
 
@@ -71,6 +72,10 @@ class MergedCycles:
         layer = self.model.get_submodule(module)
         return layer.scaling[adapter_name(layer)] if is_lora(layer) else 1.0
 
+    def experts(self, module: str) -> int:
+        """How many a layer holds fused, or 0."""
+        return layer.shape[0] if isinstance(layer := self.base_layer(module), Stack) else 0
+
     def base_layer(self, module: str) -> Any:
         layer: nn.Module = self.model.get_submodule(module)
         return layer.get_base_layer() if isinstance(layer, BaseTunerLayer) else layer
@@ -100,9 +105,9 @@ class MergedCycles:
         device = self._device or live.device
         if name not in self.originals:
             return (self._sums[name] if name in self._sums else local(live)).to(device, copy=True)
-        original = own_rows(self.originals[name], live)
+        original = self.originals[name]
+        original = own_rows(original if torch.is_tensor(original) else original.to(None), live)
         rows = copied(original, device, torch.promote_types(original.dtype, torch.float32))
-        rows = rows.contiguous()
         module = name.removesuffix(".weight")
         if module in self.cycles:
             self._add(rows, module, *self.cycles[module], self.ranks[module])
@@ -124,6 +129,7 @@ class MergedCycles:
     ) -> torch.Tensor:
         """Cycle by cycle, so that a resume repeats the arithmetic of the restarts bit for bit."""
         live, transposed = self.live(f"{module}.weight"), is_transposed(self.base_layer(module))
+        experts = self.experts(module)
         for cycle_a, cycle_b in zip(a.split(list(ranks)), b.split(list(ranks), 1), strict=True):
-            add_update(rows, live, cycle_a, cycle_b, self.scale(module), transposed)
+            add_update(rows, live, cycle_a, cycle_b, self.scale(module), transposed, experts)
         return rows

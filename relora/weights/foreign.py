@@ -101,6 +101,10 @@ class ForeignWeights(MergedCycles):
         for name in self.originals:
             store_weight(self.base_layer(name.removesuffix(".weight")), self._rows(name))
 
+    def shows_cycles(self) -> bool:
+        weights = ((self.live(name), self._rows(name)) for name in self.originals)
+        return all(torch.allclose(live, exact.to(live), 0, 1e-7) for live, exact in weights)
+
     def detach(self) -> None:
         """Leave the model as it was given, but for its live adapter."""
         self.show_base()

@@ -1,6 +1,7 @@
 """Putting a loaded model's weights on the device, a block at a time, in the type they train in."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from relora.config import Config
 from relora.model import blocks_of
 from relora.shards import copied
 from relora.weights.exact import ExactWeights
+from relora.weights.experts import QuantizedStack, Stack
 from relora.weights.precision import (
     FrozenLinear,
     QuantizedLinear,
@@ -22,7 +24,8 @@ from relora.weights.precision import (
 
 def storage_types(model: PreTrainedModel, config: Config) -> dict[str, str]:
     """For each parameter, a --quantize or --dtype value. What is trained stays in float32."""
-    quantizable = set(quantizable_layers(model).values())
+    quantizable = {*quantizable_layers(model).values()}
+    quantizable |= {module for module in model.modules() if isinstance(module, Stack)}
     types = {}
     for name, parameter in model.named_parameters():
         module = model.get_submodule(name.rpartition(".")[0])
@@ -45,20 +48,22 @@ def place(
     model = weights.model
     types = storage_types(model, config)
     pending = {parameter: (name, types[name]) for name, parameter in model.named_parameters()}
+    unread = vars(model).pop("unread_experts", {})
     paths = {module: name for name, module in model.named_modules()}
     for unit in [*blocks_of(model), model]:
         for module in list(unit.modules()):
             if module not in paths:
                 continue
-            quantized = False
+            quantized = None
             for parameter in module.parameters(recurse=False):
                 name, kind = pending.pop(parameter, ("", ""))  # a tied one is placed once
+                stored = unread.get(parameter, parameter.data)
                 if name and kind != "float32":
-                    weights.originals[name.replace(".base_layer", "")] = parameter.data
+                    weights.originals[name.replace(".base_layer", "")] = stored
                 if kind == config.quantize:
-                    quantized = True
+                    quantized = stored
                 elif name:
-                    parameter.data = copied(parameter.data, device, getattr(torch, kind))
+                    parameter.data = copied(stored, device, getattr(torch, kind))
             for name, buffer in module.named_buffers(recurse=False):
                 is_float = buffer.is_floating_point()
                 setattr(
@@ -70,13 +75,16 @@ def place(
 
 
 def _adapt_module(
-    model: nn.Module, path: str, quantized: bool, config: Config, device: torch.device
+    model: nn.Module, path: str, quantized: Any, config: Config, device: torch.device
 ) -> None:
     module = model.get_submodule(path)
     narrow = {parameter.dtype for parameter in module.parameters(recurse=False)} - {torch.float32}
-    if quantized:
-        layer = QuantizedLinear(module, str(config.quantize), config.double_quantization, device)
-        model.set_submodule(path, layer)
+    options = str(config.quantize), config.double_quantization, device
+    if isinstance(module, Stack):
+        if quantized is not None:
+            model.set_submodule(path, QuantizedStack(module, quantized, *options))
+    elif quantized is not None:
+        model.set_submodule(path, QuantizedLinear(module, *options))
     elif narrow and is_plain_linear(module):
         model.set_submodule(path, FrozenLinear(module))
     elif narrow:

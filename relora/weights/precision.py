@@ -1,5 +1,6 @@
 """Frozen weights held in 16, 8 or 4 bits. Arithmetic is in float32 or the autocast type."""
 
+import re
 from typing import Any
 
 import torch
@@ -20,7 +21,8 @@ def compute_dtype(x: torch.Tensor) -> torch.dtype:
 def is_plain_linear(module: nn.Module) -> bool:
     """False for subclasses that compute something more, such as the routers of some MoE models."""
     return isinstance(module, Conv1D) or (
-        isinstance(module, nn.Linear) and type(module).__name__.endswith("Linear")
+        isinstance(module, nn.Linear)
+        and bool(re.search("(?<!Grouped)Linear$", type(module).__name__))
     )
 
 
@@ -92,17 +94,17 @@ class _FrozenProduct(torch.autograd.Function):
 
 def store_weight(layer: nn.Module, rows: torch.Tensor) -> None:
     """Set a layer's live weight from this rank's exact rows, rounding or quantizing them."""
-    if isinstance(layer, QuantizedLinear):
-        layer.store(rows)
+    if store := getattr(layer, "store", None):  # a quantized layer's
+        store(rows)
     else:
         local(layer.get_parameter("weight").data).copy_(rows)
 
 
 def can_be_narrow(module: nn.Module, parameter: torch.Tensor) -> bool:
     """Norms, biases and routers are small and sensitive, so they always stay in float32."""
-    is_experts = parameter.ndim == 3 and "Experts" in type(module).__name__
+    is_experts = parameter.ndim == 3 and re.search("Experts|^Stack$", type(module).__name__)
     is_matrix = is_plain_linear(module) or isinstance(module, nn.Embedding)
-    return is_experts or (is_matrix and parameter is module.weight)
+    return bool(is_experts) or (is_matrix and parameter is module.weight)
 
 
 def bridge_to_float32(module: nn.Module, dtype: torch.dtype) -> None:

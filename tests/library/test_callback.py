@@ -9,6 +9,7 @@ from transformers import (
     BitsAndBytesConfig,
     T5Config,
     T5ForConditionalGeneration,
+    Trainer,
 )
 
 from relora import ReLoRACallback
@@ -121,3 +122,13 @@ def test_sharding_is_refused_by_name(tmp_path, name):
     setattr(trainer.args, name.lower(), "on")
     with pytest.raises(UserError, match=name):
         ReLoRACallback().on_init_end(trainer.args, trainer.state, trainer.control, trainer.model)
+
+
+def test_a_model_that_was_loaded_from_the_checkpoint_resumes_too(tmp_path):
+    whole, checkpoint = finished(tmp_path / "whole"), tmp_path / "whole/checkpoint-7"
+    model = PeftModel.from_pretrained(tiny_model(), checkpoint, is_trainable=True)
+    callback = ReLoRACallback(3, relora_warmup_steps=1, prune_ratio=0.6)
+    Trainer(model, whole.args, train_dataset=whole.train_dataset, callbacks=[callback]).train(
+        str(checkpoint)
+    )
+    assert torch.equal(logits(model), logits(whole.model))

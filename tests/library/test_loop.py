@@ -297,3 +297,51 @@ def test_a_factor_that_the_optimizer_lacks_is_named():
 def test_importing_the_package_loads_neither_peft_nor_transformers():
     code = "import sys, relora; print({'peft', 'transformers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT).strip() == b"set()"
+
+
+def test_a_model_that_is_merged_before_the_end_keeps_its_cycles():
+    model = adapted(tiny_model())
+    restarts, live = trained(model), logits(model)
+    merged = model.merge_and_unload()
+    restarts.finish()
+    assert_close(logits(merged), live)
+
+
+def test_other_ways_to_the_base_find_the_original():
+    model, original = adapted(tiny_model()), logits(tiny_model())
+    trained(model)
+    live = logits(model)
+    model.merge_adapter()
+    with model.disable_adapter():
+        assert torch.equal(logits(model), original)
+    model.add_adapter("new", LoraConfig(target_modules=["q_proj"]))
+    model.set_adapter("new")
+    assert torch.equal(logits(model), original)
+    model.set_adapter("default")
+    assert_close(logits(model), live)
+    assert torch.equal(logits(model.unload()), original)
+
+
+def test_weights_from_an_earlier_cycle_are_not_saved_under_later_ones(tmp_path):
+    model = adapted(tiny_model())
+    restarts = trained(model, steps=4)
+    best, expected = copy.deepcopy((model.state_dict(), restarts.state_dict())), logits(model)
+    run(model, restarts.optimizer, restarts, range(4))
+    model.load_state_dict(best[0])
+    with pytest.raises(UserError, match="other cycles"):
+        model.save_pretrained(tmp_path)
+    restarts.load_state_dict(best[1])
+    restarts.finish()
+    assert_close(logits(model), expected)
+
+
+def test_a_saved_run_trains_on_at_its_own_rank(tmp_path):
+    first = adapted(tiny_model())
+    trained(first).finish()
+    first.save_pretrained(tmp_path)
+    model = PeftModel.from_pretrained(tiny_model(), tmp_path, is_trainable=True)
+    restarts = trained(model, steps=0, lora_r=3)
+    assert_close(logits(model), logits(first))
+    run(model, restarts.optimizer, restarts, range(5))
+    restarts.finish()
+    assert model.peft_config["default"].r == 9 + 3

@@ -302,14 +302,14 @@ def test_a_vision_language_model_is_tuned_on_text_and_keeps_its_tower(tmp_path, 
     assert eval_losses(run)[-1] < eval_losses(run)[0]
 
 
-def test_fused_experts_are_named_in_the_summary_and_refused_as_targets(
+def test_fused_experts_are_named_in_the_summary_and_can_be_saved_whole(
     tmp_path, corpus, refused, capsys
 ):
     base = save_base(tmp_path / "base", corpus, tiny_model("mixtral"))
     settings = {"model_name_or_path": base, "dataset": corpus}
     train(tmp_path / "run", **settings, dry_run=True)
     assert re.search(r"adapted: self_attn.*\n  frozen: .*mlp.experts", capsys.readouterr().out)
-    assert "MixtralExperts" in refused(tmp_path / "run", **settings, target_modules="experts")
+    assert "all-experts" in refused(tmp_path / "run", **settings, target_modules="w1")
 
 
 @pytest.mark.parametrize("options", [{}, {"quantize": "nf4"}, {"method": "full"}], ids=str)

@@ -37,7 +37,10 @@ def recipes(folder, pretraining, fine_tuning, corpus):
     common = UNEVEN | {"save_steps": 2, "eval_steps": 4}
     narrow = {"dtype": "bfloat16", "gradient_checkpointing": True, "optimizer_reset": "random"}
     tied = {"model_name_or_path": gpt2, "dataset": corpus}
+    moe = save_base(folder / "moe", corpus, tiny_model("mixtral"))
+    experts = {"model_name_or_path": moe, "dataset": corpus, "target_modules": "all-experts"}
     return {
+        "experts": experts | common,
         "pretraining": pretraining | common,
         "aligned": pretraining | common | {"restart_init": "gradient"},
         "orthogonal": fine_tuning | common | {"restart_init": "orthogonal"},
@@ -73,7 +76,7 @@ def two(folder, recipes, alone):
     from_one = {"resume_from_checkpoint": alone["pretraining"] / "checkpoint-6"}
     jobs = [(f"fsdp_{name}", recipe | FSDP) for name, recipe in recipes.items()]
     jobs += [("ddp", pretraining), ("ddp_narrow", recipes["narrow"])]
-    jobs += [("ddp_aligned", recipes["aligned"])]
+    jobs += [("ddp_aligned", recipes["aligned"]), ("ddp_experts", recipes["experts"])]
     jobs += [("one_to_ddp", pretraining | from_one), ("one_to_fsdp", pretraining | from_one | FSDP)]
     jobs += [("fsdp_fp16", pretraining | FSDP | {"mixed_precision": "fp16"})]
     jobs += [("bad_input", pretraining | {"resume_from_checkpoint": folder / "absent"})]
@@ -93,7 +96,8 @@ def two(folder, recipes, alone):
     [
         *[(name, "pretraining") for name in ("ddp", "one_to_ddp", "one_to_fsdp")],
         *[(f"fsdp_{name}", name) for name in ("pretraining", "tied", "untied")],
-        *[(f"fsdp_{name}", name) for name in ("aligned", "orthogonal")],
+        *[(f"fsdp_{name}", name) for name in ("aligned", "orthogonal", "experts")],
+        ("ddp_experts", "experts"),
         ("ddp_aligned", "aligned"),
     ],
 )

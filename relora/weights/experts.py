@@ -1,0 +1,124 @@
+"""Fused experts: one tensor of shape (experts, outputs, inputs), which its module reads directly.
+
+To be adapted or quantized, such a tensor becomes a layer with a `weight`, like any other. The
+model's own code then finds the decoded and adapted tensor under the old name.
+"""
+
+from collections.abc import Iterable
+from types import MethodType
+from typing import Any
+
+import torch
+from peft import LoraConfig
+from peft.tuners.lora import LoraLayer
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from relora.adapters.peft_format import rank_and_scale
+from relora.shards import copied
+from relora.weights.precision import compute_dtype
+from relora.weights.quantize import dequantize, quantize
+
+_PIECE = 2**28  # numbers that are quantized at once, which bounds the float32 copy
+
+
+class Stack(nn.Module):
+    def __init__(self, weight: nn.Parameter, transposed: bool) -> None:
+        super().__init__()
+        self.weight, self.transposed, self.shape = weight, transposed, weight.shape
+
+    def forward(self, dtype: torch.dtype) -> torch.Tensor:
+        return self.weight.to(dtype)
+
+
+class QuantizedStack(Stack):
+    def __init__(
+        self, stack: Stack, weight: Any, kind: str, double: bool, device: torch.device
+    ) -> None:
+        nn.Module.__init__(self)
+        self.transposed, self.shape = stack.transposed, stack.shape
+        self.kind, self.double_quantization, self.device = kind, double, device
+        self.store(copied(weight, device))
+
+    def store(self, weight: torch.Tensor) -> None:
+        pieces = weight.split(max(1, _PIECE // weight[0].numel()))
+        options = self.kind, self.double_quantization
+        self.pieces = [quantize(piece.to(self.device).flatten(0, 1), *options) for piece in pieces]
+
+    def forward(self, dtype: torch.dtype) -> torch.Tensor:
+        pieces = [dequantize(*piece).to(dtype) for piece in self.pieces]
+        return (torch.cat(pieces) if pieces[1:] else pieces[0]).view(self.shape)
+
+
+class StackLora(nn.Module, LoraLayer):
+    """An adapter for each expert: A is (r, experts * inputs) and B is (experts * outputs, r).
+
+    With the rank as an axis of its own, cycles lie side by side as those of any layer do.
+    """
+
+    def __init__(self, stack: Stack, name: str, config: LoraConfig, adapter: str) -> None:
+        super().__init__()
+        self.base_layer, self.experts = stack, stack.shape[0]
+        LoraLayer.__init__(self, stack)
+        rank, self.scaling[adapter] = rank_and_scale(config.to_dict(), name)
+        self.r[adapter], self._active_adapter = rank, adapter
+        with stack.weight.device:
+            self.lora_A[adapter] = nn.Linear(self.experts * self.in_features, rank, bias=False)
+            self.lora_B[adapter] = nn.Linear(rank, self.experts * self.out_features, bias=False)
+
+    def _get_in_out_features(self, stack: Stack) -> tuple[int, int]:
+        rows, columns = stack.shape[1:]
+        return (rows, columns) if stack.transposed else (columns, rows)
+
+    def forward(self, dtype: torch.dtype) -> torch.Tensor:
+        weight, (name,) = self.base_layer(dtype), self.r
+        if self.disable_adapters:
+            return weight
+        a = self.lora_A[name].weight.unflatten(1, (self.experts, -1)).transpose(0, 1)
+        b = self.lora_B[name].weight.unflatten(0, (self.experts, -1))
+        left, right = (a.mT, b.mT) if self.base_layer.transposed else (b, a)
+        return weight.baddbmm(left.to(dtype), right.to(dtype), alpha=self.scaling[name])
+
+
+def stack_names(model: nn.Module) -> list[str]:
+    """The fused experts' tensors that are not yet layers."""
+    return [
+        f"{path}.{name}"
+        for path, module in model.named_modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if parameter.ndim == 3 and "Experts" in type(module).__name__
+    ]
+
+
+def make_stacks(model: nn.Module, names: Iterable[str]) -> None:
+    """Turn those of `names` that are fused experts' tensors into layers of the same name."""
+    wanted = set(names)
+    for name in filter(wanted.__contains__, stack_names(model)):
+        path, _, leaf = name.rpartition(".")
+        owner = model.get_submodule(path)
+        transposed = getattr(owner, "is_transposed", False)
+        owner.add_module(leaf, Stack(owner._parameters.pop(leaf), transposed))  # type: ignore[arg-type]
+        owner.forward = MethodType(_forward, owner)
+
+
+def plain_name(model: nn.Module, name: str) -> str:
+    """What the model as transformers builds it calls this tensor."""
+    module = name.rpartition(".")[0]
+    return module if isinstance(model.get_submodule(module), Stack | StackLora) else name
+
+
+def _forward(experts: nn.Module, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """The backward pass runs this again, or it would keep a wide copy of every block's experts."""
+    stacks = {n: m for n, m in experts.named_children() if isinstance(m, Stack | StackLora)}
+
+    def run(x: torch.Tensor, *args: Any) -> torch.Tensor:
+        plain = (p.dtype for p in experts.parameters(recurse=False) if p.ndim == 3)
+        dtype = next(plain, compute_dtype(x))
+        vars(experts).update({name: stack(dtype) for name, stack in stacks.items()})
+        try:
+            return type(experts).forward(experts, x, *args, **kwargs)
+        finally:
+            for name in stacks:
+                del vars(experts)[name]
+
+    return checkpoint(run, x, *args, use_reentrant=False, preserve_rng_state=False)

@@ -1,0 +1,113 @@
+"""Everything in an adapter's folder is merged or named."""
+
+import json
+
+import pytest
+import torch
+from architectures.shapes import tiny_model
+from merge.tiny import VOCABULARY, load, logits, lora, save_adapter, save_base
+from safetensors.torch import load_file, save_file
+
+import merge_lora
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def merged(tmp_path, *flags):
+    folders = {"adapter": "adapter", "base": "base", "output_dir": "out"}
+    merge_lora.main([*(f"--{flag}={tmp_path / name}" for flag, name in folders.items()), *flags])
+    return load(tmp_path / "out")
+
+
+@pytest.mark.parametrize(("width", "stacks"), [(8, 2), (12, 2), (8, 1)])
+def test_experts_from_before_peft_0_19_are_transposed(tmp_path, width, stacks):
+    """At a width of 8, gate_up_proj is square. Alone, only the version then tells."""
+    state = load(save_base(tmp_path / "base", "mixtral", intermediate_size=width)).state_dict()
+    targets, tensors, owner = (
+        ["gate_up_proj", "down_proj"][:stacks],
+        {},
+        "model.layers.0.mlp.experts",
+    )
+    for number, stack in enumerate(targets):
+        experts, rows, columns = state[f"{owner}.{stack}"].shape
+        a, b = torch.randn(experts, 2, rows) / 10, torch.randn(columns, 2, experts) / 10
+        key = f"base_model.model.{owner}" + ".base_layer" * (stacks - 1 - number)
+        tensors |= {f"{key}.lora_A.weight": a.flatten(0, 1), f"{key}.lora_B.weight": b.flatten(1)}
+        state[f"{owner}.{stack}"] += 3 * torch.einsum("eri,ore->eio", a, b)
+    (tmp_path / "adapter").mkdir()
+    save_file(tensors, tmp_path / "adapter/adapter_model.safetensors")
+    config = {"peft_type": "LORA", "peft_version": "0.18.1", "r": 2, "lora_alpha": 6}
+    config |= {"target_modules": [], "target_parameters": [f"experts.{name}" for name in targets]}
+    (tmp_path / "adapter/adapter_config.json").write_text(json.dumps(config))
+    torch.testing.assert_close(merged(tmp_path, "--verify").state_dict(), state)
+
+
+@pytest.mark.parametrize("kind", ["llama", "tied"])
+def test_trained_rows_of_added_tokens_grow_the_model(tmp_path, kind, capsys):
+    model, new = load(save_base(tmp_path / "base", kind)), [VOCABULARY, VOCABULARY + 1]
+    model.resize_token_embeddings(VOCABULARY + 2, mean_resizing=False)
+    rows = new if kind == "tied" else {"embed_tokens": new, "lm_head": new}
+    tuned = save_adapter(
+        tmp_path / "adapter", model, lora(target_modules=["q_proj"], trainable_token_indices=rows)
+    )
+    ids = torch.tensor([[3, *new, 4]])
+    torch.testing.assert_close(merged(tmp_path, "--verify")(ids).logits, tuned(ids).logits)
+    assert "random" not in capsys.readouterr().err
+
+
+@pytest.fixture
+def tuned(tmp_path):
+    return save_adapter(tmp_path / "adapter", load(save_base(tmp_path / "base")))
+
+
+def test_a_tokenizer_beyond_the_embedding_is_warned_of(tmp_path, tuned, capsys):
+    added = {"added_tokens": [{"id": VOCABULARY + 1, "content": "<a>"}]}
+    (tmp_path / "adapter/tokenizer.json").write_text(json.dumps(added))
+    merged(tmp_path)
+    assert "tokenizer has 52 tokens and the embedding 50 rows" in capsys.readouterr().err
+
+
+def test_known_files_of_trained_weights_are_applied_and_others_named(tmp_path, tuned, capsys):
+    norm = tuned.base_model.model.model.norm.weight.data.fill_(3)
+    torch.save(
+        {"base_model.model.model.norm.weight": norm}, tmp_path / "adapter/non_lora_trainables.bin"
+    )
+    for name in ("value_head.bin", "optimizer.pt", "training_args.bin"):
+        torch.save({}, tmp_path / "adapter" / name)
+    torch.testing.assert_close(logits(merged(tmp_path, "--verify")), logits(tuned))
+    printed = capsys.readouterr()
+    assert "verified without value_head.bin:" in printed.out
+    assert "value_head.bin may hold" in printed.err and "optimizer" not in printed.err
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_torchtunes_dora_has_no_flag_and_its_own_order_of_rows(tmp_path, interleaved):
+    model = load(save_base(tmp_path / "base"))
+    tuned = save_adapter(tmp_path / "adapter", model, lora(use_dora=True), std=0.01)
+    config = {"peft_type": "LORA", "r": 3, "lora_alpha": 7, "target_modules": ["q_proj"]}
+    (tmp_path / "adapter/adapter_config.json").write_text(json.dumps(config))
+    tensors = load_file(file := tmp_path / "adapter/adapter_model.safetensors")
+    for key in tensors if interleaved else ():
+        if key.endswith(("q_proj.lora_magnitude_vector", "k_proj.lora_magnitude_vector")):
+            tensors[key] = tensors[key].view(-1, 2, 2).transpose(1, 2).flatten()
+    save_file({key: tensor.clone() for key, tensor in tensors.items()}, file)
+    torch.testing.assert_close(logits(merged(tmp_path, "--verify")), logits(tuned))
+
+
+@pytest.mark.parametrize(("file", "name"), [("adapters.safetensors", "MLX"), ("a.gguf", "GGUF")])
+def test_a_format_that_is_not_read_is_refused_by_name(tmp_path, capsys, file, name):
+    (tmp_path / "adapter").mkdir()
+    (tmp_path / "adapter" / file).touch()
+    (tmp_path / "adapter/adapter_config.json").write_text('{"fine_tune_type": "lora"}')
+    with pytest.raises(SystemExit):
+        merged(tmp_path)
+    assert name in capsys.readouterr().err
+
+
+def test_a_config_with_an_encoded_infinity_is_read_as_transformers_reads_it(tmp_path):
+    tiny_model("mamba2").save_pretrained(tmp_path / "base")
+    assert "Infinity" in (tmp_path / "base/config.json").read_text()
+    tuned = save_adapter(
+        tmp_path / "adapter", load(tmp_path / "base"), lora(target_modules=["in_proj"])
+    )
+    torch.testing.assert_close(logits(merged(tmp_path, "--verify")), logits(tuned))
