@@ -8,10 +8,13 @@ from pathlib import Path
 
 import torch
 
+from relora.adapters.closest import closest, needs_base, pretrained_base
 from relora.adapters.locate import read_adapter, resolve_adapter
 from relora.adapters.merge import check_output, convert, merge
+from relora.adapters.plain import Adapter
 from relora.errors import ArgumentParser, UserError, exit_on_user_error, explain_out_of_memory, warn
 from relora.hub import model_folder
+from relora.rounding import ROUNDINGS
 from relora.saved import SavedModel
 from relora.terminal import say
 
@@ -32,16 +35,18 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     add("--base", metavar="MODEL", help="folder or hub id (default: the one the adapter names)")
     add("--weights", nargs="+", type=float, metavar="W", help="one per adapter (default: 1 each)")
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: each tensor's own")
+    add("--rounding", choices=ROUNDINGS, help="to 16 bits (default: stochastic)")
     add("--max_shard_size", type=_bytes, default="5GB", metavar="SIZE", help="default: 5GB")
     add("--quantize", choices=["nf4", "fp4", "int8"], help="merge into the base as QLoRA saw it")
     add("--double_quantization", action="store_true", help="training quantized the scales too")
     add("--verify", action="store_true", help="load the result and compare its logits with PEFT's")
     add("--to_peft", action="store_true", help="write a PEFT adapter instead of merging")
+    add("--rank", type=int, metavar="R", help="with --to_peft: the closest adapter of this rank")
     add("--trust_remote_code", action="store_true", help="run the base's own model code if needed")
     add("--overwrite", action="store_true", help="replace the model in the output folder")
     args = parser.parse_args(argv)
 
-    for name in ("weights", "dtype", "quantize", "verify") if args.to_peft else ():
+    for name in ("weights", "dtype", "rounding", "quantize", "verify") if args.to_peft else ():
         if getattr(args, name):
             parser.error(f"--{name} is for merging, and cannot go with --to_peft")
     args.weights = args.weights or [1.0] * len(args.adapter)
@@ -49,6 +54,8 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
         parser.error("--weights needs one finite number for each adapter")
     if args.to_peft and len(args.adapter) > 1:
         parser.error("--to_peft takes one adapter")
+    if args.rank is not None and not (args.to_peft and args.rank > 0):
+        parser.error("--rank needs --to_peft, and a number above 0")
     if args.double_quantization and args.quantize not in ("nf4", "fp4"):
         parser.error("--double_quantization needs --quantize nf4 or fp4")
     return args
@@ -73,15 +80,35 @@ def _find_base(given: str | None, named: list[SavedModel]) -> Path:
     return base
 
 
+def _lower_rank(
+    args: argparse.Namespace, adapter: Adapter | None, saved: SavedModel | None, output: Path
+) -> str:
+    base = args.base or (saved and saved.base)
+    if saved and saved.is_dense:
+        base = pretrained_base(saved, args.base)
+        check_output(args.output_dir, [Path(saved.base), model_folder(base)], args.overwrite)
+    elif needs_base(adapter, saved):
+        check_output(
+            args.output_dir, [_find_base(args.base, [saved] if saved else [])], args.overwrite
+        )
+    found, report = closest(adapter, saved, base, args.rank, args.trust_remote_code)
+    return f"{convert(found, base, output)}\n{report}"
+
+
 def main(argv: list[str] | None = None) -> None:
     with exit_on_user_error(), explain_out_of_memory("merging"):
         args = _parse(argv)
         found, named = zip(*map(resolve_adapter, args.adapter), strict=True)
         paths = list(filter(None, found))
-        if len(paths) < len(found) and (args.weights != [1] or args.to_peft):
-            raise UserError("a checkpoint of fully trained weights can only be converted alone.")
+        if len(paths) < len(found) and (args.weights != [1] or (args.to_peft and not args.rank)):
+            raise UserError(
+                "a checkpoint of fully trained weights goes alone, and --to_peft needs --rank."
+            )
         output = check_output(args.output_dir, paths, args.overwrite)
         adapters = [read_adapter(path) for path in paths]
+        if args.rank:
+            say(_lower_rank(args, adapters[0] if adapters else None, named[0], output))
+            return
         if args.to_peft:
             say(convert(adapters[0], args.base, output))
             return
@@ -96,6 +123,7 @@ def main(argv: list[str] | None = None) -> None:
             output,
             dtype=args.dtype and getattr(torch, args.dtype),
             max_shard_size=args.max_shard_size,
+            rounding=args.rounding or "stochastic",
             quantize=args.quantize,
             double_quantization=args.double_quantization,
             verify=args.verify,

@@ -96,6 +96,10 @@ def _contradictions(config: Config) -> list[tuple[object, str]]:
         ),
         (config.dry_run and config.eval_only, "give --dry_run or --eval_only, not both."),
         (
+            config.adapter_rank and (config.model_config or method.grow),
+            "--adapter_rank needs a pretrained base, of the same shape as the trained model.",
+        ),
+        (
             config.warm_start_from and not config.warm_start_steps,
             "--warm_start_from needs --warm_start_steps, the step at which that warm start ended.",
         ),

@@ -220,6 +220,14 @@ class RunOptions:
     export_dtype: DType | None = option(
         None, "the type of final/ (default: the base's)", harmless=True
     )
+    rounding: Literal["stochastic", "nearest"] | None = option(
+        None,
+        "how an exact weight becomes a 16-bit one (default: stochastic, or a resumed run's own)",
+        harmless=True,
+    )
+    adapter_rank: int | None = option(
+        None, "the highest rank of adapter/ (default: the whole run)", harmless=True, within=_RANK
+    )
     sample_prompt: str | None = option(
         None, "print the trained model's continuation of this text", harmless=True
     )

@@ -8,7 +8,7 @@ import itertools
 import re
 import sys
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +18,18 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
+from relora.adapters.low_rank import at_most_full_rank
 from relora.adapters.peft_format import write_peft
 from relora.adapters.plain import Adapter, Update
+from relora.adapters.stream import Change, Totals, inner_update, same_values
+from relora.adapters.writer import set_dtype, write_plain_model
 from relora.errors import UserError
 from relora.files import explain_full_disk
 from relora.model import initialise_in_parts, plain_layout
+from relora.origin import origin_of
 from relora.restart import ADAPTER, factors, is_transposed, lora_layers, magnitude
 from relora.sharded import whole
-from relora.shards import write_shards
+from relora.shards import Specs, write_shards
 from relora.weights.exact import ExactWeights
 from relora.weights.experts import plain_name
 
@@ -37,29 +41,49 @@ def write_model(
     folder: Path | None,
     dtype: torch.dtype,
     in_float32: Collection[str] = (),
-) -> None:
-    """`layout` has a meta tensor for each name. The files, and `in_float32`, use names on disk."""
+    rounding: str = "nearest",
+    before: Mapping[str, torch.Tensor] | None = None,
+) -> Totals:
+    """`layout` has a meta tensor for each name. The files, and `in_float32`, use names on disk.
+
+    So does `before`, the base's tensors, from which the cost of rounding is measured.
+    """
+    origin = origin_of(model)
 
     def on_disk(source: Callable[[str], torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
         # A conversion may join or split tensors, but only within one layer.
         for _, names in itertools.groupby(layout, key=_layer_of):
             layer = {plain_name(model, name): source(name) for name in names}
-            for name, tensor in revert_weight_conversion(model, layer).items():
-                yield name, _rounded(tensor, torch.float32 if name in in_float32 else dtype)
+            for name in [name for name in layer if name in origin.stored_as]:
+                yield origin.stored_as[name], layer.pop(name)
+            yield from revert_weight_conversion(model, layer).items()
 
-    specs = {name: (meta.dtype, tuple(meta.shape)) for name, meta in on_disk(layout.__getitem__)}
-    write_tensors(folder, specs, (tensor for _, tensor in on_disk(tensor_named)), "model")
-    if folder:
-        architecture = next(c for c in type(model).__mro__ if not c.__name__.startswith("FSDP"))
-        config = copy.deepcopy(model.config)
-        config.architectures = [architecture.__name__]
-        for part in [config, *filter(None, (getattr(config, key) for key in config.sub_configs))]:
-            part.dtype = dtype
-        if model._auto_class:
-            custom_object_save(architecture, folder, config=config)
-        config.save_pretrained(folder)
-        if model.can_generate():  # save_pretrained would refuse what many hub models ship
-            model.generation_config.to_json_file(folder / "generation_config.json")
+    def tasks() -> Iterator[tuple[str, torch.Tensor, list[Change]]]:
+        for key, exact in on_disk(tensor_named):
+            start, exact = (before or {}).get(key), exact.cpu()
+            if start is None or start.shape != exact.shape:
+                yield key, exact, inner_update(exact, specs[key][0])
+            else:
+                yield key, start, [] if same_values(start, exact) else [Change(1, exact)]
+        yield from ((key, tensor, []) for key, tensor in origin.unused.items())
+
+    if not folder:
+        deque(on_disk(tensor_named), maxlen=0)  # this rank's part in gathering them
+        return Totals()
+    specs: Specs = {}
+    for key, meta in on_disk(layout.__getitem__):
+        kind = torch.float32 if key in in_float32 else dtype
+        specs[key] = kind if meta.is_floating_point() else meta.dtype, tuple(meta.shape)
+    specs |= {key: (tensor.dtype, tuple(tensor.shape)) for key, tensor in origin.unused.items()}
+    architecture = next(c for c in type(model).__mro__ if not c.__name__.startswith("FSDP"))
+    config = origin.config_of(model) | {"architectures": [architecture.__name__]}
+    set_dtype(config, dtype)
+    totals = write_plain_model(folder, config, specs, tasks(), rounding)
+    for own_code in (architecture, type(model.config)) if model._auto_class else ():
+        custom_object_save(own_code, folder)
+    if model.can_generate():  # save_pretrained would refuse what many hub models ship
+        model.generation_config.to_json_file(folder / "generation_config.json")
+    return totals
 
 
 def write_random_model(empty: PreTrainedModel, seed: int, folder: Path) -> None:
@@ -88,8 +112,10 @@ def write_random_model(empty: PreTrainedModel, seed: int, folder: Path) -> None:
         write_model(model, layout, tensor_named, folder, torch.float32)
 
 
-def write_adapter(weights: ExactWeights, base: str, folder: Path | None) -> None:
-    """For LoRA, the remembered cycles and the live factors side by side, as one of their rank."""
+def write_adapter(
+    weights: ExactWeights, base: str, folder: Path | None, to_resume: bool = True
+) -> None:
+    """For LoRA, the finished cycles and the live factors as one adapter."""
     adapter = Adapter(updates=_lora_updates(weights))
     if weights.keep_cycles:
         trained = {name: weights.tensor(name, False).cpu() for name in sorted(weights.trained())}
@@ -97,20 +123,28 @@ def write_adapter(weights: ExactWeights, base: str, folder: Path | None) -> None
         # PEFT trains a copy of a saved module, so both ends of a tie must be saved.
         ties = {name: source for name, source in weights.tied.items() if source in adapter.tensors}
         adapter.tensors |= {name: adapter.tensors[source] for name, source in ties.items()}
-    saved_modules = _saved_modules(weights, adapter)
-    loose = [name for name in adapter.tensors if name.rpartition(".")[0] not in saved_modules]
-    adapter.config = {
-        "base_model_name_or_path": base,
-        "task_type": "CAUSAL_LM",
-        "modules_to_save": saved_modules or None,
-    }
+    adapter.config = peft_options(adapter, base, weights.layout)
     if folder and adapter.updates:
         linear = [name for name, u in adapter.updates.items() if not (u.embedding or u.experts)]
         adapter.config["fan_in_fan_out"] = any(map(is_transposed, map(weights.base_layer, linear)))
-        adapter.config["bias"] = "all" if any(name.endswith("bias") for name in loose) else "none"
+        if not to_resume:
+            adapter.updates = {n: at_most_full_rank(u) for n, u in adapter.updates.items()}
         write_peft(adapter, folder)
     elif folder:
         _write_tuner(weights, adapter, folder)
+
+
+def peft_options(adapter: Adapter, base: str, all_names: Iterable[str]) -> dict[str, Any]:
+    """What makes PEFT load the tensors that were trained in full. It finds loose ones by name."""
+    owners = {name.rpartition(".")[0] for name in adapter.tensors} - adapter.updates.keys()
+    unsaved = set(all_names) - adapter.tensors.keys()
+    whole = [owner for owner in owners if not any(n.startswith(f"{owner}.") for n in unsaved)]
+    outermost = sorted(name for name in whole if not any(name.startswith(f"{o}.") for o in whole))
+    loose = [name for name in adapter.tensors if name.rpartition(".")[0] not in outermost]
+    options = {"base_model_name_or_path": base, "task_type": "CAUSAL_LM"}
+    if adapter.updates:
+        options["bias"] = "all" if any(name.endswith("bias") for name in loose) else "none"
+    return options | {"modules_to_save": outermost or None}
 
 
 def _lora_updates(weights: ExactWeights) -> dict[str, Update]:
@@ -152,7 +186,7 @@ def _write_tuner(weights: ExactWeights, adapter: Adapter, folder: Path) -> None:
 
 def write_tensors(
     folder: Path | None,
-    specs: dict[str, tuple[torch.dtype, tuple[int, ...]]],
+    specs: Specs,
     tensors: Iterable[torch.Tensor],
     stem: str,
 ) -> None:
@@ -163,18 +197,6 @@ def write_tensors(
         deque(tensors, maxlen=0)  # producing them is this rank's part in gathering them
 
 
-def _saved_modules(weights: ExactWeights, adapter: Adapter) -> list[str]:
-    """The outermost modules that are saved whole. PEFT loads other tensors by name alone."""
-    owners = {name.rpartition(".")[0] for name in adapter.tensors} - adapter.updates.keys()
-    unsaved = weights.layout.keys() - adapter.tensors.keys()
-    saved = [owner for owner in owners if not any(n.startswith(f"{owner}.") for n in unsaved)]
-    return sorted(name for name in saved if not any(name.startswith(f"{o}.") for o in saved))
-
-
 def _layer_of(name: str) -> str:
     match = re.match(r".*?\.\d+\.", name)
     return match[0] if match else name.rpartition(".")[0]
-
-
-def _rounded(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return tensor.to(dtype) if tensor.is_floating_point() else tensor

@@ -4,6 +4,7 @@ import copy
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -13,6 +14,8 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrai
 
 from relora.adapters.layout import Layout, layout_of
 from relora.errors import UserError, warn
+from relora.hub import read_json
+from relora.origin import Origin, origin_of, written_config
 from relora.seeds import derive_seed
 from relora.shards import Unfused, map_weights
 from relora.weights.ties import untie_parameters
@@ -40,14 +43,20 @@ def read_model_config(path: Path, trust_remote_code: bool) -> PreTrainedConfig:
     return config
 
 
+def auto_class_for(config: PreTrainedConfig) -> Any:
+    sees_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return (
+        transformers.AutoModelForImageTextToText
+        if sees_images
+        else transformers.AutoModelForCausalLM
+    )
+
+
 def outline(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
     """The model with its parameters on the meta device, so that it takes no memory."""
-    sees_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    auto = transformers.AutoModelForCausalLM
-    auto = transformers.AutoModelForImageTextToText if sees_images else auto
     try:
         with init_empty_weights(include_buffers=False):
-            model = auto.from_config(
+            model = auto_class_for(config).from_config(
                 copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust_remote_code
             )
     except Exception as error:  # such as a size that the config lacks, or a missing library
@@ -70,6 +79,7 @@ def load_model(
     # Some models' init code writes into small tensors as they load, and mapped ones are read-only.
     tensors = {name: t if t.ndim > 1 else t.clone() for name, t in map_weights(folder).items()}
     layout = layout_of(empty, {}, tensors)
+    beside = {key: tensors[key] for key in layout.unused}
     dtypes = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
     unread = {} if read_experts else _leave_experts_unread(layout, tensors)
     verbosity = transformers.logging.get_verbosity()
@@ -92,7 +102,9 @@ def load_model(
             f"another shape, such as {min(unfit)}."
         )
     if unused := report["unexpected_keys"]:
-        warn(f"{len(unused)} tensors in {folder} are not used or exported, such as {min(unused)}.")
+        warn(f"{len(unused)} tensors in {folder} are not used in training, such as {min(unused)}.")
+    config = read_json(folder / "config.json")
+    model.origin = Origin(config, written_config(model), layout.stored_as, beside)
     if unread:  # an export undoes the conversions that loading has made, and these are to come
         model._weight_conversions = layout.conversions
     model.unread_experts = {model.get_parameter(name): stack for name, stack in unread.items()}
@@ -131,6 +143,7 @@ def stored_dtype(folder: Path) -> torch.dtype:
 def random_model(empty: PreTrainedModel, seed: int) -> PreTrainedModel:
     torch.manual_seed(seed)  # for what only a constructor initialises
     model = type(empty)._from_config(copy.deepcopy(empty.config), dtype=torch.float32)
+    model.origin = origin_of(empty)
     for _ in initialise_in_parts(model, seed):
         pass
     return model

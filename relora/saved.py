@@ -16,7 +16,7 @@ from typing import Any
 from relora.errors import UserError, warn
 from relora.hub import model_folder, read_json, weight_files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 WARM_START = "warm_start"
 CONFIG, METRICS = "config.yaml", "metrics.jsonl"

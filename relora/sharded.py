@@ -1,5 +1,7 @@
 """Tensors that FSDP has split by rows. On a plain tensor, each function changes nothing."""
 
+import math
+
 import torch
 from torch.distributed.tensor import DTensor
 
@@ -20,10 +22,18 @@ def own_rows(rows: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """Of all `rows`, those that this rank holds of `like`. The last ranks may hold fewer."""
     if not isinstance(like, DTensor):
         return rows
+    size, rank = _split(len(rows), like)
+    return rows[size * rank : size * (rank + 1)]
+
+
+def first_row(tensor: torch.Tensor) -> int:
+    """The number of the first row that this rank holds."""
+    return math.prod(_split(len(tensor), tensor)) if isinstance(tensor, DTensor) else 0
+
+
+def _split(rows: int, like: DTensor) -> tuple[int, int]:
     mesh = like.device_mesh
-    size = -(-len(rows) // mesh.size(mesh.ndim - 1))
-    start = size * mesh.get_local_rank(mesh.ndim - 1)
-    return rows[start : start + size]
+    return -(-rows // mesh.size(mesh.ndim - 1)), mesh.get_local_rank(mesh.ndim - 1)
 
 
 def sharded_like(rows: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

@@ -18,8 +18,9 @@ from safetensors import safe_open
 from relora.errors import UserError
 from relora.hub import read_json, weight_files
 
-_Specs = dict[str, tuple[torch.dtype, tuple[int, ...]]]
+Specs = dict[str, tuple[torch.dtype, tuple[int, ...]]]
 
+MAX_SHARD_SIZE = 5_000_000_000
 _CODES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -37,9 +38,9 @@ _MAPPINGS: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 def write_shards(
     folder: Path,
-    specs: _Specs,
+    specs: Specs,
     blocks: Iterable[torch.Tensor],
-    max_shard_size: int = 5_000_000_000,
+    max_shard_size: int = MAX_SHARD_SIZE,
     stem: str = "model",
 ) -> None:
     """Write `{stem}.safetensors`, or numbered shards and their index, holding one block at a time.
@@ -47,7 +48,7 @@ def write_shards(
     `blocks` yields whole tensors, or runs of their rows (flat or not), in the order of `specs`.
     """
     sizes = {name: dtype.itemsize * math.prod(shape) for name, (dtype, shape) in specs.items()}
-    shards: list[_Specs] = [{}]
+    shards: list[Specs] = [{}]
     filled = 0
     for name, size in sizes.items():
         if shards[-1] and filled + size > max_shard_size:
@@ -71,7 +72,7 @@ def write_shards(
 
 
 def _write_shard(
-    path: Path, specs: _Specs, sizes: dict[str, int], blocks: Iterator[torch.Tensor]
+    path: Path, specs: Specs, sizes: dict[str, int], blocks: Iterator[torch.Tensor]
 ) -> None:
     header: dict[str, dict] = {"__metadata__": {"format": "pt"}}
     end = 0

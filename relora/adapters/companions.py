@@ -1,11 +1,13 @@
 """The tokenizer, chat template, generation and processor files that go with the weights."""
 
 import filecmp
+import json
 import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
-from relora.errors import warn
+from relora.errors import UserError, warn
 from relora.hub import read_json
 
 _VOCABULARY = r"tokenizer\.json|vocab.*\.(json|txt)|tekken\.json|.*\.(model|spm|tiktoken)(\.v\d+)?"
@@ -50,11 +52,25 @@ def copy_companions(companions: dict[str, Path | str], output: Path) -> None:
             shutil.copyfile(source, output / name)
 
 
+def restore_tokenizer(base: Path, folder: Path) -> None:
+    """Put the base's files in place of the same tokenizer as saved anew, but for its template."""
+    for path in [path for path in folder.iterdir() if _is(_TOKENIZER, path.name)]:
+        path.unlink()
+    copy_companions({p.name: p for p in base.iterdir() if _is(_TOKENIZER, p.name)}, folder)
+    template, settings = folder / "chat_template.jinja", folder / "tokenizer_config.json"
+    embedded = _embedded_template(find_companions([base]))
+    if embedded and template.is_file() and embedded != template.read_text("utf-8"):
+        changed = read_json(settings) | {"chat_template": template.read_text("utf-8")}
+        settings.write_text(json.dumps(changed, indent=2) + "\n", encoding="utf-8")
+
+
 def count_tokens(files: dict[str, Path | str]) -> int:
     """One more than the highest id of an added token, or 0."""
 
     def read(name: str) -> dict:
-        return read_json(Path(files[name])) if name in files else {}
+        with suppress(KeyError, UserError):  # a merge only copies these files, whatever they hold
+            return read_json(Path(files[name]))
+        return {}
 
     ids = [token.get("id") for token in read("tokenizer.json").get("added_tokens") or ()]
     ids += [*read("added_tokens.json").values()]

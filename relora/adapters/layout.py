@@ -28,7 +28,7 @@ _TASKS_WITH_A_NEW_HEAD = {
 
 @dataclass
 class Layout:
-    """Every field but `config` is keyed by names in memory."""
+    """Tensors go by their names in memory, unless a comment says otherwise."""
 
     config: dict[str, Any]  # config.json, as the output will have it
     shapes: dict[str, torch.Size]
@@ -37,6 +37,7 @@ class Layout:
     ties: list[list[str]] = field(default_factory=list)
     converted: set[str] = field(default_factory=set)  # rearranged by transformers as it loads
     experts: dict[str, list[tuple[str, ...]]] = field(default_factory=dict)  # each one's tensors
+    unused: list[str] = field(default_factory=list)  # stored names that the model has no place for
     conversions: list[Any] = field(default_factory=list)  # those of transformers that apply
     rename: Callable[[str], str] = str
     model: Any = None  # on the meta device
@@ -166,6 +167,7 @@ def layout_of(model: Any, config: dict[str, Any], stored: dict[str, torch.Tensor
     stacks: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     for key in sorted(stored, key=loading.dot_natural_key):
         name, pattern = rename(key)
+        layout.unused += [key] * (name not in state)
         if pattern is None and name in state:
             layout.stored_as[name] = key
             continue

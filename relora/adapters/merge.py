@@ -1,6 +1,5 @@
 """A base and adapters, from their files to those of a plain model."""
 
-import json
 import math
 import os
 import shutil
@@ -17,13 +16,15 @@ from relora.adapters.layout import Layout, find_layout
 from relora.adapters.peft_format import write_peft
 from relora.adapters.plain import Adapter
 from relora.adapters.plan import Plan, find_changes, make_plan
-from relora.adapters.stream import Totals, as_quantized, merged_blocks
+from relora.adapters.stream import as_quantized, inner_update
 from relora.adapters.torchtune import order_magnitudes
+from relora.adapters.verify import verify as verify_output
+from relora.adapters.writer import set_dtype, write_plain_model
 from relora.errors import UserError, warn
 from relora.files import atomic_folder
 from relora.hub import is_model_file, read_json
 from relora.saved import MANIFEST, is_run_folder
-from relora.shards import map_weights, write_shards
+from relora.shards import MAX_SHARD_SIZE, Specs, map_weights
 
 
 def merge(
@@ -32,7 +33,8 @@ def merge(
     output: Path,
     *,
     dtype: torch.dtype | None = None,
-    max_shard_size: int = 5_000_000_000,
+    max_shard_size: int = MAX_SHARD_SIZE,
+    rounding: str = "stochastic",
     quantize: str | None = None,
     double_quantization: bool = False,
     verify: bool = False,
@@ -66,26 +68,36 @@ def merge(
         else:
             changes.append(find_changes(adapter, weight, layout))
     plan = make_plan(stored, layout, changes)
-    specs, totals = _specs(plan.tensors, stored, dtype), Totals()
+    specs = _specs(plan.tensors, stored, dtype)
     _check_disk(output, _size(specs))  # again, for heads that were untied or added
+
+    is_checkpoint = any((folder / MANIFEST).exists() for folder in (base, base.parent))
 
     def tasks() -> Iterator[tuple]:
         names = {layout.stored_as[name]: name for name in quantized}
         for key, tensor in plan.tensors.items():
             tensor = as_trained(names[key], tensor) if key in names else tensor
-            yield key, tensor, plan.changes.get(key, []), specs[key][0]
+            inner = inner_update(tensor, specs[key][0]) if is_checkpoint else []
+            yield key, tensor, plan.changes.get(key, inner)
 
     with atomic_folder(output, _earlier_model) as staging:
-        write_shards(staging, specs, merged_blocks(tasks(), totals), max_shard_size)
+        config = _output_config(layout, plan, dtype)
+        totals = write_plain_model(staging, config, specs, tasks(), rounding, max_shard_size)
         copy_companions(files, staging)
-        text = json.dumps(_output_config(layout, plan, dtype), indent=2)
-        (staging / "config.json").write_text(text + "\n")
-        report = _report(output, specs, totals)
+        report = [
+            f"wrote {output} ({_size(specs) / 1e6:,.1f} MB)",
+            f"weights changed: {len(totals.changed)} of {len(specs)} tensors",
+            *totals.report(
+                "--rounding stochastic or " * (rounding == "nearest") + "--dtype float32"
+            ),
+        ]
         if verify:
             floats = {kind for kind, _ in specs.values() if kind.is_floating_point}
             coarsest = max(floats, key=lambda kind: torch.finfo(kind).eps)
             report.append(
-                with_peft.verify(load_base, adapters, plan.adopted, layout, staging, coarsest)
+                verify_output(
+                    load_base, adapters, plan.adopted, layout, staging, coarsest, rounding
+                )
             )
     return "\n".join(report)
 
@@ -93,7 +105,9 @@ def merge(
 def convert(adapter: Adapter, base: str | None, output: Path) -> str:
     """Replace the model in `output` with the adapter in PEFT's format, and return a report."""
     if adapter.peft_folder:
-        raise UserError(f"{adapter.peft_folder} is a PEFT adapter already. Leave out --to_peft.")
+        raise UserError(
+            f"{adapter.peft_folder} is a PEFT adapter already. Leave out --to_peft, or add --rank."
+        )
     if base:
         adapter.config["base_model_name_or_path"] = base
     with atomic_folder(output, _earlier_model) as staging:
@@ -162,7 +176,7 @@ def _quantized_weights(layout: Layout) -> list[str]:
 
 def _specs(
     tensors: dict[str, torch.Tensor], stored: dict[str, torch.Tensor], dtype: torch.dtype | None
-) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+) -> Specs:
     """A tensor keeps the dtype that the base has for it, and a new one takes the commonest."""
     counts = Counter(tensor.dtype for tensor in stored.values() if tensor.is_floating_point())
     specs = {}
@@ -174,7 +188,7 @@ def _specs(
     return specs
 
 
-def _size(specs: dict[str, tuple[torch.dtype, tuple[int, ...]]]) -> int:
+def _size(specs: Specs) -> int:
     return sum(dtype.itemsize * math.prod(shape) for dtype, shape in specs.values())
 
 
@@ -192,21 +206,5 @@ def _output_config(layout: Layout, plan: Plan, dtype: torch.dtype | None) -> dic
     if plan.adopted and "auto_map" not in config:  # a new head may make it another class
         config["architectures"] = [type(layout.model).__name__]
     if dtype:
-        config["dtype"] = None
-        for part in (part for part in (config, *config.values()) if isinstance(part, dict)):
-            for key in part.keys() & {"dtype", "torch_dtype"}:
-                part[key] = str(dtype).removeprefix("torch.")
+        set_dtype(config, dtype)
     return config
-
-
-def _report(output: Path, specs: dict, totals: Totals) -> list[str]:
-    lines = [f"wrote {output} ({_size(specs) / 1e6:,.1f} MB)"]
-    lines.append(f"weights changed: {len(totals.changed)} of {len(specs)} tensors")
-    if totals.update:
-        size = math.sqrt(totals.update / totals.base) if totals.base else math.inf
-        lost = totals.lost
-        lines.append(f"size of the update: {100 * size:.3g}% of the norm of those weights")
-        lines.append(f"lost to rounding: {lost:.1%} of the update")
-        if lost > 0.1:
-            warn(f"rounding loses {lost:.0%} of the update; --dtype float32 keeps it")
-    return lines

@@ -4,7 +4,7 @@ import json
 import math
 import re
 import sys
-from collections import Counter, defaultdict
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +39,7 @@ _PLAIN_OPTIONS = re.compile(
 _TRAINED_IN_FULL = ("non_lora_trainables.bin", "trainable_params.bin", "vit.safetensors")
 _OTHER_WEIGHTS = re.compile(
     r"(?!adapter_|optimizer|scheduler|scaler|rng_state|random_states|sampler|training_args|"
-    r"recipe_state|tuner|average|\.).*\.(bin|safetensors|pt|pth|ckpt)"
+    r"recipe_state|tuner|average|dense_history|\.).*\.(bin|safetensors|pt|pth|ckpt)"
 )
 _INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 
@@ -142,9 +142,10 @@ def write_peft(adapter: Adapter, folder: Path) -> None:
         ranks[pattern], alphas[pattern] = len(update.A), int(alpha) if alpha % 1 == 0 else alpha
     for name, tensor in adapter.tensors.items():
         module, _, leaf = name.rpartition(".")
-        tensors[f"{module}.base_layer.{leaf}" if module in adapter.updates else name] = tensor
+        wrappers = (module in adapter.updates) + sum(n.rpartition(".")[0] == module for n in stacks)
+        tensors[f"{module}{'.base_layer' * wrappers}.{leaf}".removeprefix(".")] = tensor
 
-    rank, alpha = (Counter(values.values()).most_common(1)[0][0] for values in (ranks, alphas))
+    rank, alpha = max(zip(ranks.values(), alphas.values(), strict=True))  # servers make room for r
     kept = {key: value for key, value in adapter.config.items() if not key.startswith("layers_")}
     config = kept | {
         "peft_type": "LORA",

@@ -11,12 +11,14 @@ from itertools import islice
 import torch
 
 from relora.adapters.plain import Update
-from relora.errors import UserError
+from relora.errors import UserError, warn
+from relora.rounding import round_to
 from relora.shards import drop_mapped_pages
 from relora.weights.quantize import dequantize, quantize
 
 _BLOCK = 2**18  # numbers; small enough that a block's temporaries stay in the processor's cache
 _BLOCKS_PER_DROP = 32
+_TOLERATED_LOSS = 0.1
 
 
 @dataclass
@@ -84,6 +86,23 @@ class Totals:
         """The share of the update that rounding has taken."""
         return max(0.0, 1 - self.kept / self.update) if self.update else 0.0
 
+    def report(self, remedy: str) -> list[str]:
+        """Warns if rounding has cost much. `remedy` holds the flags that avoid it."""
+        if not self.update:
+            return []
+        if self.lost > _TOLERATED_LOSS:
+            warn(f"rounding loses {self.lost:.0%} of the update; {remedy} keeps it")
+        size = math.sqrt(self.update / self.base) if self.base else math.inf
+        return [
+            f"size of the update: {100 * size:.3g}% of the norm of those weights",
+            f"lost to rounding: {self.lost:.1%} of the update",
+        ]
+
+
+def inner_update(tensor: torch.Tensor, dtype: torch.dtype) -> list[Change]:
+    """The changes of a tensor that has been trained already, so that rounding keeps that too."""
+    return [] if tensor.dtype == dtype else [Change(0)]
+
 
 def same_values(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
     if first is None or second is None or first.shape != second.shape:
@@ -92,12 +111,14 @@ def same_values(first: torch.Tensor | None, second: torch.Tensor | None) -> bool
     return all(torch.equal(first[rows], second[rows]) for rows in _row_blocks(first))
 
 
-def merged_blocks(tensors: Iterable[_Task], totals: Totals) -> Iterator[torch.Tensor]:
+def merged_blocks(
+    tensors: Iterable[_Task], totals: Totals, rounding: str = "nearest"
+) -> Iterator[torch.Tensor]:
     """Yield each tensor with its changes, summed in fp32 and rounded once to its dtype."""
     # Having freed one large buffer, glibc keeps smaller ones for reuse. Otherwise it returns each
     # block's temporaries to the system, and their page faults take as long as the arithmetic.
     torch.empty(2**24, dtype=torch.uint8)
-    jobs = (job for task in tensors for job in _jobs(*task))
+    jobs = (job for task in tensors for job in _jobs(*task, rounding))
     threads = torch.get_num_threads()
     # A thread a block, since one block is too small to share. This also overlaps the writing.
     pool = ThreadPoolExecutor(min(threads, 8), initializer=torch.set_num_threads, initargs=(1,))
@@ -114,11 +135,17 @@ def merged_blocks(tensors: Iterable[_Task], totals: Totals) -> Iterator[torch.Te
 
 
 def _jobs(
-    name: str, base: torch.Tensor, changes: list[Change], dtype: torch.dtype
+    name: str,
+    base: torch.Tensor,
+    changes: list[Change],
+    dtype: torch.dtype,
+    rounding: str,
+    offset: int = 0,
 ) -> Iterator[Callable]:
     if any(change.update and change.update.A.dim() == 3 for change in changes):
         for expert, weight in enumerate(base):
-            yield from _jobs(name, weight, [change.expert(expert) for change in changes], dtype)
+            own = [change.expert(expert) for change in changes]
+            yield from _jobs(name, weight, own, dtype, rounding, expert * weight.numel())
         return
     if not base.is_floating_point() and changes:  # counters and indices cannot be blended
         base, changes = next(c.replacement for c in changes if c.replacement is not None), []
@@ -133,7 +160,9 @@ def _jobs(
             block = adapt(rows, start)
             alone = exact is start and weight == 1  # a replacement then stays exact
             exact = block if alone else exact.add(block - start, alpha=weight)
-        rounded = exact.to(dtype)
+        first = offset + rows.start * matrix.shape[1]
+        # With no update to keep, the nearest value is the best.
+        rounded = round_to(exact, dtype, rounding if changes else "nearest", name, first)
         sums = Totals.of(name, start, exact, rounded) if changes else Totals()
         # Scalars are old attention masks, which transformers does not read.
         overflow = not changes and base.dim() and (rounded.isinf() & exact.isfinite()).any()
@@ -163,7 +192,8 @@ def _matrix(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _row_blocks(matrix: torch.Tensor) -> Iterator[slice]:
-    step = max(1, _BLOCK // max(1, matrix.shape[1]))
+    # Of very few rows, BLAS would add the products in another order.
+    step = max(16, _BLOCK // max(1, matrix.shape[1]) // 16 * 16)
     for count, start in enumerate(range(0, len(matrix), step)):
         if count % _BLOCKS_PER_DROP == 0:
             drop_mapped_pages()

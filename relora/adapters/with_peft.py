@@ -1,9 +1,9 @@
-"""The two jobs that load the model: merging what cannot be streamed, and `--verify`."""
+"""Merging what cannot be streamed: the model is loaded, and PEFT does it."""
 
 import hashlib
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -64,7 +64,7 @@ def load_model(folder: Path, layout: Layout) -> Any:
 
 def merge_into(model: Any, adapter: Adapter, layout: Layout | None = None) -> Any:
     """The model after PEFT's own merge, with its tied weights apart."""
-    wrapped = _attach(model, adapter, layout)
+    wrapped = attach(model, adapter, layout)
     untie_parameters(wrapped)  # or PEFT adds a head's update to the embedding too
     with _asking_peft("merge", "Use it unmerged."):
         return wrapped.merge_and_unload(safe_merge=True)
@@ -98,42 +98,8 @@ def changes_by_peft(
     return {name: Change(weight, tensor) for name, tensor in changed.items()}
 
 
-@torch.no_grad()
-def verify(
-    load_base: Callable[[], Any],
-    adapters: list[tuple[Adapter, float]],
-    adopted: dict[str, torch.Tensor],
-    layout: Layout,
-    output: Path,
-    dtype: torch.dtype,
-) -> str:
-    """Compare the output's logits with PEFT's, allowing what rounding to `dtype` explains."""
-    changed = [(merged_by_peft(load_base(), a, layout), weight) for a, weight in adapters]
-    untie_parameters(model := load_base())
-    for name, tensor in model.state_dict().items():
-        if name in adopted:
-            tensor.copy_(adopted[name])
-        for difference in [w * (own[name] - tensor) for own, w in changed if name in own]:
-            tensor += difference.to(tensor.dtype)
-    del changed
-    expected = _logits(model)
-    noise = _distance(_logits(_round(model, dtype)), expected)
-    del model
-    if [weight for _, weight in adapters] == [1]:  # only then is there an unmerged model to run
-        expected = _logits(_attach(load_base(), adapters[0][0], layout))
-
-    error = _distance(_logits(load_model(output, layout)), expected)
-    result = (
-        f"logits differ from PEFT's by {error:.1e} of their norm; rounding explains {noise:.1e}"
-    )
-    if not error <= 2 * noise + 1e-4:
-        raise SystemExit(f"error: --verify failed, and nothing was written: {result}")
-    scope = " on text alone" if hasattr(layout.model.config, "vision_config") else ""
-    scope += "".join(f" without {path.name}" for adapter, _ in adapters for path in adapter.unread)
-    return f"verified{scope}: {result}"
-
-
-def _attach(model: Any, adapter: Adapter, layout: Layout | None) -> Any:
+def attach(model: Any, adapter: Adapter, layout: Layout | None) -> Any:
+    """The PEFT model, with every tensor of the adapter in it."""
     import peft
 
     def resolve(name: str) -> str:
@@ -181,32 +147,12 @@ def _asking_peft(action: str, mend: str) -> Iterator[None]:
             raise UserError(f"PEFT cannot {action} this adapter ({error!r}). {mend}") from error
 
 
-def _round(model: Any, dtype: torch.dtype) -> Any:
-    for parameter in model.parameters():
-        parameter.copy_(parameter.to(dtype))
-    return model
-
-
 def _fingerprint(tensor: torch.Tensor) -> bytes:
     return hashlib.sha1(tensor.detach().contiguous().numpy().tobytes()).digest()
 
 
-def _distance(logits: torch.Tensor, expected: torch.Tensor) -> float:
-    return ((logits - expected).norm() / expected.norm()).item()
+def verify(*args: Any, **kwargs: Any) -> str:
+    """Released under this name, and now in verify.py."""
+    from relora.adapters.verify import verify
 
-
-def _logits(model: Any) -> torch.Tensor:
-    config, generator = model.config, torch.Generator().manual_seed(0)
-    vocabulary = getattr(config.get_text_config(), "vocab_size", 1)
-    tokens = torch.randint(min(vocabulary, 1000), (1, 32), generator=generator)
-    if model.main_input_name == "input_ids":
-        inputs = {"input_ids": tokens}
-    elif model.main_input_name == "pixel_values":
-        size = getattr(config, "image_size", 224)
-        inputs = {"pixel_values": torch.randn(1, 3, size, size, generator=generator)}
-    else:
-        raise UserError(f"--verify cannot make up {model.main_input_name}. Leave it out.")
-    if getattr(config, "is_encoder_decoder", False):
-        inputs["decoder_input_ids"] = tokens
-    options = {"use_cache": False} if model.can_generate() else {}
-    return model(**inputs, **options)[0]
+    return verify(*args, **kwargs)

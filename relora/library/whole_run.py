@@ -14,6 +14,7 @@ import torch
 from peft import PeftModel
 from torch import nn
 
+from relora.adapters.low_rank import as_factors, full_rank, product
 from relora.adapters.peft_format import init_changes_base
 from relora.errors import UserError
 from relora.hub import read_json
@@ -89,7 +90,7 @@ class WholeRun:
         return self.weights
 
     def fold(self, keep_idle: bool = True) -> None:
-        """Without `keep_idle`, an adapter that is untrained since its restart is dropped."""
+        """Without `keep_idle`, the adapter is only for use: no larger than it needs to be."""
         if self.weights is not None:
             whole = self._whole_factors(keep_idle)
             self.weights.detach()
@@ -119,6 +120,8 @@ class WholeRun:
             if self.weights and module in self.weights.cycles:
                 is_kept = keep_idle or all(factor.any() for factor in live)
                 flat = self.weights.all_factors(module, live if is_kept else ())
+                if not keep_idle and len(flat[0]) > full_rank(*flat) >= len(live[0]):
+                    flat = as_factors(product(*flat))
                 whole[module] = shaped_like(flat, [factor.cpu() for factor in live])
         return whole
 

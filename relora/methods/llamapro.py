@@ -1,6 +1,7 @@
 """Block expansion (LLaMA Pro, Wu et al., 2024): new blocks that start as the identity."""
 
 import copy
+import dataclasses
 import math
 import re
 
@@ -8,9 +9,10 @@ import torch
 from transformers import PreTrainedModel
 
 from relora.config import Config
-from relora.errors import UserError
+from relora.errors import UserError, warn
 from relora.methods.targets import OUTPUT_PROJECTIONS, Selection, decoder_blocks
 from relora.model import outline
+from relora.origin import origin_of
 
 
 def default_block_count(model: PreTrainedModel) -> int:
@@ -36,6 +38,12 @@ def expand(model: PreTrainedModel, config: Config) -> PreTrainedModel:
     deeper.generation_config = model.generation_config
 
     prefix = blocks[0].rpartition(".")[0]
+    origin, in_blocks = origin_of(model), re.compile(rf"\b{prefix.rpartition('.')[2]}\.\d+\.")
+    lost = [key for key in origin.unused if key.startswith(prefix) or in_blocks.match(key)]
+    if lost:
+        warn(f"the new blocks shift the others, so the exports leave out {min(lost)} and its like.")
+    kept = {key: tensor for key, tensor in origin.unused.items() if key not in lost}
+    deeper.origin = dataclasses.replace(origin, stored_as={}, unused=kept)
     state = {k: v for k, v in model.state_dict().items() if not k.startswith(f"{prefix}.")}
     for index, source in enumerate(sources):
         for name, tensor in model.get_submodule(blocks[source]).state_dict().items():

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from relora.export import write_adapter, write_model, write_tensors
 from relora.hub import read_json
 from relora.methods.tuners import is_adalora, load_tuner_state, tuner_state
-from relora.restart import lora_layers
+from relora.restart import lora_layers, named_factors
 from relora.saved import DENSE_BASE
 from relora.sharded import assign, whole
 from relora.shards import copied, map_file
@@ -21,6 +22,7 @@ from relora.weights.exact import ExactWeights
 
 _SCALARS = "optimizer.json"
 _CYCLE_RANKS = "cycle_ranks.json"
+_DENSE_HISTORY = "dense_history"
 _GROUP = "param_groups."  # before a group's number, where a parameter's name would stand
 
 
@@ -60,6 +62,8 @@ def write_checkpoint(
         base = str(target.resolve() / DENSE_BASE)
     if has_adapters:
         write_adapter(weights, str(base), folder)
+    if weights.dense:
+        _write_dense_history(weights, folder)
 
     state = {
         f"{name}/{key}": value
@@ -88,6 +92,20 @@ def write_checkpoint(
 def read_cycle_ranks(folder: Path) -> dict[str, list[int]]:
     """How each module's merged factors divide into cycles. In format 1, each has rank r."""
     return read_json(folder / _CYCLE_RANKS) if (folder / _CYCLE_RANKS).is_file() else {}
+
+
+def read_dense_history(folder: Path) -> dict[str, torch.Tensor]:
+    """MODULE.weight, .A and .B for each module whose cycles have outgrown its full rank."""
+    return _read_named(folder, _DENSE_HISTORY)
+
+
+def _write_dense_history(weights: ExactWeights, folder: Path | None) -> None:
+    """The adapter has their sum and their live factors folded together, and a resume needs both."""
+    live = {n: f for n, f in named_factors(weights.model).items() if n[:-2] in weights.dense}
+    sums = {f"{m}.weight": weights.layout[f"{m}.weight"] for m in sorted(weights.dense)}
+    specs = {name: (torch.float32, tuple(t.shape)) for name, t in (live | sums).items()}
+    tensors = chain(map(whole, live.values()), (weights.tensor(name, False) for name in sums))
+    write_tensors(folder, specs, tensors, _DENSE_HISTORY)
 
 
 def load_training_state(learner: TrainState, folder: Path, same_phase: bool) -> None:

@@ -22,7 +22,7 @@ from relora.methods.targets import Selection, takes_adapter
 from relora.methods.tuners import TUNERS
 from relora.model import load_model, random_model, tied_weights, untie
 from relora.restart import factors, lora_layers, magnitude, reinit
-from relora.run.checkpoint import read_cycle_ranks
+from relora.run.checkpoint import read_cycle_ranks, read_dense_history
 from relora.run.plan import Phase, Plan
 from relora.saved import SavedModel
 from relora.seeds import derive_seed, generator_for
@@ -60,7 +60,7 @@ def load_weights(
     weights = ExactWeights(
         model, keep_cycles, torch.device("cpu") if config.merge_on_cpu else device
     )
-    weights.replaced = replaced
+    weights.replaced, weights.rounding = replaced, config.rounding or "nearest"
     torch.manual_seed(derive_seed("adapters", config.seed))
     weights.wrapper = make_trainable(model, method, selection, config)
     shard = sharder(accelerator, config.fsdp_within_node) if config.fsdp else None
@@ -158,8 +158,12 @@ def _replay(weights: ExactWeights, saved: Adapter, resuming: bool) -> None:
     """Merge the saved cycles. When resuming, the last is no cycle yet, but the live adapter."""
     live = lora_layers(weights.model)
     ranks = read_cycle_ranks(saved.peft_folder) if resuming and saved.peft_folder else {}
+    dense = read_dense_history(saved.peft_folder) if resuming and saved.peft_folder else {}
     for module, update in saved.updates.items():
         a, b = update.A.float(), update.B.float()
+        if f"{module}.weight" in dense:
+            weights.load_dense(module, dense[f"{module}.weight"])
+            a, b = dense[f"{module}.A"], dense[f"{module}.B"]
         if not resuming:
             b = b * (update.scale / weights.scale(module))
         elif module in live:

@@ -24,7 +24,7 @@ from relora.saved import (
 
 # The checksums of each export's files, and what the last complete set was made from.
 _RECORD = ".relora-exports.json"
-_SHAPE_AN_EXPORT = ["export_dtype"]
+_SHAPE_AN_EXPORT = ["export_dtype", "rounding", "adapter_rank"]
 
 
 def options_as_text(options: dict[str, Any]) -> str:

@@ -14,10 +14,11 @@ from relora.data.options import NEWEST_RULES
 from relora.data.prepare import Data, prepare_data
 from relora.data.tokenizer import load_tokenizer
 from relora.errors import UserError, explain_out_of_memory, warn
-from relora.hub import model_folder
+from relora.hub import model_folder, read_json
 from relora.methods.llamapro import default_block_count
 from relora.methods.table import FULL_RANK, Method, method_named
 from relora.model import outline, read_model_config
+from relora.origin import Origin
 from relora.saved import Checkpoint, SavedModel
 from relora.schedule import Schedule, rewarmup_steps
 
@@ -87,6 +88,11 @@ def make_plan(
         max_length=_max_length(config, text_config),
         rules_version=config.rules_version or own_rules,
     )
+    own_rounding = resumed.get("rounding") if is_resumed(config, checkpoint) else None
+    default_rounding = "nearest" if config.rules_version == 1 else "stochastic"
+    config = dataclasses.replace(
+        config, rounding=config.rounding or own_rounding or default_rounding
+    )
 
     folder = _tokenizer_folder(config, source, checkpoint, model_files)
     tokenizer = load_tokenizer(config, folder, text_config.vocab_size, config.trust_remote_code)
@@ -95,6 +101,9 @@ def make_plan(
         text_config.eos_token_id = tokenizer.eos_token_id
         text_config.pad_token_id = None  # or that token's embedding would never be trained
     empty_model = outline(model_config, config.trust_remote_code)
+    if source is None:
+        given = model_files / "config.json" if model_files.is_dir() else model_files
+        empty_model.origin = Origin(read_json(given))
     method = method_named(config.method)
     is_grown = bool(checkpoint and checkpoint.manifest.step > config.warm_start_steps)
     if method.grow and not config.llamapro_blocks:

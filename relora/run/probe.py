@@ -5,13 +5,14 @@ from typing import Any
 import torch
 
 from relora.config import Config
-from relora.errors import UserError, warn
+from relora.errors import UserError, explain_out_of_memory, warn
 from relora.methods.targets import has_single_experts, without_layer_numbers
 from relora.router import no_router_loss
 
 _LENGTH = 8
 
 
+@explain_out_of_memory("training")
 def probe(model: Any, config: Config, device: torch.device) -> list[str]:
     """Returns the trained parameters that text does not reach."""
     kind, gradients = model.config.model_type, []

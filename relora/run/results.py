@@ -1,23 +1,30 @@
 """What a finished run leaves: its exports, and a last report."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from accelerate import Accelerator
 from transformers import PreTrainedTokenizerBase
 
-from relora.adapters.companions import copy_companions, find_companions
+from relora.adapters.closest import closest, pretrained_base
+from relora.adapters.companions import copy_companions, find_companions, restore_tokenizer
+from relora.adapters.peft_format import read_peft, write_peft
 from relora.adapters.stream import Totals
 from relora.config import Config
-from relora.errors import UserError, explain_out_of_memory, warn
+from relora.data.tokenizer import load_tokenizer
+from relora.errors import UserError, explain_out_of_memory
 from relora.export import write_adapter, write_model
 from relora.hub import holds_weights, model_folder
 from relora.loss import held_out_loss
-from relora.methods.table import EVALUATION
+from relora.methods.table import EVALUATION, method_named
 from relora.metrics import evaluation_row
-from relora.model import load_model, stored_dtype
+from relora.model import auto_class_for, load_model, stored_dtype
+from relora.run.card import write_card
 from relora.run.checkpoint import TrainState
 from relora.run.loading import load_weights
 from relora.run.monitor import Monitor
@@ -26,12 +33,9 @@ from relora.run.plan import Phase, Plan
 from relora.run.preparation import prepare_model
 from relora.run.saving import Checkpoints
 from relora.saved import METRICS, Manifest, SavedModel
-from relora.shards import copied, map_weights
+from relora.shards import map_weights
 from relora.terminal import say
 from relora.weights.exact import ExactWeights
-from relora.weights.experts import plain_name
-
-_TOLERATED_LOSS = 0.1
 
 
 @explain_out_of_memory("exporting the model")
@@ -49,18 +53,26 @@ def export(
         state.weights,
         checkpoints.folder,
     )
-    if weights.keep_cycles:
-        with checkpoints.writing(run / "adapter") as folder:
-            if folder or config.fsdp:
-                write_adapter(weights, str(progress.base), folder)
+    auto_class = auto_class_for(weights.model.config).__name__
     with checkpoints.writing(run / "final") as folder:
         if folder or config.fsdp:
-            write_final(weights, config, progress, folder)
+            note = write_final(weights, config, progress, folder)
+        if folder:
+            write_card(folder, "transformers", auto_class, config, progress, note)
+    if weights.keep_cycles or config.adapter_rank:
+        with checkpoints.writing(run / "adapter") as folder:
+            note = "the whole run, exactly"
+            if not config.adapter_rank and (folder or config.fsdp):
+                write_adapter(weights, str(progress.base), folder, to_resume=False)
+            elif folder:
+                note = _write_closest(checkpoints.source, config, folder, accelerator.device)
+            if folder:
+                _copy_base_files(config, progress, folder)
+                write_card(folder, "peft", auto_class, config, progress, note)
     if state.average:
         with checkpoints.writing(run / "ema") as folder:
             if folder or config.fsdp:
-                dtype = export_dtype(config, progress)
-                write_model(weights.model, weights.layout, state.average.tensor, folder, dtype)
+                _write_export(weights, state.average.tensor, config, progress, folder)
     state.optimizer.state.clear()  # room for the model that is loaded next
     if not config.fsdp:
         state.optimizer.param_groups.clear()
@@ -94,44 +106,75 @@ def report_result(plan: Plan, accelerator: Accelerator, is_new: bool = True) -> 
         say("A sample:", "", sample(run / "final", plan.tokenizer, config, device), "")
     say(f"The model is in {run / 'final'}")
     if holds_weights(run / "adapter"):
-        say(f"The whole run as one PEFT adapter is in {run / 'adapter'}")
+        say(f"The run as one PEFT adapter is in {run / 'adapter'}")
 
 
-def write_final(
-    weights: ExactWeights, config: Config, state: Manifest, folder: Path | None
-) -> None:
-    """The exact sum of all cycles, rounded once. Warns if that costs much of the update."""
-    dtype = export_dtype(config, state)
-    base, before, stored, totals = None, {}, {}, Totals()
-    if folder and state.base:
+def write_final(weights: ExactWeights, config: Config, state: Manifest, folder: Path | None) -> str:
+    """The exact sum of all cycles, rounded once. Says, and returns, what that costs."""
+    exact = partial(weights.tensor, with_adapter=True)
+    totals = _write_export(weights, exact, config, state, folder)
+    remedy = (
+        "--rounding stochastic or " * (config.rounding != "stochastic") + "--export_dtype float32"
+    )
+    lines = totals.report(f"running again with --resume_from_checkpoint auto and {remedy}")
+    if lines:
+        say(f"final/: {lines[-1]}")
+    return "; ".join([str(export_dtype(config, state)).removeprefix("torch."), *lines[-1:]])
+
+
+def _write_export(
+    weights: ExactWeights,
+    tensor_named: Callable[[str], torch.Tensor],
+    config: Config,
+    state: Manifest,
+    folder: Path | None,
+) -> Totals:
+    dtype, stored = export_dtype(config, state), {}
+    if folder and state.base and dtype != torch.float32:
         with suppress(UserError):  # a dense run does not need its base to be there still
-            base = model_folder(state.base)
-    if base and dtype != torch.float32:
-        with suppress(UserError):
-            before = load_model(base, config.trust_remote_code).state_dict()
-            stored = {} if config.export_dtype else map_weights(base)
+            stored = map_weights(model_folder(state.base))
     # A 16-bit model may keep its sensitive tensors, such as a router's bias, in float32.
-    in_float32 = {name for name, tensor in stored.items() if tensor.dtype == torch.float32}
-    before = {n: before[p] for n in weights.layout if (p := plain_name(weights.model, n)) in before}
-    before = before if before.keys() >= weights.layout.keys() else {}  # blocks have moved
+    wide = {n for n, t in stored.items() if t.dtype == torch.float32 and not config.export_dtype}
+    before = {} if method_named(config.method).grow else stored  # its blocks have moved
+    rounding = config.rounding or "nearest"
+    model, layout = weights.model, weights.layout
+    totals = write_model(model, layout, tensor_named, folder, dtype, wide, rounding, before)
+    if folder:
+        _copy_base_files(config, state, folder)
+    return totals
 
-    def measured(name: str) -> torch.Tensor:
-        exact = weights.tensor(name, with_adapter=True)
-        if name in before and before[name].shape == exact.shape and exact.is_floating_point():
-            start = copied(before[name], exact.device, exact.dtype)
-            totals.add(Totals.of(name, start, exact, exact.to(dtype)))
-        return exact
 
-    write_model(weights.model, weights.layout, measured, folder, dtype, in_float32)
-    if folder and base:
+def _write_closest(saved: Any, config: Config, folder: Path, device: torch.device) -> str:
+    """From the last checkpoint, as merge_lora.py --to_peft --rank does."""
+    base = pretrained_base(saved) if saved.is_dense else saved.base
+    live = read_peft(saved.adapter, mapped=True) if saved.adapter else None
+    rank = config.adapter_rank or 0
+    adapter, report = closest(live, saved, base, rank, config.trust_remote_code, device)
+    adapter.config["base_model_name_or_path"] = base
+    write_peft(adapter, folder)
+    say(f"adapter/: {report}")
+    return report
+
+
+def _copy_base_files(config: Config, state: Manifest, folder: Path) -> None:
+    """Its processor, its licence and so on. Its tokenizer too, as older tools read it."""
+    if not state.base:
+        return
+    with suppress(UserError):
+        base = model_folder(state.base, weights=False)
+        with suppress(UserError):  # the base may have no tokenizer
+            ours, theirs = (
+                load_tokenizer(config, f, 0, config.trust_remote_code) for f in (folder, base)
+            )
+            is_same = (ours.get_vocab(), ours.special_tokens_map) == (
+                theirs.get_vocab(),
+                theirs.special_tokens_map,
+            )
+            if is_same and not config.tokenizer:
+                restore_tokenizer(base, folder)
         files = find_companions([base, folder])
-        copy_companions({n: file for n, file in files.items() if not (folder / n).exists()}, folder)
-    if totals.lost > _TOLERATED_LOSS:
-        warn(
-            f"rounding final/ to {str(dtype).removeprefix('torch.')} loses {totals.lost:.0%} of "
-            "the update. For an exact model, run again with --resume_from_checkpoint auto "
-            "--export_dtype float32."
-        )
+        files |= {file.name: file for file in base.glob("generation_config.json")}
+        copy_companions({n: f for n, f in files.items() if f != folder / n}, folder)
 
 
 def export_dtype(config: Config, state: Manifest) -> torch.dtype:

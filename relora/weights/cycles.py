@@ -13,7 +13,8 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
 from relora.restart import adapter_name, add_update, factors, is_lora, is_transposed
-from relora.sharded import local, own_rows
+from relora.rounding import round_to
+from relora.sharded import first_row, local, own_rows
 from relora.shards import copied
 from relora.weights.experts import Stack
 from relora.weights.precision import store_weight
@@ -34,6 +35,7 @@ class MergedCycles:
         self.originals: dict[str, torch.Tensor] = {}
         # ...or, once a dense run has merged into it, this rank's rows of the sum, on the CPU.
         self._sums: dict[str, torch.Tensor] = {}
+        self.rounding = "nearest"  # of 16-bit live weights
         self._device = device  # where the arithmetic is done; None for each weight's own
 
     @torch.no_grad()
@@ -49,17 +51,25 @@ class MergedCycles:
             b.flatten(1).float(),
             ranks or self._split(module, len(a)),
         )
-        if self.keep_cycles and not self._is_trained(name):
+        remembers = self._remembers(module)
+        if remembers and not self._is_trained(name):
             self._remember(module, a, b, ranks)
         if not self._is_rounded(name):
             self._add(local(layer.weight), module, a, b, ranks)
-        elif self.keep_cycles:
-            store_weight(layer, self._rows(name))
+        elif remembers:
+            self.show(name, self._rows(name))
         else:
             rows = self._add(self._rows(name), module, a, b, ranks)
-            store_weight(layer, rows)
+            self.show(name, rows)
             self._sums[name] = rows.cpu()
             self.originals.pop(name, None)
+
+    def show(self, name: str, rows: torch.Tensor) -> None:
+        """Make the live weight from this rank's exact rows."""
+        if (live := self.live(name)) is not None:
+            offset = first_row(live) * live.shape[1:].numel()
+            rows = round_to(rows, live.dtype, self.rounding, name, offset)
+        store_weight(self.base_layer(name.removesuffix(".weight")), rows)
 
     def all_factors(self, module: str, live: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         """The remembered cycles and then `live`, which is A and B or nothing, side by side."""
@@ -85,6 +95,9 @@ class MergedCycles:
         module, _, leaf = name.rpartition(".")
         layer = self.base_layer(module)
         return layer._parameters.get(leaf, layer._buffers.get(leaf))
+
+    def _remembers(self, module: str) -> bool:
+        return self.keep_cycles
 
     def _remember(
         self, module: str, a: torch.Tensor, b: torch.Tensor, ranks: Sequence[int]

@@ -1,6 +1,8 @@
 """Every exact tensor of a transformers model in training, for checkpoints and exports."""
 
 import copy
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from peft import PeftModel
@@ -9,9 +11,12 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from relora.adapters.low_rank import as_factors, full_rank, product
 from relora.model import plain_layout, tied_weights
+from relora.origin import origin_of
 from relora.restart import factors, is_lora, is_transposed, magnitude
-from relora.sharded import sharded_like, whole
+from relora.sharded import own_rows, sharded_like, whole
+from relora.shards import copied
 from relora.weights.cycles import MergedCycles
 
 
@@ -24,6 +29,35 @@ class ExactWeights(MergedCycles):
         self.tied = tied_weights(model)
         self.layout = plain_layout(model)
         self.replaced: dict[str, torch.Tensor] = {}  # frozen tensors from an inherited adapter
+        # Modules whose cycles have outgrown their full rank: only their sum is kept from then on.
+        self.dense: set[str] = set()
+        self.bases: dict[str, Any] = {}  # the adapted weights as the base has them, to subtract
+
+    def merge(
+        self, module: str, a: torch.Tensor, b: torch.Tensor, ranks: Sequence[int] | None = None
+    ) -> None:
+        super().merge(module, a, b, ranks)
+        name, layer = f"{module}.weight", self.model.get_submodule(module)
+        if module in self.cycles and name in self.bases:
+            rank = len(self.cycles[module][0]) + len(factors(layer)[0])
+            if rank > full_rank(a, b, self.experts(module)):
+                self._keep_sum(module, self._rows(name) if self._is_rounded(name) else None)
+
+    def load_dense(self, module: str, exact: torch.Tensor) -> None:
+        """Take the whole weight of a module that is among a checkpoint's `dense`."""
+        name = f"{module}.weight"
+        rows = copied(own_rows(exact, self.live(name)), self._device)
+        self.show(name, rows)
+        self._keep_sum(module, rows if self._is_rounded(name) else None)
+
+    def all_factors(self, module: str, live: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        if module not in self.dense:
+            return super().all_factors(module, live)
+        exact = self._base_tensor(name := f"{module}.weight")
+        update = (exact - copied(self.bases[name], exact.device, exact.dtype)) / self.scale(module)
+        update = update.mT if is_transposed(self.base_layer(module)) else update
+        update = update + product(live[0], live[1], self.experts(module))
+        return as_factors(update.cpu())
 
     @torch.no_grad()
     def tensor(self, name: str, with_adapter: bool) -> torch.Tensor:
@@ -52,6 +86,8 @@ class ExactWeights(MergedCycles):
         for name in list(self.originals):
             self._sums[name] = self._rows(name).cpu()
             del self.originals[name]
+        origin = origin_of(self.model)
+        origin.unused = {key: copied(tensor) for key, tensor in origin.unused.items()}
 
     def trained(self) -> set[str]:
         """The tensors that are trained in full."""
@@ -67,6 +103,18 @@ class ExactWeights(MergedCycles):
         plain = {*self.layout, *self.tied}
         tensors = self.model.state_dict(keep_vars=True).items()
         return {name: t for name, t in tensors if name.replace(".base_layer", "") not in plain}
+
+    def _remembers(self, module: str) -> bool:
+        return self.keep_cycles and module not in self.dense
+
+    def _keep_sum(self, module: str, rounded_from: torch.Tensor | None) -> None:
+        """A float32 live weight is the sum already."""
+        self.dense.add(module)
+        self.cycles.pop(module, None)
+        self.ranks.pop(module, None)
+        if rounded_from is not None:
+            self._sums[f"{module}.weight"] = rounded_from.cpu()
+            self.originals.pop(f"{module}.weight", None)
 
     def _base_tensor(self, name: str) -> torch.Tensor:
         return (

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from relora.adapters.low_rank import as_factors, full_rank, product
 from relora.errors import UserError, warn
 from relora.restart import adapter_name, factors, lora_layers, magnitude
 from relora.weights.cycles import MergedCycles
@@ -110,6 +111,15 @@ class ForeignWeights(MergedCycles):
         self.show_base()
         for layer, method, own in self._unwrapped:
             delattr(layer, method) if own is None else setattr(layer, method, own)
+
+    def _remember(
+        self, module: str, a: torch.Tensor, b: torch.Tensor, ranks: Sequence[int]
+    ) -> None:
+        """Beyond the layer's full rank, the cycles are multiplied out."""
+        super()._remember(module, a, b, ranks)
+        if len(self.cycles[module][0]) > full_rank(a, b):
+            self.cycles[module] = as_factors(product(*self.cycles[module]))
+            self.ranks[module] = self._split(module, full_rank(a, b))
 
     def _widened(self, module: str, method: Callable, *args: Any, **kwargs: Any) -> Any:
         """PEFT's own code, on factors that have the finished cycles before the live one."""

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from relora.config import Config
 from relora.model import blocks_of
+from relora.rounding import round_to
 from relora.shards import copied
 from relora.weights.exact import ExactWeights
 from relora.weights.experts import QuantizedStack, Stack
@@ -58,12 +59,16 @@ def place(
             for parameter in module.parameters(recurse=False):
                 name, kind = pending.pop(parameter, ("", ""))  # a tied one is placed once
                 stored = unread.get(parameter, parameter.data)
+                plain = name.replace(".base_layer", "")
                 if name and kind != "float32":
-                    weights.originals[name.replace(".base_layer", "")] = stored
+                    weights.originals[plain] = stored
+                if name != plain and weights.keep_cycles:
+                    weights.bases[plain] = stored
                 if kind == config.quantize:
                     quantized = stored
                 elif name:
-                    parameter.data = copied(stored, device, getattr(torch, kind))
+                    moved = copied(stored, device)
+                    parameter.data = round_to(moved, getattr(torch, kind), weights.rounding, plain)
             for name, buffer in module.named_buffers(recurse=False):
                 is_float = buffer.is_floating_point()
                 setattr(

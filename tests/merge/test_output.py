@@ -27,7 +27,7 @@ def test_changed_weights_are_rounded_once_and_the_rest_keep_their_bytes(tmp_path
         A, B = (t.double() for _, t in sorted(tiny.tensors(tmp_path / str(seed)).items()))
         exact[f"{QUERY}.weight"] += 7 / 3 * B @ A
     expected = tiny.tensors(base) | {f"{QUERY}.weight": exact[f"{QUERY}.weight"].bfloat16()}
-    out = run([tmp_path / "1", tmp_path / "2"], tmp_path / "out")
+    out = run([tmp_path / "1", tmp_path / "2"], tmp_path / "out", "--rounding", "nearest")
     torch.testing.assert_close(tiny.tensors(out), expected, atol=0, rtol=0)
 
 

@@ -146,6 +146,7 @@ def test_final_is_rounded_once_with_a_warning_if_that_costs_much(
 ):
     base = save_base(tmp_path / "base", corpus, tiny_model().bfloat16())
     settings = {"model_name_or_path": base, "dataset": corpus, "learning_rate": rate}
+    settings["rounding"] = "nearest"
     run = train(tmp_path / "run", **settings)
     assert ("of the update" in capsys.readouterr().err) == warns
     rounded = load_file(run / "final" / "model.safetensors")
