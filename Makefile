@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-slow test-all sweep lint
+.PHONY: demo test test-slow test-all sweep gpu-check lint
 
 demo: .venv/.installed
 	$(BIN)/accelerate launch --config_file launch/single.yaml train_relora.py
@@ -17,6 +17,9 @@ test-all: test test-slow
 
 sweep: .venv/.installed-dev
 	PYTHONPATH=.:tests $(BIN)/python -m architectures.sweep
+
+gpu-check:
+	HF_HUB_OFFLINE=1 $(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu_check.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -91,7 +91,8 @@ def set_up_phase(
         model = accelerator.prepare(model)
     state = TrainState(model, weights, optimizer, scaler, phase.start)
     if config.ema_decay and phase == plan.phases[-1]:
-        state.average = MovingAverage(weights, config.ema_decay)
+        steps = phase.end - phase.start
+        state.average = MovingAverage(weights, config.ema_decay, config.ema_steps or 1, steps)
     checkpoints.restore(state, phase)
     return state
 

@@ -30,7 +30,7 @@ class ModelOptions:
         None, "how frozen weights are held (default: float32, or a GPU's autocast type)"
     )
     mixed_precision: Literal["no", "bf16", "fp16"] | None = option(
-        None, "autocast (default: the launcher's; failing that, on a GPU, a 16-bit --dtype)"
+        None, "autocast (default: the launcher's; or else on a GPU that of --dtype, or bf16)"
     )
     quantize: Literal["nf4", "fp4", "int8"] | None = option(
         None, "hold the frozen linear layers in 4 or 8 bits"
@@ -46,6 +46,13 @@ class ModelOptions:
         True, "false runs the model's and PEFT's own code, for those who edit it", harmless=True
     )
     compile: bool = option(False, "compile each block with torch.compile", harmless=True)
+    attn_implementation: str | None = option(
+        None, "eager, sdpa, flash_attention_2, flex_attention or a hub kernel", harmless=True
+    )
+    tf32: bool | None = option(None, "multiply float32 matrices in TensorFloat-32", harmless=True)
+    use_liger_kernel: bool = option(
+        False, "Liger's norms, MLPs and rotary embeddings", harmless=True
+    )
     fsdp: bool = option(False, "shard weights, gradients and optimizer state", harmless=True)
     fsdp_within_node: bool = option(
         False, "shard within each node and replicate between nodes", harmless=True
@@ -168,6 +175,12 @@ class OptimizerOptions:
     momentum: float | None = option(None, "of muon (default: 0.95) or sgd (0.9)", within="[0, 1)")
     ema_decay: float | None = option(
         None, "keep a moving average of the weights, and export it as ema/", within="(0, 1)"
+    )
+    ema_steps: int | None = option(
+        None,
+        "steps between the average's updates (default: 1, or on a GPU 0.1 / (1 - decay))",
+        harmless=True,
+        within=_POSITIVE,
     )
     max_grad_norm: float = option(1.0, "clip the gradient; 0 for never", within=_NOT_NEGATIVE)
 

@@ -1,6 +1,7 @@
 """The processes of a job: setting them up, keeping them in agreement, and DDP or FSDP2."""
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,10 +14,11 @@ from accelerate import Accelerator, InitProcessGroupKwargs, PartialState
 from accelerate.utils import broadcast_object_list
 from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from relora.checks import check_options
-from relora.config import AUTOCAST_TYPES, Config
+from relora.config import Config
+from relora.device import runs_on_cpu, set_up_kernels, with_device_defaults
 from relora.errors import UserError, warn
 from relora.fast.cpu import return_freed_memory, use_all_cores
 from relora.moved import moved_to_compat
@@ -25,6 +27,7 @@ from relora.sharded import whole
 __getattr__ = moved_to_compat(__name__)
 
 _Result = TypeVar("_Result")
+_WAITS = itertools.count()
 
 # An Accelerate FSDP config's options as its launcher passes them, and the values that describe
 # what happens here. None: any value.
@@ -55,14 +58,16 @@ def launched(config: Config) -> Iterator[Config]:
         )
     if os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1") != "1":
         warn("the launcher's gradient_accumulation_steps is ignored: set --total_batch_size.")
-    config = _with_precision(_with_launcher_fsdp(config), _runs_on_cpu())
+    config = with_device_defaults(_with_launcher_fsdp(config))
     check_options(config)
+    set_up_kernels(config)
     transformers.logging.disable_progress_bar()
     owns_group = not distributed.is_initialized()
     # Told of FSDP, Accelerate would shard again, and transformers would load on one rank only.
     with _hidden("ACCELERATE_USE_FSDP"), _hidden("ACCELERATE_GRADIENT_ACCUMULATION_STEPS"):
         yield config
     if owns_group and distributed.is_initialized():
+        wait_for_main(PartialState())
         PartialState().wait_for_everyone()
         distributed.destroy_process_group()
 
@@ -71,24 +76,23 @@ def accelerator_options(config: Config) -> dict[str, Any]:
     """Autocast and compiling follow our own flags, so Accelerate's are off."""
     waiting = InitProcessGroupKwargs(timeout=timedelta(seconds=config.ddp_timeout))
     unused = {"mixed_precision": "no", "dynamo_backend": "no"}
-    return {"cpu": _runs_on_cpu(), "kwargs_handlers": [waiting], **unused}
+    return {"cpu": runs_on_cpu(), "kwargs_handlers": [waiting], **unused}
 
 
 def set_up_process(config: Config, accelerator: Accelerator) -> Config:
-    """Check the process count, and set a CPU's threads and allocator. One process has no FSDP."""
+    """Check the process count, and set the threads and the allocator. One process has no FSDP."""
     count = int(os.environ.get("WORLD_SIZE", 1))
     if accelerator.num_processes != count:
         raise UserError(
             f"{count} processes were launched, but each believes that it is alone. "
             "Use a config from launch/, or torchrun."
         )
-    if _runs_on_cpu():
-        use_all_cores()
+    use_all_cores()  # beside a GPU too, for loading, saving and sampling
     if config.fsdp and count == 1:
         if not config.dry_run:
             warn("--fsdp has no effect on one process.")
         config = dataclasses.replace(config, fsdp=False)
-    if _runs_on_cpu() and config.fsdp:
+    if runs_on_cpu() and config.fsdp:
         return_freed_memory()
     return config
 
@@ -101,43 +105,47 @@ def on_main(accelerator: Accelerator, action: Callable[[], _Result]) -> _Result:
             outcome = [action()]
         except UserError as error:
             outcome = [error]
+    wait_for_main(accelerator)
     if isinstance(broadcast_object_list(outcome)[0], UserError):
         raise outcome[0]
     return outcome[0]
 
 
+def wait_for_main(job: Accelerator | PartialState) -> None:
+    """Outside any collective, whose time limit a download or a large export would exceed."""
+    if job.num_processes > 1:
+        store, key = distributed.group.WORLD.get_group_store(), f"relora/{next(_WAITS)}"  # type: ignore[union-attr]
+        store.set(key, "") if job.is_main_process else store.wait([key], timedelta(days=7))
+
+
 def sum_over_ranks(accelerator: Accelerator, *values: torch.Tensor | float) -> list[float]:
     """One collective and one wait for the device, however many values there are."""
     dtype = torch.float32 if accelerator.device.type == "mps" else torch.float64
-    plain = (whole(value) if torch.is_tensor(value) else value for value in values)
-    parts = [torch.as_tensor(value, dtype=dtype, device=accelerator.device) for value in plain]
+    zero = torch.zeros((), dtype=dtype, device=accelerator.device)  # a sum with it needs no copy
+    parts = [zero + (whole(value) if torch.is_tensor(value) else value) for value in values]
     return accelerator.reduce(torch.stack(parts), "sum").tolist()
 
 
-def sharder(accelerator: Accelerator, within_node: bool) -> Callable[[nn.Module], object]:
-    """A function that makes a module one FSDP2 unit."""
+def sharder(
+    accelerator: Accelerator, within_node: bool, gather_as: torch.dtype | None = None
+) -> Callable[[nn.Module], object]:
+    """A function that makes a module one FSDP2 unit. Blocks' weights travel in `gather_as`."""
     world = accelerator.num_processes
     shards = int(os.environ.get("LOCAL_WORLD_SIZE", world)) if within_node else world
     sizes = {"replicate": world // shards, "shard": shards} if shards < world else {"shard": world}
     mesh = init_device_mesh(
         accelerator.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes)
     )
-    # Resharding the root too means that between passes, the parameters are always the shards.
-    return lambda module: fully_shard(module, mesh=mesh, reshard_after_forward=True)
 
+    def shard(module: nn.Module) -> object:
+        # The embeddings stay wide, and with them the residual stream.
+        is_narrow = gather_as and not isinstance(module, transformers.PreTrainedModel)
+        types = (gather_as, torch.float32) if is_narrow else (None, None)
+        policy = MixedPrecisionPolicy(*types, cast_forward_inputs=False)
+        # Resharding the root too means that between passes, the parameters are always the shards.
+        return fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
 
-def _runs_on_cpu() -> bool:
-    return _is_set("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
-
-
-def _with_precision(config: Config, on_cpu: bool) -> Config:
-    precision = config.mixed_precision or os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
-    if precision not in ("no", *AUTOCAST_TYPES):
-        raise UserError(f"the launcher asks for {precision}; use --mixed_precision bf16 or fp16.")
-    if precision == "no" and not config.mixed_precision and not on_cpu:
-        precision = next((name for name, to in AUTOCAST_TYPES.items() if to == config.dtype), "no")
-    dtype = config.dtype or ("float32" if on_cpu else AUTOCAST_TYPES.get(precision, "float32"))
-    return dataclasses.replace(config, mixed_precision=precision, dtype=dtype)  # type: ignore[arg-type]
+    return shard
 
 
 def _with_launcher_fsdp(config: Config) -> Config:

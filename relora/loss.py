@@ -6,6 +6,7 @@ The training loss is `compute_losses` in train_relora.py. Editing it leaves eval
 import itertools
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,9 @@ from relora.config import AUTOCAST_TYPES, Config
 from relora.data.batches import eval_batches
 from relora.distributed import sum_over_ranks
 from relora.errors import explain_out_of_memory
+from relora.fast.compiling import uncompiled
 from relora.fast.head import can_skip_logits, forward_without_logits
+from relora.fast.packed import example_boundaries
 from relora.moved import moved_to_compat
 from relora.router import router_weight
 from relora.run.plan import Plan
@@ -51,6 +54,8 @@ def predict(
     inputs: dict[str, Any] = {
         name: _send(tensor, device) for name, tensor in batch.items() if name != "labels"
     }
+    if "position_ids" in batch:
+        inputs |= example_boundaries(plain, batch["position_ids"], partial(_send, device=device))
     targets, positions = _send(shifted[positions], device), _send(positions, device)
     router = plain.router_weight if hasattr(plain, "router_weight") else router_weight(plain)
     if router and plain.training:
@@ -78,16 +83,18 @@ def held_out_loss(
         micro_batch_size=plan.config.per_device_train_batch_size,
         rank=accelerator.process_index,
         world_size=accelerator.num_processes,
+        widths=plan.widths,
     )
     model.eval()
-    total, count = 0.0, 0
+    losses, count = [], 0
     for batch in itertools.islice(batches, max_batches):
-        with autocast(plan.config, accelerator.device):
+        with autocast(plan.config, accelerator.device), uncompiled(plan.config):
             prediction = predict(model, batch)
-        total, count = total + prediction.loss.item(), count + prediction.count
+        losses.append(prediction.loss)
+        count += prediction.count
     model.train()
-    losses, targets = sum_over_ranks(accelerator, total, count)
-    return losses / targets
+    total, targets = sum_over_ranks(accelerator, sum(torch.stack(losses).tolist()), count)
+    return total / targets
 
 
 def autocast(config: Config, device: torch.device) -> AbstractContextManager:
@@ -96,7 +103,6 @@ def autocast(config: Config, device: torch.device) -> AbstractContextManager:
 
 
 def _send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Only a copy from pinned memory may run behind: the tensor may be gone by then."""
-    if device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+    """Without waiting for the device, except on MPS, which may read the tensor once it is gone."""
+    tensor = tensor.pin_memory() if device.type == "cuda" else tensor
+    return tensor.to(device, non_blocking=device.type != "mps")

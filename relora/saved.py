@@ -9,10 +9,12 @@ import json
 import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from relora.digests import digest_as_written
 from relora.errors import UserError, warn
 from relora.hub import model_folder, read_json, weight_files
 
@@ -139,6 +141,16 @@ def newest_whole_checkpoint(run: Path) -> Checkpoint | None:
     return None
 
 
+def options_to_resume(run: str | None, resume: str | None) -> dict[str, Any]:
+    """Those of the checkpoint that these two flags lead to, if any. Its weights are not read."""
+    folder = Path(str(run if resume == "auto" else resume)).expanduser()
+    places = [folder, *reversed(numbered_checkpoints(folder).values()), folder / WARM_START]
+    for place in places if resume else ():
+        with suppress(UserError):
+            return open_checkpoint(place, verify=False).manifest.options
+    return {}
+
+
 def is_run_folder(folder: Path) -> bool:
     return (folder / CONFIG).is_file() and (folder / METRICS).is_file()
 
@@ -190,6 +202,8 @@ def _file_digests(paths: Iterable[Path]) -> list[str | None]:
     def digest(path: Path) -> str | None:
         if not path.is_file():
             return None
+        if known := digest_as_written(path):
+            return known
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 

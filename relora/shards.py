@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
+from relora.digests import digesting
 from relora.errors import UserError
 from relora.hub import read_json, weight_files
 
@@ -83,8 +84,8 @@ def _write_shard(
     encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-len(encoded) % 8)
 
-    with path.open("wb") as file:
-        file.write(len(encoded).to_bytes(8, "little") + encoded)
+    with path.open("wb") as file, digesting(path, file) as write:
+        write(len(encoded).to_bytes(8, "little") + encoded)
         for name, (dtype, shape) in specs.items():
             file.seek(8 + len(encoded) + header[name]["data_offsets"][0])
             left = sizes[name]
@@ -96,7 +97,7 @@ def _write_shard(
                 if block.dtype != dtype or not fits:
                     raise ValueError(f"{block.dtype} {block.shape} is no part of {name}")
                 flat = block.detach().contiguous().as_strided([block.numel()], [1])
-                left -= file.write(flat.view(torch.uint8).numpy().data)
+                left -= write(flat.view(torch.uint8).numpy().data)
                 del block, flat  # or two blocks are alive while the next is made
             if hasattr(os, "posix_fadvise") and sizes[name] > 2**22:
                 # Starts the disk now, so that a final fsync has little left to wait for.

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -30,23 +30,27 @@ def step_batch(
     micro_batch_size: int,
     rank: int,
     world_size: int,
+    widths: Sequence[int] = (),
 ) -> StepBatch:
-    """Steps count from 0 and take consecutive slices of one shuffled epoch after another."""
+    """Steps count from 0 and take consecutive slices of one shuffled epoch after another.
+
+    A micro-batch is padded to the first of `widths` that holds its rows.
+    """
     positions = range(step * batch_size, (step + 1) * batch_size)
     indices = [_row_at(position, rows, seed) for position in positions]
     tokens, targets = map(sum, zip(*map(rows.count, indices), strict=True))
-    micro_batches = _micro_batches(rows, indices, micro_batch_size, rank, world_size)
+    micro_batches = _micro_batches(rows, indices, micro_batch_size, rank, world_size, widths)
     return StepBatch(list(micro_batches), targets, tokens)
 
 
 def eval_batches(
-    rows: Rows, *, micro_batch_size: int, rank: int, world_size: int
+    rows: Rows, *, micro_batch_size: int, rank: int, world_size: int, widths: Sequence[int] = ()
 ) -> Iterator[dict[str, Tensor]]:
     """Each row once over all ranks, and the same number of batches on each."""
     size = micro_batch_size * world_size * _EVAL_BATCHES_SORTED_TOGETHER
     for start in range(0, len(rows), size):
         indices = range(start, min(start + size, len(rows)))
-        yield from _micro_batches(rows, indices, micro_batch_size, rank, world_size)
+        yield from _micro_batches(rows, indices, micro_batch_size, rank, world_size, widths)
 
 
 def check_examples_are_isolated(model: torch.nn.Module) -> None:
@@ -105,19 +109,20 @@ def _permute(index: int, size: int, key: str) -> int:
 
 
 def _micro_batches(
-    rows: Rows, indices: Iterable[int], size: int, rank: int, world_size: int
+    rows: Rows, indices: Iterable[int], size: int, rank: int, world_size: int, widths: Sequence[int]
 ) -> Iterator[dict[str, Tensor]]:
     # Rows of like length go together to save padding; dealing them out keeps the ranks level.
     by_length = sorted(indices, key=lambda index: -rows.count(index)[0])
     own = by_length[rank::world_size]
     for start in range(0, math.ceil(len(by_length) / world_size), size):
-        yield _collate(rows, own[start : start + size])
+        yield _collate(rows, own[start : start + size], widths)
 
 
-def _collate(rows: Rows, indices: list[int]) -> dict[str, Tensor]:
+def _collate(rows: Rows, indices: list[int], widths: Sequence[int]) -> dict[str, Tensor]:
     """Pad on the right, where causal attention needs no mask. With no rows, all is padding."""
     chosen = [rows[index] for index in indices]
-    shape = len(chosen) or 1, max((len(row.input_ids) for row in chosen), default=2)
+    longest = max((len(row.input_ids) for row in chosen), default=2)
+    shape = len(chosen) or 1, next((width for width in widths if width >= longest), longest)
     batch = {"input_ids": torch.zeros(shape, dtype=torch.long), "labels": torch.full(shape, -100)}
     if rows.packs_examples:
         batch["position_ids"] = torch.arange(shape[1]).repeat(shape[0], 1)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,19 @@ def cached(options: DataOptions, kind: str, key: Any, build: Callable[[Path], ob
             f"cannot fill the cache {options.cache_dir}: {error}. Choose another with --cache_dir."
         ) from error
     return folder
+
+
+def remember(options: DataOptions, kind: str, key: Any, value: Any) -> None:
+    """Unlike an entry of `cached`, a later value replaces it."""
+    path = Path(options.cache_dir).expanduser() / kind / f"{digest(key)}.json"
+    with suppress(OSError):  # a cache may be read-only
+        path.parent.mkdir(parents=True, exist_ok=True)
+        atomic_write(path, json.dumps(value))
+
+
+def recall(options: DataOptions, kind: str, key: Any) -> Any:
+    path = Path(options.cache_dir).expanduser() / kind / f"{digest(key)}.json"
+    return json.loads(path.read_bytes()) if path.is_file() else None
 
 
 def _is_whole(folder: Path) -> bool:

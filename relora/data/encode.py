@@ -1,7 +1,8 @@
 """Records into tokens, each marked as trained or not."""
 
+import copy
 import json
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from relora.data.cache import digest
 from relora.data.chat import ChatFormat
+from relora.data.journal import Journal, Position
 from relora.data.options import DataOptions
 from relora.data.parallel import parallel_map
 from relora.data.records import Chat, Record, Text, Tokens
@@ -49,14 +51,24 @@ class Encoder:
         return digest([rules, specials, self.chat.template, layout])
 
     def encode(
-        self, records: Iterable[Located], counts: Counter[str]
+        self, records: Iterable[Located], counts: Counter[str], journal: Journal | None = None
     ) -> Iterator[tuple[np.ndarray, bool]]:
         """Yield each record's tokens, and whether they are running text to be cut anywhere."""
-        for batch in parallel_map(self._encode_batch, _batches(records)):
+        positions: deque[Position] = deque()  # reading is some batches ahead
+
+        def batches() -> Iterator[list[Located]]:
+            for batch in _batches(records):
+                positions.append(copy.deepcopy(journal.position) if journal else Position())
+                yield batch
+
+        for batch in parallel_map(self._encode_batch, batches()):
             for tokens, tags in batch:
                 counts.update(tags)
                 if tokens is not None:
                     yield tokens, "running text" in tags
+            position = positions.popleft()
+            if journal:
+                journal.save_if_due(position)
 
     def _encode_batch(self, batch: list[Located]) -> list[tuple[np.ndarray | None, list[str]]]:
         rendered = []

@@ -2,12 +2,12 @@
 
 import hashlib
 import struct
-from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
+from relora.data.journal import Journal
 from relora.data.rows import Rows
 
 _FILE = "records"
@@ -18,35 +18,38 @@ _RowStream = Iterator[list[np.ndarray]]
 
 
 def index_records(
-    folder: Path, encoded: _Encoded, counts: Counter[str], lay_out: Callable[[_Encoded], _RowStream]
+    folder: Path, encoded: _Encoded, journal: Journal, lay_out: Callable[[_Encoded], _RowStream]
 ) -> _RowStream:
     """The rows of `lay_out(encoded)`. On the way, each record's hash and first row go to a file.
 
     A long document arrives in pieces, and is known by its first.
     """
-    examples: dict[int, bytes] = {}  # by the array's id, until a row takes it
-    documents: deque[tuple[int, bytes]] = deque()  # by where they start in the running text
+    examples = set(map(id, journal.waiting))  # the arrays that are no running text
 
     def hashed() -> _Encoded:
-        records = text_read = 0
+        records = journal.counts["records"]
         for tokens, is_running_text in encoded:
-            digest = hashlib.sha256(tokens.data).digest()[:8]
             if not is_running_text:
-                examples[id(tokens)] = digest
-            elif counts["records"] > records:
-                documents.append((text_read, digest))
-            records, text_read = counts["records"], text_read + len(tokens) * is_running_text
+                examples.add(id(tokens))
+            elif journal.counts["records"] > records:
+                journal.documents.append((journal.text_read, _hash(tokens)))
+            records = journal.counts["records"]
+            journal.text_read += len(tokens) * is_running_text
             yield tokens, is_running_text
 
-    text_laid_out = 0
-    with (folder / _FILE).open("wb") as file:
-        for number, row in enumerate(lay_out(hashed())):
-            digests = [examples.pop(id(part)) for part in row if id(part) in examples]
-            text_laid_out += 0 if digests else len(row[0])
-            while documents and documents[0][0] < text_laid_out:
-                digests.append(documents.popleft()[1])
-            file.writelines(digest + struct.pack("<q", number) for digest in digests)
+    with journal.open(folder / _FILE) as file:
+        for number, row in enumerate(lay_out(hashed()), journal.rows):
+            hashes = [_hash(part) for part in row if id(part) in examples]
+            examples.difference_update(map(id, row))
+            journal.text_laid_out += 0 if hashes else len(row[0])
+            while journal.documents and journal.documents[0][0] < journal.text_laid_out:
+                hashes.append(journal.documents.pop(0)[1])
+            file.writelines(struct.pack("<qq", value, number) for value in hashes)
             yield row
+
+
+def _hash(tokens: np.ndarray) -> int:
+    return int.from_bytes(hashlib.sha256(tokens.data).digest()[:8], "little", signed=True)
 
 
 def describe_overlap(train: tuple[Path, Rows], evaluation: tuple[Path, Rows]) -> str:

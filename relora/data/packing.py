@@ -5,31 +5,35 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from relora.data.journal import Journal
+
 _EXAMPLES_PACKED_TOGETHER = 1000
 
 
 def make_rows(
-    encoded: Iterable[tuple[np.ndarray, bool]], max_length: int, pack_examples: bool
+    encoded: Iterable[tuple[np.ndarray, bool]],
+    max_length: int,
+    pack_examples: bool,
+    journal: Journal | None = None,
 ) -> Iterator[list[np.ndarray]]:
     """Yield rows as lists of examples. Running text is joined, then cut at `max_length`."""
-    text = np.empty(0, np.uint32)
-    waiting: list[np.ndarray] = []
+    held = journal or Journal()
     for tokens, is_running_text in encoded:
         if is_running_text:
-            text = np.concatenate([text, tokens])
+            held.text = np.concatenate([held.text, tokens])
             # Two tokens stay behind, since a last row of one would have nothing to predict.
-            while len(text) >= max_length + 2:
-                yield [text[:max_length]]
-                text = text[max_length:]
+            while len(held.text) >= max_length + 2:
+                yield [held.text[:max_length]]
+                held.text = held.text[max_length:]
         elif pack_examples:
-            waiting.append(tokens)
-            if len(waiting) == _EXAMPLES_PACKED_TOGETHER:
-                yield from _best_fit(waiting, max_length)
-                waiting = []
+            held.waiting.append(tokens)
+            if len(held.waiting) == _EXAMPLES_PACKED_TOGETHER:
+                yield from _best_fit(held.waiting, max_length)
+                held.waiting = []
         else:
             yield [tokens]
-    yield from _best_fit(waiting, max_length)
-    if len(text) > max_length:
+    yield from _best_fit(held.waiting, max_length)
+    if len(text := held.text) > max_length:
         yield [text[:-2]]
         text = text[-2:]
     if len(text) > 1:

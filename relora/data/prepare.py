@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -16,6 +17,7 @@ from transformers import PreTrainedTokenizerBase
 
 from relora.data.cache import cached, digest
 from relora.data.encode import Encoder
+from relora.data.journal import Journal
 from relora.data.options import DataOptions
 from relora.data.overlap import describe_overlap, index_records
 from relora.data.packing import make_rows
@@ -23,7 +25,7 @@ from relora.data.paths import STDLIB, named_for_evaluation
 from relora.data.rows import Rows, open_rows, write_rows
 from relora.data.sources import Source, open_source, read_sources
 from relora.errors import UserError, warn
-from relora.terminal import printable
+from relora.terminal import printable, say
 
 _HOLD_OUT_ONE_IN = 50
 _MOST_HELD_OUT = 1000
@@ -168,18 +170,29 @@ def _tokenise(
     limit: int | None,
     window: int | None = None,
 ) -> _Tokenised:
-    def lay_out(encoded: Iterable[tuple[np.ndarray, bool]]) -> Iterator[list[np.ndarray]]:
-        return islice(make_rows(encoded, encoder.max_length, bool(options.packing)), limit)
-
     def build(folder: Path) -> None:
-        counts: Counter[str] = Counter()
+        work = folder.with_name("unfinished")  # which outlives an interruption
+        work.mkdir(exist_ok=True)
+        journal = Journal.load(work)
+        counts, left = journal.counts, limit and limit - journal.rows
+        if journal.sizes:
+            say(f"tokenising goes on after {counts['records']:,} records of {', '.join(names)}")
+
+        def lay_out(encoded: Iterable[tuple[np.ndarray, bool]]) -> Iterator[list[np.ndarray]]:
+            return islice(
+                make_rows(encoded, encoder.max_length, bool(options.packing), journal), left
+            )
+
         size = sum(file.stat().st_size for source in sources for file in source.files)
-        by_bytes = size > 0 and limit is None
+        by_bytes = size > 0 and limit is None and not journal.sizes
         with _progress_bar(total=size, unit="B", disable=not by_bytes) as bar:
-            records = read_sources(sources, mix=bool(limit or window), progress=bar.update)
-            rows = index_records(folder, encoder.encode(records, counts), counts, lay_out)
-            counted = _progress_bar(iterable=rows, total=limit, unit=" rows", disable=by_bytes)
-            facts = write_rows(folder, counted, window)
+            records = read_sources(sources, bool(limit or window), bar.update, journal.position)
+            rows = index_records(work, encoder.encode(records, counts, journal), journal, lay_out)
+            counted = _progress_bar(iterable=rows, total=left, unit=" rows", disable=by_bytes)
+            facts = write_rows(work, counted, window, journal)
+        for name in ("tokens", "totals", "records"):
+            (work / name).rename(folder / name)
+        shutil.rmtree(work)
         if not facts["rows"]:
             mend = "Raise --max_length" if counts["dropped"] else "Check the file and its columns"
             raise UserError(

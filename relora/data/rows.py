@@ -4,10 +4,13 @@ import hashlib
 import struct
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from relora.data.journal import Journal
 
 # A stored token is its id with these two flags.
 UNTRAINED = np.uint32(1 << 31)
@@ -77,27 +80,37 @@ class Rows:
 
 
 def write_rows(
-    folder: Path, rows: Iterable[list[np.ndarray]], rows_hashed: int | None
+    folder: Path,
+    rows: Iterable[list[np.ndarray]],
+    rows_hashed: int | None,
+    journal: Journal | None = None,
 ) -> dict[str, Any]:
     """Store rows, and return facts about them; among these, a hash of the first `rows_hashed`."""
-    written = tokens = targets = 0
-    packs_examples, content = False, hashlib.sha256()
-    with (folder / "tokens").open("wb") as token_file, (folder / "totals").open("wb") as totals:
-        totals.write(struct.pack("<qq", 0, 0))
+    journal, content = journal or Journal(), hashlib.sha256()
+    with journal.open(folder / "tokens") as token_file, journal.open(folder / "totals") as totals:
+        tokens = targets = 0
+        if journal.rows:
+            earlier = open_rows(folder, False, None)
+            for (start, _), entry in islice(pairwise(earlier._totals), rows_hashed):
+                content.update(entry.tobytes() + earlier._tokens[start : entry[0]].tobytes())
+            tokens, targets = earlier.count_all()
+        elif not journal.sizes:
+            totals.write(struct.pack("<qq", 0, 0))
         for examples in rows:
             row, start = np.concatenate(examples).astype("<u4", copy=False), 0
             for example in examples:
                 row[start] |= _STARTS_EXAMPLE | UNTRAINED
                 start += len(example)
-            written += 1
+            journal.rows += 1
             tokens += len(row)
             targets += int(np.count_nonzero(row < UNTRAINED))
             token_file.write(row.data)
             totals.write(entry := struct.pack("<qq", tokens, targets))
-            packs_examples |= len(examples) > 1
-            if rows_hashed is None or written <= rows_hashed:
+            journal.packs_examples |= len(examples) > 1
+            if rows_hashed is None or journal.rows <= rows_hashed:
                 content.update(entry + row.tobytes())
-    return {"rows": written, "hash": content.hexdigest(), "packs_examples": packs_examples}
+    facts = {"rows": journal.rows, "hash": content.hexdigest()}
+    return facts | {"packs_examples": journal.packs_examples}
 
 
 def open_rows(folder: Path, packs_examples: bool, shuffle_window: int | None) -> Rows:

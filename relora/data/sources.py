@@ -4,18 +4,19 @@ import tokenize
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import accumulate
+from functools import cache, partial
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
 from relora.data import paths
-from relora.data.cache import digest, file_digest
+from relora.data.cache import digest, file_digest, recall, remember
 from relora.data.fields import names_suffice
+from relora.data.journal import Position
 from relora.data.options import DataOptions
 from relora.data.readers import read_json, read_lines, read_table
 from relora.data.records import Record, Text, parse_record, split_document
-from relora.errors import UserError
+from relora.errors import UserError, warn
 from relora.textfile import stream_text
 
 _LARGE_BYTES = 10**9
@@ -24,15 +25,18 @@ _Progress = Callable[[int], object]
 _Numbered = tuple[int | str, Any]
 Located = tuple[str, Record]  # "file, line 3" and what is there
 
+_Read = Callable[[_Progress], Iterator[Located]]
+
 
 @dataclass
 class Source:
     """What one `--dataset` argument stands for."""
 
-    read: Callable[[_Progress], Iterator[Located]]
+    read: _Read
     files: list[Path] = field(default_factory=list)
     version: list[Any] = field(default_factory=list)  # what decides the records, beside the files
     is_large: bool = False
+    parts: list[_Read] = field(default_factory=list)  # files or shards, where `read` has several
 
     def identity(self, options: DataOptions) -> list[Any]:
         """Changes when the records do, and not when the files are moved or copied."""
@@ -58,23 +62,43 @@ def open_source(name: str, options: DataOptions, split: str | None) -> Source:
     is_own_split = split == options.eval_split and not options.eval_dataset
     if is_own_split and set(files) & set(paths.data_files(name, found, options.dataset_split, [])):
         raise UserError(f"{name} has no split {split}. Give --eval_dataset, or --eval_split none.")
+    return _in_parts([partial(_read_file, file, options) for file in files], files=files)
+
+
+def read_sources(
+    sources: list[Source], mix: bool, progress: _Progress = int, position: Position | None = None
+) -> Iterator[Located]:
+    """One source after another, or with `mix` a record of each in turn, for a partial reading.
+
+    Reading goes on from `position`, and keeps it up to date.
+    """
+    at = position or Position()
+    if at.left is None:
+        at.left, at.read = list(range(len(sources))), [[0, 0] for _ in sources]
+    streams = [_read_on(*pair, progress) for pair in zip(sources, at.read, strict=True)]
+    while at.left:
+        at.turns = at.turns or at.left[: _MOST_MIXED if mix else 1]
+        if (item := next(streams[at.turns[0]], None)) is None:
+            at.left.remove(at.turns.pop(0))
+            continue
+        if not isinstance(item[1], Text) or item[1].ends:
+            at.turns.pop(0)
+        yield item
+
+
+def _read_on(source: Source, place: list[int], progress: _Progress) -> Iterator[Located]:
+    """Whole parts are passed over. Within one, the earlier records must be read again."""
+    for read in (source.parts or [source.read])[place[0] :]:
+        for item in islice(read(progress), place[1], None):
+            place[1] += 1
+            yield item
+        place[:] = place[0] + 1, 0
+
+
+def _in_parts(parts: list[_Read], **facts: Any) -> Source:
     return Source(
-        lambda progress: (item for file in files for item in _read_file(file, options, progress)),
-        files,
+        lambda tell: (item for read in parts for item in read(tell)), parts=parts, **facts
     )
-
-
-def read_sources(sources: list[Source], mix: bool, progress: _Progress = int) -> Iterator[Located]:
-    """One source after another, or with `mix` a record of each in turn, for a partial reading."""
-    streams = [source.read(progress) for source in sources]
-    while streams:
-        for stream in streams[: _MOST_MIXED if mix else 1]:
-            for where, record in stream:
-                yield where, record
-                if not isinstance(record, Text) or record.ends:
-                    break
-            else:
-                streams.remove(stream)
 
 
 @contextmanager
@@ -182,19 +206,54 @@ def _open_saved(folder: Path, options: DataOptions, split: str | None) -> Source
 
 
 def _open_repository(name: str, options: DataOptions, split: str | None) -> Source:
+    is_local = Path(name).exists()
+    repository, _, config = (name, "", "") if is_local else name.partition(":")
+    key = repository, config or options.dataset_config, split
+    try:
+        with _explain_failure(name):
+            shards, version, is_large = (_resolve if is_local else _resolve_once)(*key)
+    except UserError as error:
+        if is_local or not (known := recall(options, "datasets", key)):
+            raise
+        warn(
+            f"the hub does not answer for {name}, so the tokens that were prepared before are used."
+        )
+        return Source(partial(_fail, error), version=[known["version"]], is_large=known["is_large"])
+    if not is_local:
+        remember(options, "datasets", key, {"version": version, "is_large": is_large})
+    labels = [f"{name}, shard {n + 1}" for n in range(len(shards))] if shards[1:] else [name]
+    parts: list[_Read] = [
+        partial(_read_shard, *pair, options) for pair in zip(labels, shards, strict=True)
+    ]
+    return _in_parts(parts, version=[version], is_large=is_large)
+
+
+def _resolve(repository: str, config: str | None, split: str | None) -> tuple[list, str, bool]:
+    """A function that opens each shard, a name for the present content, and whether it is large."""
     import datasets
     import fsspec
 
-    repository, _, config = (name, "", "") if Path(name).exists() else name.partition(":")
-    with _explain_failure(name):
-        builder = datasets.load_dataset_builder(repository, config or options.dataset_config)
-        split = _choose_split(name, list(map(str, builder.config.data_files)), split)
-        dataset, shards = builder.as_streaming_dataset(split), builder.config.data_files[split]
-        sizes = (system.size(path) for system, path in map(fsspec.url_to_fs, shards))
-        is_large = any(total > _LARGE_BYTES for total in accumulate(sizes))
+    builder = datasets.load_dataset_builder(repository, config)
+    split = _choose_split(repository, list(map(str, builder.config.data_files)), split)
+    dataset, files = builder.as_streaming_dataset(split), builder.config.data_files[split]
+    sizes = (system.size(path) for system, path in map(fsspec.url_to_fs, files))
+    is_large = any(total > _LARGE_BYTES for total in accumulate(sizes))
+    shards = [partial(dataset.shard, dataset.num_shards, n) for n in range(dataset.num_shards)]
     # A shard's origin is the hub's commit, or a local file's time: none is read to name it.
-    version = digest([shards, shards.origin_metadata])
-    return Source(partial(_read_dataset, name, dataset, options, 0), [], [version], is_large)
+    return shards, digest([files, files.origin_metadata]), is_large
+
+
+_resolve_once = cache(_resolve)  # training a tokenizer asks too
+
+
+def _fail(error: UserError, _: _Progress) -> Iterator[Located]:
+    raise UserError(f"{error} To train offline, first run this command with --dry_run online.")
+
+
+def _read_shard(
+    name: str, shard: Callable, options: DataOptions, progress: _Progress
+) -> Iterator[Located]:
+    return _read_dataset(name, shard(), options, 0, progress)
 
 
 def _read_dataset(

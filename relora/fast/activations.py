@@ -64,9 +64,10 @@ class _SwiGLU(torch.autograd.Function):
 
 
 def _rms_norm(norm: Any, x: torch.Tensor) -> torch.Tensor:
+    weight = norm.weight.float()  # FSDP may have gathered it in 16 bits
     if x.device.type == "cpu":
-        return _RMSNorm.apply(x.float(), norm.weight, norm.variance_epsilon)
-    return functional.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.variance_epsilon)
+        return _RMSNorm.apply(x.float(), weight, norm.variance_epsilon)
+    return functional.rms_norm(x.float(), x.shape[-1:], weight, norm.variance_epsilon)
 
 
 class _RMSNorm(torch.autograd.Function):

@@ -108,7 +108,8 @@ class _ChunkedLoss(torch.autograd.Function):
         size = max(1, -(-len(rows) // max(1, chunks)))
         # Products are faster into aligned rows. The padding is -inf, so the softmax ignores it.
         vocab = len(weight)
-        buffer = rows.new_empty(size, vocab + -vocab % 16)
+        padding = 0 if rows.device.type == "mps" else -vocab % 16  # whose mm ignores strides
+        buffer = rows.new_empty(size, vocab + padding)
         for start in range(0, len(rows), size):
             x, wanted = rows[start : start + size], targets[start : start + size, None]
             buffer[:, vocab:] = -torch.inf

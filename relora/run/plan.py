@@ -1,5 +1,6 @@
 """Everything about a run that can be settled before any weights load."""
 
+import copy
 import dataclasses
 import math
 from dataclasses import dataclass
@@ -13,7 +14,9 @@ from relora.data.batches import StepBatch, step_batch
 from relora.data.options import NEWEST_RULES
 from relora.data.prepare import Data, prepare_data
 from relora.data.tokenizer import load_tokenizer
+from relora.device import runs_on_cpu
 from relora.errors import UserError, explain_out_of_memory, warn
+from relora.fast.kernels import set_attention
 from relora.hub import model_folder, read_json
 from relora.methods.llamapro import default_block_count
 from relora.methods.table import FULL_RANK, Method, method_named
@@ -48,6 +51,15 @@ class Plan:
         main = Phase(method_named(self.config.method), switch, self.schedule.max_steps)
         return [Phase(FULL_RANK, 0, switch), main] if switch else [main]
 
+    @property
+    def widths(self) -> list[int]:
+        """At most 16, since a GPU's attention makes a plan for each new shape. A CPU pads less."""
+        if runs_on_cpu() or self.config.rules_version == 1:
+            return []
+        longest = self.config.max_length or 0
+        step = 64 * math.ceil(longest / (16 * 64))
+        return [*range(step, longest, step), longest]
+
     def phases_left(self, step: int) -> list[Phase]:
         """The last is always among them, since it ends in the exports."""
         return [phase for phase in self.phases if step < phase.end or phase == self.phases[-1]]
@@ -61,6 +73,7 @@ class Plan:
             micro_batch_size=self.config.per_device_train_batch_size,
             rank=rank,
             world_size=world_size,
+            widths=self.widths,
         )
 
 
@@ -101,6 +114,8 @@ def make_plan(
         text_config.eos_token_id = tokenizer.eos_token_id
         text_config.pad_token_id = None  # or that token's embedding would never be trained
     empty_model = outline(model_config, config.trust_remote_code)
+    if config.attn_implementation and not config.dry_run:
+        set_attention(copy.deepcopy(empty_model), config.attn_implementation)  # before tokenising
     if source is None:
         given = model_files / "config.json" if model_files.is_dir() else model_files
         empty_model.origin = Origin(read_json(given))

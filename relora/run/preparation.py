@@ -1,21 +1,28 @@
 """What a loaded model still needs before it trains: speed options, DDP's, and a first gradient."""
 
 import dataclasses
+import inspect
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
 
 import torch
 from accelerate import DistributedDataParallelKwargs, PartialState
+from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
 from relora.config import Config
 from relora.data.batches import check_examples_are_isolated
 from relora.errors import UserError
 from relora.fast.activations import recompute_activations
+from relora.fast.compiling import compile_blocks
 from relora.fast.cpu import reuse_freed_memory
 from relora.fast.head import skip_logits_if_possible
+from relora.fast.kernels import apply_liger, set_attention
 from relora.fast.lora import speed_up_lora
+from relora.fast.packed import attend_by_example
 from relora.loss import autocast, predict
 from relora.methods.targets import Selection, has_single_experts, may_leave_gradients_out
-from relora.model import blocks_of
 from relora.restart import lora_layers
 from relora.router import router_weight
 from relora.run.plan import Plan
@@ -27,9 +34,20 @@ def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> P
     """Turn on activation checkpointing, the fast paths and the compiler, as the options ask."""
     config = plan.config
     model.router_weight = router_weight(model, config.router_aux_loss_coef)
-    model.unreached = probe(model, config, device)
+    if config.attn_implementation:
+        set_attention(model, config.attn_implementation)
+    if config.use_liger_kernel:
+        apply_liger(model)
+    # Probes are sharpest in float32, which flash attention and FSDP's 16-bit blocks cannot do.
+    is_narrow = config.fsdp or "flash" in str(config.attn_implementation)
+    probing = partial(autocast, config, device) if is_narrow else nullcontext
+    with probing():
+        model.unreached = probe(model, config, device)
     if plan.data.packs_examples:
-        check_examples_are_isolated(model)
+        with probing():
+            check_examples_are_isolated(model)
+            if config.fast_paths and not config.attn_implementation and config.rules_version != 1:
+                attend_by_example(model)
     if config.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise UserError(f"{type(model).__name__} does not support --gradient_checkpointing.")
@@ -38,14 +56,14 @@ def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> P
         )
         enable({"use_reentrant": False})  # the other form loses gradients behind frozen embeddings
     if config.fast_paths:
-        skip_logits_if_possible(model, device)
+        with probing():
+            skip_logits_if_possible(model, device)
         speed_up_lora(model)
         if device.type == "cpu" and not config.fsdp:
             reuse_freed_memory()
     if config.compile:  # the compiler fuses and recomputes activations by itself
-        for block in blocks_of(model):
-            block.compile()
-    elif config.fast_paths:
+        compile_blocks(model)
+    elif config.fast_paths and not config.use_liger_kernel:
         recompute_activations(model, config.gradient_checkpointing)
     return model.train()
 
@@ -55,7 +73,15 @@ def ddp_options(
 ) -> DistributedDataParallelKwargs:
     has_gaps = may_leave_gradients_out(model, selection) or config.method in ("loha", "lokr")
     has_gaps |= bool(model.unreached)
-    return DistributedDataParallelKwargs(broadcast_buffers=False, find_unused_parameters=has_gaps)
+    return _DDPOptions(find_unused_parameters=has_gaps, gradient_as_bucket_view=True)
+
+
+class _DDPOptions(DistributedDataParallelKwargs):
+    def to_kwargs(self) -> dict[str, Any]:
+        """With no broadcast of buffers in each pass, under the name that this torch has for it."""
+        names = inspect.signature(DistributedDataParallel).parameters
+        name = "forward_sync_buffers" if "forward_sync_buffers" in names else "broadcast_buffers"
+        return super().to_kwargs() | {name: False}
 
 
 def loss_on_sample(model: PreTrainedModel, plan: Plan, step: int) -> torch.Tensor:

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from accelerate import Accelerator
 
-from relora.distributed import on_main, sum_over_ranks
+from relora.digests import keeping_digests
+from relora.distributed import on_main, sum_over_ranks, wait_for_main
 from relora.errors import explain_out_of_memory
 from relora.files import atomic_folder
 from relora.run import ownership
@@ -92,7 +93,10 @@ class Checkpoints:
     def writing(self, target: Path) -> Iterator[Path | None]:
         """A folder that becomes `target`, with the tokenizer in it; None on the other ranks."""
         if self.accelerator.is_main_process:
-            with atomic_folder(target, partial(ownership.export_files, target)) as folder:
+            with (
+                atomic_folder(target, partial(ownership.export_files, target)) as folder,
+                keeping_digests(),
+            ):
                 self.plan.tokenizer.save_pretrained(folder)
                 yield folder
                 files = checksums(folder) if target.name in EXPORTS else None
@@ -100,4 +104,4 @@ class Checkpoints:
                 ownership.record_export(target, files)
         else:
             yield None
-        self.accelerator.wait_for_everyone()
+        wait_for_main(self.accelerator)

@@ -187,6 +187,8 @@ def memory_table(plan: Plan) -> str:
         values = [*(memory.get(column, 0) for column in columns), sum(memory.values())]
         launch = f"FSDP over {shards}" if shards > 1 else "one device, or DDP"
         lines.append(f"  {launch:30}" + _cells([f"{value / 2**30:.2f}" for value in values]))
+    if (config.total_batch_size or 1) > config.per_device_train_batch_size:
+        lines.append("  DDP holds the gradients twice while it accumulates several passes.")
     return "\n".join(lines)
 
 

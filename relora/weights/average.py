@@ -12,12 +12,17 @@ class MovingAverage:
     It is debiased as Adam's moments are, so that the starting weights have no share in it.
     """
 
-    def __init__(self, weights: ExactWeights, decay: float) -> None:
-        self._weights, self._decay = weights, decay
+    def __init__(
+        self, weights: ExactWeights, decay: float, every: int = 1, last_step: int | None = None
+    ) -> None:
+        self._weights, self._decay, self._every, self._last_step = weights, decay, every, last_step
         self._rows = {name: self._current(name).clone() for name in sorted(weights.changing())}
 
     def update(self, steps_done: int) -> None:
-        share = (1 - self._decay) / (1 - self._decay**steps_done)
+        since = (steps_done - 1) % self._every + 1
+        if since < self._every and steps_done != self._last_step:
+            return
+        share = (1 - self._decay**since) / (1 - self._decay**steps_done)
         for name, rows in self._rows.items():
             rows.lerp_(self._current(name), share)
 

@@ -5,7 +5,8 @@ float32 is always derived from that sum and never from the previous live weight,
 add, quantize" rounds most of a typical update away.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -143,6 +144,19 @@ class MergedCycles:
         """Cycle by cycle, so that a resume repeats the arithmetic of the restarts bit for bit."""
         live, transposed = self.live(f"{module}.weight"), is_transposed(self.base_layer(module))
         experts = self.experts(module)
-        for cycle_a, cycle_b in zip(a.split(list(ranks)), b.split(list(ranks), 1), strict=True):
-            add_update(rows, live, cycle_a, cycle_b, self.scale(module), transposed, experts)
+        a, b = a.to(rows.device), b.to(rows.device)  # once, and not a cycle at a time
+        with _without_tf32():
+            for cycle_a, cycle_b in zip(a.split(list(ranks)), b.split(list(ranks), 1), strict=True):
+                add_update(rows, live, cycle_a, cycle_b, self.scale(module), transposed, experts)
         return rows
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """It would round the factors to 10 bits."""
+    matmul = torch.backends.cuda.matmul
+    chosen, matmul.fp32_precision = matmul.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = chosen

@@ -46,7 +46,7 @@ class QuantizedStack(Stack):
         self.pieces = [quantize(piece.to(self.device).flatten(0, 1), *options) for piece in pieces]
 
     def forward(self, dtype: torch.dtype) -> torch.Tensor:
-        pieces = [dequantize(*piece).to(dtype) for piece in self.pieces]
+        pieces = [dequantize(*piece, dtype) for piece in self.pieces]
         return (torch.cat(pieces) if pieces[1:] else pieces[0]).view(self.shape)
 
 

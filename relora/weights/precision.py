@@ -76,7 +76,7 @@ class QuantizedLinear(FrozenLinear):
         self.codes, self.scales = quantize(matrix, self.kind, self.double_quantization)
 
     def matrix(self, dtype: torch.dtype) -> torch.Tensor:
-        return dequantize(self.codes, self.scales).to(dtype)
+        return dequantize(self.codes, self.scales, dtype)
 
 
 class _FrozenProduct(torch.autograd.Function):

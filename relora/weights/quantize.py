@@ -15,9 +15,15 @@ def quantize(matrix: torch.Tensor, kind: str, double: bool) -> tuple[torch.Tenso
     return bnb.quantize_4bit(matrix.float().contiguous(), **options)
 
 
-def dequantize(codes: torch.Tensor, scales: Any) -> torch.Tensor:
+def dequantize(
+    codes: torch.Tensor, scales: Any, dtype: torch.dtype = torch.float32
+) -> torch.Tensor:
+    """Straight into `dtype`: a float32 copy on the way would be most of the memory traffic."""
     from bitsandbytes import functional as bnb
 
-    if codes.dtype == torch.int8:
+    if codes.dtype == torch.int8 and dtype == torch.float32:
         return bnb.int8_vectorwise_dequant(codes, scales)
+    if codes.dtype == torch.int8:
+        return torch.mul(codes, scales[:, None] / 127, out=torch.empty_like(codes, dtype=dtype))
+    scales.dtype = dtype  # bitsandbytes decodes into the type that its state names
     return bnb.dequantize_4bit(codes, scales).view(scales.shape)

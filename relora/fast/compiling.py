@@ -1,0 +1,27 @@
+"""torch.compile on each block, such that all blocks share a few graphs."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from relora.config import Config
+from relora.model import blocks_of
+
+
+def compile_blocks(model: Any) -> None:
+    for block in blocks_of(model):
+        block.compile()
+    # Behind frozen embeddings, the first block's input would differ from the others'.
+    model.get_input_embeddings().register_forward_hook(_with_gradient)
+
+
+def uncompiled(config: Config) -> AbstractContextManager:
+    """For evaluation, which is too short to repay graphs of its own."""
+    return torch.compiler.set_stance("force_eager") if config.compile else nullcontext()
+
+
+def _with_gradient(_: nn.Module, args: Any, embedded: torch.Tensor) -> torch.Tensor:
+    is_missing = torch.is_grad_enabled() and not embedded.requires_grad
+    return embedded.detach().requires_grad_().clone() if is_missing else embedded

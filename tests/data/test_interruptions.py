@@ -1,0 +1,72 @@
+"""Tokenising that is interrupted, and a node that cannot reach the hub."""
+
+from itertools import count
+
+import pytest
+from data.support import documents, pairs, prepare, token_lists, write_jsonl
+
+from relora.data import encode, journal, parallel, sources
+from relora.errors import UserError
+
+
+@pytest.mark.parametrize(
+    ("records", "flags"),
+    [
+        (documents, {}),
+        (documents, {"packing": False}),
+        (pairs, {"packing": True}),
+        (documents, {"streaming": True, "shuffle_window": 40, "rows_needed": 50}),
+    ],
+)
+@pytest.mark.parametrize("workers", [False, True])
+def test_it_goes_on_where_it_stopped(tmp_path, tokenizer, monkeypatch, records, flags, workers):
+    for seed in range(3):
+        write_jsonl(tmp_path / "data" / f"{seed}.jsonl", records(150, seed))
+    other = write_jsonl(tmp_path / "other.jsonl", records(150, 2))
+    flags = flags | {"dataset": [str(tmp_path / "data"), str(other)]}
+    monkeypatch.setattr(encode, "_BATCH_RECORDS", 16)
+    monkeypatch.setattr(parallel, "_ITEMS_WITHOUT_WORKERS", 1 if workers else 1000)
+    monkeypatch.setattr(journal, "_SECONDS_BETWEEN_SAVES", 0)
+    real_save, saves, stops = journal.Journal.save_if_due, count(1), set()
+
+    def save(self, position):
+        if next(saves) in stops:
+            raise KeyboardInterrupt
+        real_save(self, position)
+
+    monkeypatch.setattr(journal.Journal, "save_if_due", save)
+    whole = prepare(other, tokenizer, **flags, cache_dir=tmp_path / "whole")
+    batches, saves = next(saves) - 1, count(1)
+    stops.update({batches // 3, 2 * batches // 3})
+    for _ in stops:
+        with pytest.raises(KeyboardInterrupt):
+            prepare(other, tokenizer, **flags, cache_dir=tmp_path / "cut")
+    resumed = prepare(other, tokenizer, **flags, cache_dir=tmp_path / "cut")
+
+    assert next(saves) - 1 <= batches + len(stops)  # only the interrupted batches were repeated
+    assert token_lists(resumed.train) == token_lists(whole.train)
+    assert (resumed.fingerprint, resumed.summary()) == (whole.fingerprint, whole.summary())
+
+
+def test_a_hub_dataset_that_was_prepared_online_trains_offline(
+    tmp_path, tokenizer, monkeypatch, capsys
+):
+    clone = write_jsonl(tmp_path / "clone" / "train.jsonl", documents(300)).parent
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "hf")
+    monkeypatch.setattr(
+        sources, "_resolve_once", lambda _, *key: sources._resolve(str(clone), *key)
+    )
+    online = prepare("someone/corpus", tokenizer, cache_dir=tmp_path / "cache")
+
+    def offline(*_):
+        raise ConnectionError("offline mode is enabled")
+
+    monkeypatch.setattr(sources, "_resolve_once", offline)
+    found = prepare("someone/corpus", tokenizer, cache_dir=tmp_path / "cache")
+    assert (token_lists(found.train), found.fingerprint) == (
+        token_lists(online.train),
+        online.fingerprint,
+    )
+    assert "prepared before" in capsys.readouterr().err
+    with pytest.raises(UserError, match="--dry_run online"):
+        prepare("someone/corpus", tokenizer, cache_dir=tmp_path / "cache", max_length=32)

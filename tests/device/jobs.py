@@ -1,0 +1,59 @@
+"""Run the training jobs of a JSON file on the simulated device.
+
+Each writes what it counted, in each step and each restart, to OUTPUT_DIR.json.
+"""
+
+import contextlib
+import io
+import json
+import sys
+import traceback
+from importlib import import_module
+from pathlib import Path
+
+import bitsandbytes  # noqa: F401  (which must not see the device as it is imported)
+
+import train_relora
+
+simulation = import_module("simulated").Simulation()
+real = dict(vars(train_relora))
+
+
+def counts():
+    found = {key: getattr(simulation, key) for key in ("waits", "blocking_bytes", "made")}
+    simulation.reset()
+    return found
+
+
+def set_learning_rate(*arguments):
+    simulation.reset()
+    return real["set_learning_rate"](*arguments)
+
+
+def count_nonfinite(*arguments):
+    report["steps"].append(counts())
+    real["count_nonfinite"](*arguments)
+
+
+def restart_adapters(*arguments):
+    simulation.reset()
+    real["restart_adapters"](*arguments)
+    report["restarts"].append(counts())
+
+
+def compute_losses(state, batch):
+    report["shapes"].append(batch["input_ids"].shape)
+    return real["compute_losses"](state, batch)
+
+
+for function in (set_learning_rate, count_nonfinite, restart_adapters, compute_losses):
+    setattr(train_relora, function.__name__, function)
+for argv in json.loads(Path(sys.argv[1]).read_text()):
+    report = {"steps": [], "restarts": [], "shapes": [], "error": None}
+    with simulation, contextlib.redirect_stdout(io.StringIO()) as printed:
+        try:
+            train_relora.main(argv)
+        except (Exception, SystemExit):
+            report["error"] = traceback.format_exc()
+    output_dir = argv[argv.index("--output_dir") + 1]
+    Path(f"{output_dir}.json").write_text(json.dumps(report | {"printed": printed.getvalue()}))
