@@ -12,7 +12,7 @@ from relora.adapters.closest import closest, needs_base, pretrained_base
 from relora.adapters.locate import read_adapter, resolve_adapter
 from relora.adapters.merge import check_output, convert, merge
 from relora.adapters.plain import Adapter
-from relora.errors import ArgumentParser, UserError, exit_on_user_error, explain_out_of_memory, warn
+from relora.errors import ArgumentParser, UserError, exit_on_user_error, explain_out_of_memory
 from relora.hub import model_folder
 from relora.rounding import ROUNDINGS
 from relora.saved import SavedModel
@@ -114,8 +114,6 @@ def main(argv: list[str] | None = None) -> None:
             return
         base = _find_base(args.base, list(filter(None, named)))
         check_output(args.output_dir, [base], args.overwrite)
-        if not args.base and any(adapter.config.get("revision") for adapter in adapters):
-            warn("the adapter names a revision of its base: download that one and pass --base")
         say(f"merging {' '.join(map(str, paths)) or 'nothing'} into {base}")
         report = merge(
             base,

@@ -21,7 +21,7 @@ from accelerate import Accelerator
 from relora.cli import parse_config
 from relora.distributed import accelerator_options, launched, set_up_process, sum_over_ranks
 from relora.errors import exit_on_user_error, explain_out_of_memory
-from relora.loss import autocast, held_out_loss, predict
+from relora.loss import autocast, held_out_losses, predict
 from relora.methods.inits import start_cycle, start_first_cycle
 from relora.methods.table import cycle_init
 from relora.methods.tuners import is_adalora, orthogonality_penalty
@@ -119,9 +119,9 @@ def train_phase(
             progress.restarts += 1
 
     def evaluate() -> None:
-        loss = held_out_loss(state.weights.model, plan, accelerator)
+        loss, by_source = held_out_losses(state.weights.model, plan, accelerator)
         progress.eval_loss = loss if math.isfinite(loss) else None
-        monitor.log_evaluation(loss)
+        monitor.log_evaluation(loss, by_source)
 
     if progress.step == 0:
         evaluate()

@@ -5,6 +5,7 @@ from typing import get_args, get_type_hints
 
 from relora.config import Config, CycleOptions
 from relora.errors import UserError, did_you_mean, warn
+from relora.hub import at_revision
 from relora.methods.table import ignored_options, method_named
 from relora.optim import OPTIMIZERS
 
@@ -28,6 +29,9 @@ def check_options(config: Config) -> None:
     if not (config.dataset or (config.eval_only and config.eval_dataset)):
         raise UserError("--dataset is required: files, a folder, a hub id or python-stdlib.")
     config.check_data_options()
+    model = str(config.model_name_or_path or config.model_config)
+    if config.model_revision and at_revision(model, config.model_revision) == model:
+        warn(f"--model_revision is ignored: {model} is not on the hub.")
     for contradicts, message in _contradictions(config):
         if contradicts:
             raise UserError(message)

@@ -11,45 +11,32 @@ from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from relora.config import Config
+from relora.dialects.translate import Setting, translate
 from relora.errors import ArgumentParser, UserError, did_you_mean, warn
-from relora.recipe import find_model_config, find_recipe, read_recipe
+from relora.recipe import find_model_config, find_recipe, flat, read_settings
 
 _TYPES = get_type_hints(Config)
 _DEFAULTS = dataclasses.asdict(Config())
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
-# A flag for one of a pair replaces the recipe's value for the other.
-_ALTERNATIVES = [{"max_steps", "num_train_epochs"}, {"model_name_or_path", "model_config"}]
-# Names from other trainers, which no spelling suggestion would find.
-_ELSEWHERE = {
-    "gradient_accumulation_steps": "total_batch_size",
-    "batch_size": "per_device_train_batch_size",
-    "bf16": "mixed_precision",
-    "fp16": "mixed_precision",
-    "load_in_4bit": "quantize",
-    "load_in_8bit": "quantize",
-    "lr": "learning_rate",
-    "model": "model_name_or_path",
-    "rank": "lora_r",
-}
 
 
 def parse_config(argv: Sequence[str] | None = None) -> Config:
     """Flags override the recipe, which overrides the defaults. No arguments mean the demo."""
     argv = list(sys.argv[1:] if argv is None else argv) or ["--config", "demo"]
     namespace, unknown = _parser().parse_known_args(argv)
-    if unknown:
-        flag = unknown[0].partition("=")[0]
-        if not flag.startswith("-"):
-            raise UserError(f"{flag} belongs to no flag. To name a recipe, use --config {flag}.")
-        raise UserError(f"unknown flag {flag}.{_suggestion(flag.lstrip('-'), '--')}")
-    flags = vars(namespace)
-    recipe = find_recipe(flags.pop("config")) if "config" in flags else None
-    values = _recipe_values(recipe) if recipe else {}
-    for pair in _ALTERNATIVES:
-        if pair & flags.keys():
-            values = {name: value for name, value in values.items() if name not in pair}
-    values |= {name: _convert(name, text, f"--{name}") for name, text in flags.items()}
+    flags = vars(namespace) | _other_flags(unknown)
+    name = flags.pop("config", None) or flags.pop("training_config", None)
+    recipe = find_recipe(str(name)) if name else None
+    in_file = {
+        key: Setting(value, f"{recipe}, line {line}: {key}")
+        for key, (line, value) in (read_settings(recipe) if recipe else {}).items()
+    }
+    given = {key: Setting(value, f"--{key}") for key, value in flags.items()}
+    values = {
+        key: _convert(key, flat(value, where), where)
+        for key, (value, where) in translate(in_file, given, _TYPES).items()
+    }
 
     config = Config(**values)
     config.method, config.optim = config.method.strip().lower(), config.optim.strip().lower()
@@ -81,7 +68,11 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
-    parser.add_argument("--config", metavar="RECIPE", help="a YAML file or a shipped recipe's name")
+    parser.add_argument(
+        "--config",
+        metavar="RECIPE",
+        help="a shipped recipe's name, or a YAML file of ours or Axolotl's",
+    )
     for options in reversed(Config.__bases__):
         group = parser.add_argument_group(options.__name__.removesuffix("Options").lower())
         for option in dataclasses.fields(options):
@@ -100,21 +91,18 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _recipe_values(recipe: Path) -> dict[str, Any]:
-    values = {}
-    for name, (line, text) in read_recipe(recipe).items():
-        where = f"{recipe}, line {line}"
-        if name not in _TYPES:
-            raise UserError(f"{where}: unknown key {name}.{_suggestion(name, '')}")
-        if text is not None:
-            values[name] = _convert(name, text, f"{where}: {name}")
-    return values
-
-
-def _suggestion(name: str, dashes: str) -> str:
-    if name in _ELSEWHERE:
-        return f" Did you mean {dashes}{_ELSEWHERE[name]}?"
-    return did_you_mean(dashes + name, [dashes + known for known in _TYPES]) or " See --help."
+def _other_flags(words: list[str]) -> dict[str, Any]:
+    """Those that are not ours, which may be another tool's. One with no value is true."""
+    values: dict[str, list[str]] = {}
+    for word in words:
+        if re.match("--?[a-zA-Z]", word):
+            name, has_value, value = word.lstrip("-").partition("=")
+            last = values[name.replace("-", "_")] = [value] if has_value else []
+        elif values:
+            last.append(word)
+        else:
+            raise UserError(f"{word} belongs to no flag. To name a recipe, use --config {word}.")
+    return {name: texts if texts[1:] else [*texts, "true"][0] for name, texts in values.items()}
 
 
 def _describe(name: str) -> tuple[Any, bool, bool]:
@@ -126,7 +114,7 @@ def _describe(name: str) -> tuple[Any, bool, bool]:
     return get_args(kind)[0] if is_list else kind, is_list, optional
 
 
-def _convert(name: str, text: str | list[str], where: str) -> Any:
+def _convert(name: str, text: Any, where: str) -> Any:
     kind, is_list, optional = _describe(name)
     if is_list:
         return [_scalar(kind, item, where) for item in ([text] if isinstance(text, str) else text)]

@@ -23,6 +23,7 @@ class ModelOptions:
     model_config: str | None = option(
         None, "start from random weights: a config file, a folder, a hub id or a shipped shape"
     )
+    model_revision: str | None = option(None, "a branch, tag or commit of that model on the hub")
     tokenizer: str | None = option(
         None, "a folder or hub id (default: the model's, or else one trained on the data)"
     )
@@ -110,6 +111,9 @@ class VariantOptions:
     freeze_modules: list[str] | None = option(
         None, "what --method full leaves frozen, named as --target_modules are"
     )
+    trainable_modules: list[str] | None = option(
+        None, "what it trains although these two options freeze it, named likewise"
+    )
     freeze_layers: float = option(
         0.0, "share of the lower blocks that it leaves frozen, with the embeddings", within="[0, 1]"
     )
@@ -164,6 +168,9 @@ class OptimizerOptions:
         "cosine", "the schedule under the dips"
     )
     warmup_steps: int = option(0, "warm-up at the start of the run", within=_NOT_NEGATIVE)
+    warmup_ratio: float | None = option(
+        None, "or its share of the run, up to --warmup_steps if both are given", within="[0, 1]"
+    )
     decay_steps: int | None = option(
         None, "length of warmup_stable_decay's decay (default: a fifth)", within=_POSITIVE
     )
@@ -212,6 +219,12 @@ class RunOptions:
     save_steps: int = option(
         500, "steps between checkpoints; 0 for the last alone", harmless=True, within=_NOT_NEGATIVE
     )
+    evals_per_epoch: float | None = option(
+        None, "sets --eval_steps from the data's length", harmless=True, within=_POSITIVE
+    )
+    saves_per_epoch: float | None = option(
+        None, "sets --save_steps likewise", harmless=True, within=_POSITIVE
+    )
     save_total_limit: int | None = option(
         None, "keep only this many of the newest checkpoints", harmless=True, within=_POSITIVE
     )
@@ -230,6 +243,7 @@ class RunOptions:
     run_name: str | None = option(
         None, "the run's name in wandb (default: the folder's)", harmless=True
     )
+    wandb_project: str | None = option(None, "default: $WANDB_PROJECT, or relora", harmless=True)
     export_dtype: DType | None = option(
         None, "the type of final/ (default: the base's)", harmless=True
     )

@@ -25,6 +25,7 @@ from relora.adapters.stream import Change, Totals, inner_update, same_values
 from relora.adapters.writer import set_dtype, write_plain_model
 from relora.errors import UserError
 from relora.files import explain_full_disk
+from relora.hub import base_entries
 from relora.model import initialise_in_parts, plain_layout
 from relora.origin import origin_of
 from relora.restart import ADAPTER, factors, is_transposed, lora_layers, magnitude
@@ -141,7 +142,7 @@ def peft_options(adapter: Adapter, base: str, all_names: Iterable[str]) -> dict[
     whole = [owner for owner in owners if not any(n.startswith(f"{owner}.") for n in unsaved)]
     outermost = sorted(name for name in whole if not any(name.startswith(f"{o}.") for o in whole))
     loose = [name for name in adapter.tensors if name.rpartition(".")[0] not in outermost]
-    options = {"base_model_name_or_path": base, "task_type": "CAUSAL_LM"}
+    options = base_entries(base) | {"task_type": "CAUSAL_LM"}
     if adapter.updates:
         options["bias"] = "all" if any(name.endswith("bias") for name in loose) else "none"
     return options | {"modules_to_save": outermost or None}

@@ -16,6 +16,7 @@ _WEIGHTS = (
     "adapter_model.safetensors",
     "adapter_model.bin",
 )
+_HUB_ID = r"\w[\w.-]*(/\w[\w.-]*)?"
 _COMPANIONS = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken", "*.spm", "*.codes"]
 # The files that transformers or PEFT would take for a part of the model in their folder.
 _MODEL_FILE = re.compile(
@@ -28,7 +29,10 @@ _MODEL_FILE = re.compile(
 
 
 def model_folder(name: str, weights: bool = True) -> Path:
-    """A local folder as it is, or the needed files of a hub repository, downloaded."""
+    """A local folder as it is, or the needed files of a hub repository, downloaded.
+
+    The latter may be written as owner/name@revision.
+    """
     path = Path(name).expanduser()
     if path.is_dir():
         return path
@@ -37,7 +41,7 @@ def model_folder(name: str, weights: bool = True) -> Path:
     missing = f"there is no folder {name}"
     siblings = path.parent.iterdir() if path.parent.is_dir() else []
     hint = did_you_mean(str(path), map(str, siblings))
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+    if not re.fullmatch(_HUB_ID + "(@.+)?", name):
         raise UserError(f"{missing}.{hint or ' Check the path.'}")
     try:
         return _download(name, weights)
@@ -50,6 +54,20 @@ def model_folder(name: str, weights: bool = True) -> Path:
             f"{missing}, and no model of that name could be downloaded ({type(error).__name__})."
             + (hint or " Check the name and the connection; for a gated model, `hf auth login`.")
         ) from error
+
+
+def at_revision(name: str, revision: Any) -> str:
+    """A local folder has no revisions."""
+    is_remote = re.fullmatch(_HUB_ID, name) and not Path(name).exists()
+    return f"{name}@{revision}" if revision and is_remote else name
+
+
+def base_entries(name: Any) -> dict[str, Any]:
+    """How PEFT's config names a base."""
+    found = re.fullmatch(f"({_HUB_ID})@(.+)", str(name))
+    if not found or Path(name).exists():
+        return {"base_model_name_or_path": name}
+    return {"base_model_name_or_path": found[1], "revision": found[3]}
 
 
 def weight_files(folder: Path, prefix: str = "") -> list[Path]:
@@ -99,13 +117,16 @@ def _shard_names(index: Path) -> list[str]:
 def _download(repo: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
 
+    repo, _, revision = repo.partition("@")
+
     def fetch(*names: str) -> Path:
         beside = ["non_lora_trainables.bin", "trainable_params.bin"] if names else []
         wanted, exports = (
             [*_COMPANIONS, *names, *beside],
             ["onnx/*", "openvino/*", "coreml/*", "original/*"],
         )
-        return Path(snapshot_download(repo, allow_patterns=wanted, ignore_patterns=exports))
+        patterns = {"allow_patterns": wanted, "ignore_patterns": exports}
+        return Path(snapshot_download(repo, revision=revision or None, **patterns))
 
     if not weights:
         return fetch()

@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from relora.config import AUTOCAST_TYPES, Config
 from relora.data.batches import eval_batches
+from relora.data.mixture import AnyRows
 from relora.distributed import sum_over_ranks
 from relora.errors import explain_out_of_memory
 from relora.fast.compiling import uncompiled
@@ -75,11 +76,15 @@ def predict(
 @explain_out_of_memory("evaluating")
 @torch.no_grad()
 def held_out_loss(
-    model: nn.Module, plan: Plan, accelerator: Accelerator, max_batches: int | None = None
+    model: nn.Module,
+    plan: Plan,
+    accelerator: Accelerator,
+    max_batches: int | None = None,
+    rows: AnyRows | None = None,
 ) -> float:
     """The loss per predicted token, over all ranks' batches."""
     batches = eval_batches(
-        plan.data.eval,
+        rows or plan.data.eval,
         micro_batch_size=plan.config.per_device_train_batch_size,
         rank=accelerator.process_index,
         world_size=accelerator.num_processes,
@@ -95,6 +100,17 @@ def held_out_loss(
     model.train()
     total, targets = sum_over_ranks(accelerator, sum(torch.stack(losses).tolist()), count)
     return total / targets
+
+
+def held_out_losses(
+    model: nn.Module, plan: Plan, accelerator: Accelerator
+) -> tuple[float, dict[str, float]]:
+    """Over all the evaluation data, and by source if there are several."""
+    if not (sources := plan.data.eval_sources):
+        return held_out_loss(model, plan, accelerator), {}
+    losses = {n: held_out_loss(model, plan, accelerator, rows=rows) for n, rows in sources.items()}
+    total = sum(losses[name] * rows.count_all()[1] for name, rows in sources.items())
+    return total / plan.data.eval.count_all()[1], losses
 
 
 def autocast(config: Config, device: torch.device) -> AbstractContextManager:

@@ -37,8 +37,11 @@ def append_row(path: Path, row: dict[str, Any]) -> None:
         file.write(json.dumps(finite) + "\n")
 
 
-def evaluation_row(step: int, loss: float) -> dict[str, Any]:
-    return {"step": step, "eval_loss": loss, "eval_perplexity": math.exp(min(loss, 700))}
+def evaluation_row(
+    step: int, loss: float, by_source: dict[str, float] | None = None
+) -> dict[str, Any]:
+    row = {"step": step, "eval_loss": loss, "eval_perplexity": math.exp(min(loss, 700))}
+    return row | {f"eval_loss/{name}": value for name, value in (by_source or {}).items()}
 
 
 def peak_memory(device: torch.device) -> int:
@@ -115,7 +118,7 @@ def _start_trackers(config: Config, folder: Path, step: int, run_id: str) -> lis
     if "wandb" in (config.report_to or []):
         trackers.append(
             WandBTracker(
-                os.environ.get("WANDB_PROJECT", "relora"),
+                config.wandb_project or os.environ.get("WANDB_PROJECT", "relora"),
                 id=run_id,
                 resume="allow",
                 name=config.run_name or folder.resolve().name,

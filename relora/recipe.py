@@ -1,8 +1,9 @@
 """Finding and reading recipes: flat YAML files whose keys are the flags' names."""
 
 import re
-from itertools import chain
+from itertools import count
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -36,29 +37,56 @@ def find_model_config(name: str, recipe: Path | None) -> str:
 
 
 def read_recipe(path: Path) -> dict[str, tuple[int, str | list[str] | None]]:
+    """Each key's line and value, of a file with no nesting."""
+    return {
+        name: (line, flat(value, f"{path}, line {line}"))
+        for name, (line, value) in read_settings(path).items()
+    }
+
+
+def read_settings(path: Path) -> dict[str, tuple[int, Any]]:
     """Each key's line and value. Values stay text: YAML takes `no` for false, `1e-4` for text."""
     if path.stat().st_size > _MAX_BYTES:
         raise UserError(f"{path} is over {_MAX_BYTES:,} bytes, too large for a recipe.")
-    root = _compose(path)
+    root, sizes = _compose(path), count()
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path} is not a recipe: it must hold lines of the form `key: value`.")
-    entries: dict[str, tuple[int, str | list[str] | None]] = {}
+
+    def value_of(node: yaml.Node, depth: int = 0) -> Any:
+        if depth > _MAX_DEPTH or next(sizes) > _MAX_BYTES:
+            raise UserError(f"{path} has aliases that expand too far. Write their values out.")
+        if isinstance(node, yaml.SequenceNode):
+            return [value_of(item, depth + 1) for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            pairs = [(str(key.value), value_of(inner, depth + 1)) for key, inner in node.value]
+            merged = next((v for key, v in pairs if key == "<<" and isinstance(v, dict)), {})
+            return merged | {key: inner for key, inner in pairs if key != "<<"}
+        return None if node.tag.endswith(":null") else node.value
+
+    entries: dict[str, tuple[int, Any]] = {}
     for key, node in root.value:
-        line = key.start_mark.line + 1
-        pairs = node.value if isinstance(node, yaml.MappingNode) else []
-        items = node.value if isinstance(node, yaml.SequenceNode) else [] if pairs else [node]
-        if not all(isinstance(part, yaml.ScalarNode) for part in chain([key], items, *pairs)):
-            raise UserError(f"{path}, line {line}: a key takes a value or a list, with no nesting.")
-        name = key.value.strip().lower().replace("-", "_")
-        if name in entries:
+        line, value = key.start_mark.line + 1, value_of(node)
+        name = str(key.value).strip().lower().replace("-", "_")
+        if entries.setdefault(name, (line, value))[1] != value:
             raise UserError(f"{path}, line {line}: {name} is also on line {entries[name][0]}.")
-        if pairs:
-            entries[name] = line, [f"{inner.value}={value.value}" for inner, value in pairs]
-        elif isinstance(node, yaml.SequenceNode):
-            entries[name] = line, [item.value for item in items]
-        else:
-            entries[name] = line, None if node.tag.endswith(":null") else node.value
     return entries
+
+
+def flat(value: Any, where: str) -> str | list[str] | None:
+    """As a flag would have it: a mapping becomes a list of KEY=VALUE."""
+    if not isinstance(value, dict | list):
+        return value
+    items = [
+        "null" if item is None else item
+        for item in (value.values() if isinstance(value, dict) else value)
+    ]
+    if not all(isinstance(item, str) for item in items):
+        raise UserError(f"{where}: a key takes a value or a list, with no nesting.")
+    return (
+        [f"{key}={item}" for key, item in zip(value, items, strict=True)]
+        if isinstance(value, dict)
+        else items
+    )
 
 
 def _compose(path: Path) -> yaml.Node | None:

@@ -16,7 +16,7 @@ from typing import Any
 
 from relora.digests import digest_as_written
 from relora.errors import UserError, warn
-from relora.hub import model_folder, read_json, weight_files
+from relora.hub import at_revision, model_folder, read_json, weight_files
 
 FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
@@ -174,10 +174,12 @@ def find_model(name: str) -> SavedModel:
     if (folder / MANIFEST).is_file():
         return checkpoint_model(open_checkpoint(folder))
     if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
-        base = read_json(folder / "adapter_config.json").get("base_model_name_or_path")
-        if not base:
+        config = read_json(folder / "adapter_config.json")
+        if not (base := config.get("base_model_name_or_path")):
             raise UserError(f"{folder}/adapter_config.json has no base_model_name_or_path. Add it.")
-        return SavedModel(find_model(base).base, model_folder(name))
+        return SavedModel(
+            find_model(at_revision(base, config.get("revision"))).base, model_folder(name)
+        )
     return SavedModel(str(folder.resolve()) if Path(name).expanduser().is_dir() else name)
 
 

@@ -11,13 +11,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from relora.errors import UserError
+from relora.errors import UserError, warn
 
 _PIECE_CHARACTERS = 2**16
-_NOT_UTF8 = re.compile("[\udc80-\udcff]")
-_WIDE_UTF8 = re.compile("[^\x00-\x7f\udc80-\udcff]")
-# Western text has an accent here and there; whole words of high bytes are another script.
-_OTHER_SCRIPT = re.compile(rb"[\xc0-\xff][\x80-\xff]{4}")
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_NOT_UNICODE = (
+    "{} is not Unicode, and is read as Windows-1252. If its letters come out wrong, "
+    "save it as UTF-8, or name a dataset's encoding with --encoding."
+)
+_UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 
 
 def _open_zstd(file: io.BufferedReader) -> Any:
@@ -38,20 +40,24 @@ def read_text(path: Path) -> str:
     return "".join(stream_text(path))
 
 
-def stream_text(path: Path, progress: Callable[[int], object] = int) -> Iterator[str]:
+def stream_text(
+    path: Path,
+    progress: Callable[[int], object] = int,
+    encoding: str | None = None,
+    tell: Callable[[str], object] = warn,
+) -> Iterator[str]:
     """Yield the lines of a file, very long ones in pieces, with every line ending as `\\n`.
 
-    `progress` is told how many more bytes of the file have been read.
+    `progress` is told how many more bytes of the file have been read, and `tell` any warning.
     """
     line, reported = 1, 0
-    first_line_in: dict[str, int] = {}
+    is_utf8 = None  # not known while every line is ASCII
     try:
         with path.open("rb") as file:
             decompress = DECOMPRESSORS.get(path.suffix.strip().lower())
             stream = io.BufferedReader(decompress(file)) if decompress else file
-            encoding = _guess_encoding(stream.peek(4096))
-            errors = "surrogateescape" if encoding == "utf-8" else "strict"
-            with io.TextIOWrapper(stream, encoding, errors) as text:
+            chosen = encoding or _unicode_encoding(stream.peek(4096))
+            with io.TextIOWrapper(stream, chosen, "surrogateescape") as text:
                 for count, piece in enumerate(iter(lambda: text.readline(_PIECE_CHARACTERS), "")):
                     if "\0" in piece:
                         raise UserError(
@@ -59,8 +65,15 @@ def stream_text(path: Path, progress: Callable[[int], object] = int) -> Iterator
                             "is not plain text, save it as UTF-8 text."
                         )
                     if not piece.isascii():
-                        # Joining files leaves a byte-order mark at the start of any line.
-                        piece = _mend_encoding(piece.lstrip("\ufeff"), line, first_line_in)
+                        if is_utf8 is None and not encoding and chosen == "utf_8":
+                            is_utf8 = not _UNDECODED.search(piece)
+                            if not is_utf8:
+                                tell(_NOT_UNICODE.format(path.name))
+                        if is_utf8 is False:
+                            piece = piece.encode(chosen, "surrogateescape").decode("cp1252")
+                        elif _UNDECODED.search(piece):
+                            raise UnicodeError
+                        piece = piece.lstrip("\ufeff")  # which joined files have on any line
                     if piece:
                         yield piece
                     line += piece.endswith("\n")
@@ -69,10 +82,11 @@ def stream_text(path: Path, progress: Callable[[int], object] = int) -> Iterator
                         reported = file.tell()
         progress(path.stat().st_size - reported)
     except UnicodeError as error:
-        cause = "is not text in UTF-8, UTF-16 or Windows-1252"
-        if len(first_line_in) > 1:
-            cause = f"is not in the encoding of line {min(first_line_in.values())}"
-        raise UserError(f"{path}, line {line} {cause}. Save the file as UTF-8 text.") from error
+        known = "UTF-8, as the lines before are" if is_utf8 else "Unicode or Windows-1252"
+        raise UserError(
+            f"{path}, line {line} is not text in {encoding or known}. "
+            "Save the file as UTF-8 text, or name a dataset's encoding with --encoding."
+        ) from error
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise UserError(
             f"{path}, line {line} cannot be read: {error}. "
@@ -80,27 +94,11 @@ def stream_text(path: Path, progress: Callable[[int], object] = int) -> Iterator
         ) from error
 
 
-def _guess_encoding(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if abs(even - odd) > len(head) / 4:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+def _unicode_encoding(head: bytes) -> str:
+    if b"\0" not in head and not head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf_8"
+    from charset_normalizer import from_bytes
 
-
-def _mend_encoding(piece: str, line: int, first_line_in: dict[str, int]) -> str:
-    """Read a line that is not UTF-8 as Windows-1252, unless the file mixes the two."""
-    encoding = "utf-8"
-    if invalid := len(_NOT_UTF8.findall(piece)):
-        raw = piece.encode("utf-8", "surrogateescape")
-        if len(_WIDE_UTF8.findall(piece)) >= invalid or _OTHER_SCRIPT.search(raw):
-            raise UnicodeError
-        encoding = "cp1252"
-        piece = raw.decode(encoding)
-    first_line_in.setdefault(encoding, line)
-    if len(first_line_in) > 1:
-        raise UnicodeError
-    return piece
+    # A cut may fall between the two halves of an emoji.
+    cuts = (from_bytes(part, cp_isolation=_UNICODE).best() for part in (head, head[:-2]))
+    return next((match.encoding for match in cuts if match is not None), "utf_8")

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -17,6 +18,10 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True, scope="session")
 def private_token_cache(tmp_path_factory):
     os.environ["RELORA_CACHE"] = str(tmp_path_factory.mktemp("token_cache"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each run's collection of garbage walks through all that has been imported
 
 
 def pytest_runtest_setup(item):

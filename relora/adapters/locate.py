@@ -11,7 +11,7 @@ from relora.adapters.peft_format import read_peft
 from relora.adapters.plain import Adapter
 from relora.adapters.swift import read_swift
 from relora.errors import UserError, warn
-from relora.hub import holds_weights, model_folder, read_json
+from relora.hub import at_revision, holds_weights, model_folder, read_json
 from relora.saved import MANIFEST, SavedModel, find_model, is_run_folder
 from relora.shards import copied
 
@@ -56,8 +56,10 @@ def resolve_adapter(name: str) -> tuple[Path | None, SavedModel | None]:
             choices = ", ".join(sorted(map(str, inner))) or f"a folder with {_CONFIG}"
             raise UserError(f"{name} holds {len(inner) or 'no'} adapters. Pass one: {choices}.")
         folder = inner[0]
-    base = read_json(folder / _CONFIG).get("base_model_name_or_path")
-    return folder, SavedModel(base) if base and isinstance(base, str) else None
+    config = read_json(folder / _CONFIG)
+    if not isinstance(base := config.get("base_model_name_or_path"), str) or not base:
+        return folder, None
+    return folder, SavedModel(at_revision(base, config.get("revision")))
 
 
 def _refuse_other_formats(path: Path) -> None:

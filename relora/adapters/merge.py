@@ -22,7 +22,7 @@ from relora.adapters.verify import verify as verify_output
 from relora.adapters.writer import set_dtype, write_plain_model
 from relora.errors import UserError, warn
 from relora.files import atomic_folder
-from relora.hub import is_model_file, read_json
+from relora.hub import base_entries, is_model_file, read_json
 from relora.saved import MANIFEST, is_run_folder
 from relora.shards import MAX_SHARD_SIZE, Specs, map_weights
 
@@ -109,7 +109,7 @@ def convert(adapter: Adapter, base: str | None, output: Path) -> str:
             f"{adapter.peft_folder} is a PEFT adapter already. Leave out --to_peft, or add --rank."
         )
     if base:
-        adapter.config["base_model_name_or_path"] = base
+        adapter.config |= base_entries(base)
     with atomic_folder(output, _earlier_model) as staging:
         write_peft(adapter, staging)
         copy_companions(find_companions(adapter.companions), staging)

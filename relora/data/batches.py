@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from relora.data.rows import Rows
+from relora.data.mixture import AnyRows, Mixture
 from relora.errors import UserError
 
 _EVAL_BATCHES_SORTED_TOGETHER = 64
@@ -22,7 +22,7 @@ class StepBatch:
 
 
 def step_batch(
-    rows: Rows,
+    rows: AnyRows,
     step: int,
     *,
     seed: int,
@@ -44,7 +44,7 @@ def step_batch(
 
 
 def eval_batches(
-    rows: Rows, *, micro_batch_size: int, rank: int, world_size: int, widths: Sequence[int] = ()
+    rows: AnyRows, *, micro_batch_size: int, rank: int, world_size: int, widths: Sequence[int] = ()
 ) -> Iterator[dict[str, Tensor]]:
     """Each row once over all ranks, and the same number of batches on each."""
     size = micro_batch_size * world_size * _EVAL_BATCHES_SORTED_TOGETHER
@@ -82,7 +82,10 @@ def check_examples_are_isolated(model: torch.nn.Module) -> None:
         )
 
 
-def _row_at(position: int, rows: Rows, seed: int) -> int:
+def _row_at(position: int, rows: AnyRows, seed: object) -> int:
+    if isinstance(rows, Mixture) and rows.weights:  # each part has epochs of its own
+        number, drawn = rows.draw(position)
+        return rows.firsts[number] + _row_at(drawn, rows.parts[number], f"{seed}/{number}")
     epoch, offset = divmod(position, len(rows))
     # A stream's first pass is shuffled a window at a time, as a longer run will read further.
     window = rows.shuffle_window if rows.shuffle_window and epoch == 0 else len(rows)
@@ -109,7 +112,12 @@ def _permute(index: int, size: int, key: str) -> int:
 
 
 def _micro_batches(
-    rows: Rows, indices: Iterable[int], size: int, rank: int, world_size: int, widths: Sequence[int]
+    rows: AnyRows,
+    indices: Iterable[int],
+    size: int,
+    rank: int,
+    world_size: int,
+    widths: Sequence[int],
 ) -> Iterator[dict[str, Tensor]]:
     # Rows of like length go together to save padding; dealing them out keeps the ranks level.
     by_length = sorted(indices, key=lambda index: -rows.count(index)[0])
@@ -118,7 +126,7 @@ def _micro_batches(
         yield _collate(rows, own[start : start + size], widths)
 
 
-def _collate(rows: Rows, indices: list[int], widths: Sequence[int]) -> dict[str, Tensor]:
+def _collate(rows: AnyRows, indices: list[int], widths: Sequence[int]) -> dict[str, Tensor]:
     """Pad on the right, where causal attention needs no mask. With no rows, all is padding."""
     chosen = [rows[index] for index in indices]
     longest = max((len(row.input_ids) for row in chosen), default=2)

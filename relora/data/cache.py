@@ -24,8 +24,8 @@ def digest(value: Any) -> str:
 
 def cached(options: DataOptions, kind: str, key: Any, build: Callable[[Path], object]) -> Path:
     """The folder that `build` fills for this key. One process builds, while the others wait."""
-    entry = Path(options.cache_dir).expanduser() / kind / digest([_VERSION, key])
-    folder = entry / "content"
+    folder = _folder(options, kind, key)
+    entry = folder.parent
     if _is_whole(folder):
         return folder
     try:
@@ -42,6 +42,14 @@ def cached(options: DataOptions, kind: str, key: Any, build: Callable[[Path], ob
             f"cannot fill the cache {options.cache_dir}: {error}. Choose another with --cache_dir."
         ) from error
     return folder
+
+
+def find_cached(options: DataOptions, kind: str, key: Any) -> Path | None:
+    return folder if _is_whole(folder := _folder(options, kind, key)) else None
+
+
+def _folder(options: DataOptions, kind: str, key: Any) -> Path:
+    return Path(options.cache_dir).expanduser() / kind / digest([_VERSION, key]) / "content"
 
 
 def remember(options: DataOptions, kind: str, key: Any, value: Any) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from relora.data.cache import digest
-from relora.data.chat import ChatFormat
+from relora.data.chat import ChatFormat, Rendered
 from relora.data.journal import Journal, Position
 from relora.data.options import DataOptions
 from relora.data.parallel import parallel_map
@@ -24,9 +24,15 @@ _BATCH_RECORDS = 1024
 
 
 class Encoder:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, options: DataOptions, vocab_size: int):
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        options: DataOptions,
+        vocab_size: int,
+        stop_ids: Iterable[int] = (),
+    ):
         assert options.max_length is not None
-        self._tokenizer, self._options, self._vocab_size = tokenizer, options, vocab_size
+        self._tokenizer, self._options, self.vocab_size = tokenizer, options, vocab_size
         self.max_length = options.max_length
         # Find what the tokenizer puts around a text, to put it around a document only once.
         bare, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
@@ -35,7 +41,7 @@ class Encoder:
         eos = tokenizer.eos_token_id
         self._closing = self._own_closing or ([] if eos is None else [eos])
         adds_bos = self._opening == [tokenizer.bos_token_id]
-        self.chat = ChatFormat(tokenizer, options.read_chat_template(), adds_bos)
+        self.chat = ChatFormat(tokenizer, options.read_chat_template(), adds_bos, stop_ids)
 
     def identity(self) -> str:
         """Changes when the tokens would, and not when the tokenizer is saved and loaded."""
@@ -47,7 +53,8 @@ class Encoder:
                 saved[part] for part in ("added_tokens", "normalizer", "pre_tokenizer", "model")
             ]
         specials = [self._opening, self._own_closing, tokenizer.bos_token, tokenizer.eos_token]
-        layout = [self.max_length, options.packing, options.train_on_prompts, self._vocab_size]
+        layout = [self.max_length, options.packing, options.train_on_prompts, self.vocab_size]
+        layout += ["drop"] * options.drop_long_examples
         return digest([rules, specials, self.chat.template, layout])
 
     def encode(
@@ -70,12 +77,12 @@ class Encoder:
             if journal:
                 journal.save_if_due(position)
 
-    def _encode_batch(self, batch: list[Located]) -> list[tuple[np.ndarray | None, list[str]]]:
+    def _encode_batch(self, batch: list[Located]) -> list[tuple[np.ndarray | None, Counter[str]]]:
         rendered = []
         for where, record in batch:
             with located(where):
                 rendered.append(self._render(record))
-        texts = [text for text, _ in rendered]
+        texts = [part.text for part in rendered]
         encoded = self._tokenizer(
             texts, add_special_tokens=False, return_attention_mask=False, verbose=False
         )
@@ -88,18 +95,22 @@ class Encoder:
                 elif ids and isinstance(record, Text):
                     ids = self._enclose(ids, record)
                 elif ids and not self._options.train_on_prompts:
-                    trained = self._within(rendered[index][1], encoded.encodings, index)
-                results.append(self._fit(record, ids, trained))
+                    trained = self._within(rendered[index].spans, encoded.encodings, index)
+                tokens, tags = self._fit(record, ids, trained)
+            counts = Counter([*tags, *record.notes])
+            if lost := rendered[index].lost:
+                counts.update({"shortened": 1, "lost characters": lost})
+            results.append((tokens, counts))
         return results
 
-    def _render(self, record: Record) -> tuple[str, Iterable[tuple[int, int]]]:
+    def _render(self, record: Record) -> Rendered:
         if isinstance(record, Chat) and record.responses:
-            return self.chat.render(record)
+            return self.chat.lay_out(record)
         if isinstance(record, Text) and (
             record.text.strip() or not (record.starts and record.ends)
         ):
-            return record.text, []
-        return "", []
+            return Rendered(record.text, iter([]), 0)
+        return Rendered("", iter([]), 0)
 
     def _enclose(self, ids: list[int], piece: Text) -> list[int]:
         if piece.starts and ids[: len(self._opening)] != self._opening:
@@ -112,18 +123,20 @@ class Encoder:
         """The tokens to store, if any, and what to count this record as."""
         tags = [] if isinstance(record, Text) and not record.starts else ["records"]
         if not ids:
-            return None, [*tags, "empty"]
+            return None, tags + ["empty"] * ("marked" not in record.notes)
         tokens = np.array(ids)
-        if len(outside := tokens[(tokens < 0) | (tokens >= self._vocab_size)]):
+        if len(outside := tokens[(tokens < 0) | (tokens >= self.vocab_size)]):
             raise UserError(
                 f"the token {outside[0]} is outside the model's vocabulary of "
-                f"{self._vocab_size}. Use the model's own tokenizer."
+                f"{self.vocab_size}. Use the model's own tokenizer."
             )
         tokens = tokens.astype(np.uint32)
         if isinstance(record, Text) and self._options.packing is not False:
             return tokens, [*tags, "running text"]
         if trained is not None and not self._options.train_on_prompts:
             tokens[~trained] |= UNTRAINED
+        if self._options.drop_long_examples and len(tokens) > self.max_length:
+            return None, [*tags, "too long"]
         tokens = tokens[: self.max_length]
         if (tokens[1:] & UNTRAINED).all():
             return None, [*tags, "dropped"]

@@ -1,7 +1,9 @@
 """Finding the fields of a record, and reading their values."""
 
+import ast
 import json
 import re
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -10,13 +12,55 @@ from relora.data.readers import MAX_NESTING, MAX_RECORD_CHARACTERS, TOO_DEEP, TO
 from relora.errors import UserError, did_you_mean
 
 CONVERSATIONS = ("messages", "conversations", "conversation")
+ROLES = {
+    **dict.fromkeys(["system", "developer"], "system"),
+    **dict.fromkeys(["user", "human"], "user"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model"], "assistant"),
+    **dict.fromkeys(["function_call", "tool_call"], "assistant"),
+    **dict.fromkeys(["tool", "observation", "function", "ipython"], "tool"),
+    **dict.fromkeys(["function_response", "tool_response"], "tool"),
+}
 _PROMPTS = ("instruction", "prompt", "question", "input")
 _RESPONSES = ("output", "completion", "response", "answer")
+# A list of turns, as a table's cell holds it.
+_LIST_IN_TEXT = re.compile(
+    r"""\s*\[\s*\{(?=[^{}]*?["'](role|from|content|value)["']\s*:).*\}\s*\]\s*""", re.DOTALL
+)
+
+
+class Fields(dict[str, Any]):
+    """A record's values by their plain names. It remembers which have been asked for."""
+
+    def __init__(self, raw: dict[str, Any]) -> None:
+        super().__init__((plain_name(name), value) for name, value in raw.items())
+        self.used: set[str] = set()
+
+    def take(self, name: str) -> Any:
+        self.used.add(name)
+        return self.get(name)
+
+    def unused(self) -> list[str]:
+        return [name for name, value in self.items() if name not in self.used and is_filled(value)]
+
+
+def is_filled(value: Any) -> bool:
+    """Tables and Arrow give every record every column, so an absent field arrives as a blank."""
+    return value not in (None, "", [], "[]") and value == value
 
 
 def choose_columns(names: tuple[str, ...], options: DataOptions) -> tuple[str, ...]:
     """The one column that holds a whole record, or those of its prompt and response."""
     return _columns(names, options.text_column, options.prompt_column, options.response_column)
+
+
+def columns_of(raw: dict[str, Any], options: DataOptions) -> tuple[str, ...]:
+    """Likewise, where blank columns may belong to records of another shape."""
+    columns = choose_columns(tuple(raw), options)
+    filled = tuple(name for name, value in raw.items() if is_filled(value))
+    if set(columns) <= set(filled) or not names_suffice(filled, options):
+        return columns
+    other = choose_columns(filled, options)
+    return other if len(other) == 2 or set(columns).isdisjoint(filled) else columns
 
 
 def names_suffice(names: tuple[str, ...], options: DataOptions) -> bool:
@@ -58,6 +102,11 @@ def _columns(
         return asked, answered
     if not (prompt or response) and (whole := find(None, ("text",))):
         return (whole,)
+    asked, answered = asked or find(None, ("query",)), answered or find(None, ("chosen",))
+    if asked and answered and asked != answered:
+        return asked, answered
+    if answered and not response and plain_name(answered) == "chosen":
+        return (answered,)
     raise UserError(
         f"cannot tell what to train on from the columns: {listed}. Add the missing field, or "
         "give --text_column, or --prompt_column and --response_column."
@@ -99,9 +148,38 @@ def as_list(value: Any, name: str) -> list[Any]:
 
 
 def decoded(value: Any) -> Any:
+    """From JSON, or from Python's own notation, in which pandas writes a list into a cell."""
+    if not isinstance(value, str):
+        return value
     try:
-        return json.loads(value) if isinstance(value, str) else value
+        return json.loads(value)
     except ValueError:
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            if value.startswith(("[{'", "[['", '[["', "{'")):
+                return ast.literal_eval(value)
         return value
     except RecursionError:
         raise UserError(TOO_DEEP) from None
+
+
+def turns_if_any(value: Any, name: str) -> Any:
+    """A cell that holds a list of turns becomes that list. Any other text stays text."""
+    if not isinstance(value, str) or not _LIST_IN_TEXT.fullmatch(value):
+        return value
+    found = decoded(value)
+    if isinstance(found, str) and re.search("'(role|from)': '(user|human|assistant|gpt)'", found):
+        raise UserError(f"{name} holds turns that are not valid JSON. Write it with json.dumps.")
+    are_turns = isinstance(found, list) and all(
+        isinstance(turn, dict) and str(turn.get("role") or turn.get("from")).lower() in ROLES
+        for turn in found
+    )
+    return found if are_turns else value
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each nested object every key that any of its kind has."""
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return list(map(without_nulls, value))
+    if isinstance(value, dict):
+        return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return value

@@ -19,11 +19,26 @@ class DataOptions:
     )
     dataset_config: str | None = option(None, "the configuration of a hub dataset, such as en")
     dataset_split: str = option("train", "the split to train on, where the dataset has splits")
+    dataset_revision: str | None = option(None, "a branch, tag or commit of the hub datasets")
+    dataset_weights: list[float] | None = option(
+        None, "each source's share of the training rows (default: as their sizes)"
+    )
+    max_train_samples: int | None = option(
+        None, "the most records to take from each source", within="[1, 1e15]"
+    )
+    encoding: str | None = option(
+        None, "of the text files, such as cp1250 or gbk (default: Unicode, or else Windows-1252)"
+    )
     eval_dataset: list[str] = option(
         list, "data to evaluate on (default: one row in 50 of --dataset is held out)"
     )
     eval_split: str | None = option(
         None, "the split to evaluate on, of --eval_dataset or else of --dataset"
+    )
+    val_set_size: float | None = option(
+        None,
+        "the share of the rows to hold out, or from 1 on their number (default: 0.02, up to 1000)",
+        within="[0, 1e15]",
     )
     max_eval_samples: int | None = option(
         None, "the most rows to evaluate on (default: all of --eval_dataset, or 1000 held out)"
@@ -32,10 +47,15 @@ class DataOptions:
     prompt_column: str | None = option(None, "the column of prompts")
     response_column: str | None = option(None, "the column of responses")
     chat_template: str | None = option(
-        None, "a Jinja template, its file, or `plain` (default: the tokenizer's, else plain)"
+        None,
+        "a Jinja template, its file, plain, alpaca or chatml (default: the tokenizer's)",
+    )
+    special_tokens: list[str] | None = option(
+        None, "other tokens of the vocabulary for these roles, as eos_token=TOKEN"
     )
     train_on_prompts: bool = option(False, "train on whole examples, not only the responses")
     max_length: int | None = option(None, "the most tokens in a row")
+    drop_long_examples: bool = option(False, "drop longer examples instead of cutting them")
     packing: bool | None = option(
         None, "fill each row from several records (default: true for plain text, else false)"
     )
@@ -82,16 +102,35 @@ class DataOptions:
             warn("--dataset_config is ignored: only hub datasets have configurations.")
         if self.dataset_split != "train" and all(paths and paths[0].is_file() for paths in found):
             warn("--dataset_split is ignored: files have no splits.")
+        if self.dataset_revision and all(found):
+            warn("--dataset_revision is ignored: only hub datasets have revisions.")
+        if self.val_set_size and (self.eval_dataset or self.eval_split):
+            warn("--val_set_size is ignored, since the evaluation data is given.")
+        weights = self.dataset_weights
+        if weights and (
+            len(weights) != len(self.dataset) or not all(0 < w < 1e15 for w in weights)
+        ):
+            raise UserError(
+                f"--dataset_weights needs a number above 0 for each of the {len(self.dataset)} "
+                f"source(s) of --dataset, not {' '.join(f'{weight:g}' for weight in weights)}."
+            )
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise UserError(
+                f"--encoding {self.encoding} is not known. Use a name such as cp1250 or shift_jis."
+            ) from None
         self.read_chat_template()
 
     def read_chat_template(self) -> str | None:
         """`--chat_template`, with a file's name replaced by its text."""
         template = self.chat_template
-        if template is None or template == "plain" or "{{" in template:
+        if template is None or template in ("plain", "alpaca", "chatml") or "{{" in template:
             return template
         path = Path(template).expanduser()
         if not path.is_file():
             raise UserError(
-                f"--chat_template {template} is not a file, a Jinja template or `plain`."
+                f"--chat_template {template} is not a file, a Jinja template, "
+                "plain, alpaca or chatml."
             )
         return read_text(path)

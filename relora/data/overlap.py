@@ -52,15 +52,15 @@ def _hash(tokens: np.ndarray) -> int:
     return int.from_bytes(hashlib.sha256(tokens.data).digest()[:8], "little", signed=True)
 
 
-def describe_overlap(train: tuple[Path, Rows], evaluation: tuple[Path, Rows]) -> str:
+def describe_overlap(train: list[tuple[Path, Rows]], evaluation: list[tuple[Path, Rows]]) -> str:
     """Each part is a folder that `index_records` has filled, and those of its rows that count."""
-    for folder, _ in (train, evaluation):
+    for folder, _ in [*train, *evaluation]:
         if not (folder / _FILE).exists():
             return f"to compare it with the training data, delete the older cache {folder.parent}"
-    held_out = np.concatenate([np.empty(0, np.int64), *_hashes(*evaluation)])
+    held_out = np.concatenate([np.empty(0, np.int64), *_hashes(evaluation)])
     distinct, repeats = np.unique(held_out, return_counts=True)
     is_seen = np.zeros(len(distinct), bool)
-    for hashes in _hashes(*train) if len(distinct) else []:
+    for hashes in _hashes(train) if len(distinct) else []:
         places = np.searchsorted(distinct, hashes) % len(distinct)
         is_seen[places[distinct[places] == hashes]] = True
     if not is_seen.any():
@@ -70,7 +70,8 @@ def describe_overlap(train: tuple[Path, Rows], evaluation: tuple[Path, Rows]) ->
     )
 
 
-def _hashes(folder: Path, rows: Rows) -> Iterator[np.ndarray]:
-    with (folder / _FILE).open("rb") as file:
-        while len(entries := np.fromfile(file, _ENTRY, _ENTRIES_AT_ONCE)):
-            yield entries["hash"][rows.includes(entries["row"])]
+def _hashes(parts: list[tuple[Path, Rows]]) -> Iterator[np.ndarray]:
+    for folder, rows in parts:
+        with (folder / _FILE).open("rb") as file:
+            while len(entries := np.fromfile(file, _ENTRY, _ENTRIES_AT_ONCE)):
+                yield entries["hash"][rows.includes(entries["row"])]

@@ -19,13 +19,15 @@ _FORMATS = {
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
     **{".csv": "csv", ".tsv": "tsv", ".parquet": "parquet"},
 }
-_ENDINGS = f"{', '.join(_FORMATS)}; compressed: {', '.join(DECOMPRESSORS)}"
+_ENDINGS = f"{', '.join(_FORMATS)}, .bin with its .idx; compressed: {', '.join(DECOMPRESSORS)}"
 _EVAL_WORDS = {"validation", "valid", "val", "dev", "eval", "test"}
 # Training a tokenizer and then tokenising meet the same files twice.
 warn_once = functools.cache(warn)
 
 
 def file_format(path: Path) -> str | None:
+    if path.suffix == ".bin" and path.with_suffix(".idx").is_file():
+        return "megatron"
     endings = [ending.strip().lower() for ending in path.suffixes]
     if endings and endings[-1] in DECOMPRESSORS:
         endings.pop()
@@ -37,6 +39,9 @@ def find_paths(name: str) -> list[Path]:
     path = Path(name).expanduser()
     if name == STDLIB:
         return []
+    tokens = Path(f"{str(path).removesuffix('.idx')}.bin")
+    if not path.is_dir() and tokens.is_file() and file_format(tokens):
+        return [tokens]
     if name.strip() and path.exists():
         if not path.is_dir() and not file_format(path):
             raise UserError(f"{path} has no known ending ({_ENDINGS}). Convert or rename it.")
@@ -76,7 +81,7 @@ def data_files(name: str, paths: list[Path], split: str | None, reserved: list[P
     files = _files_of_split(name, found, split)
     held_out = set(map(identity, reserved))
     files = [file for file in files if identity(file) not in held_out] or files
-    if left_out := sorted(found.keys() - set(files)):
+    if left_out := sorted(found.keys() - {*files, *(file.with_suffix(".idx") for file in files)}):
         warn_once(
             f"{name}: {len(left_out)} of {len(found)} files are passed over, being of an unknown "
             f"kind or for another split: {', '.join(found[file] for file in left_out[:5])}"
@@ -128,6 +133,8 @@ def _is_output(path: Path) -> bool:
 
 def _files_of_split(name: str, found: dict[Path, str], split: str | None) -> list[Path]:
     files = [file for file in found if file_format(file)]
+    # Tokens that lie beside text were most likely made from it.
+    files = [file for file in files if file_format(file) != "megatron"] or files
     if not files:
         raise UserError(f"{name} holds no file with a known ending ({_ENDINGS}).")
     # A folder with train.jsonl and test.jsonl must not be trained on as a whole.

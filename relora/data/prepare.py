@@ -1,42 +1,40 @@
 """From the options to rows that are ready to train on."""
 
-import json
 import math
-import shutil
-import sys
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import groupby, islice
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from itertools import chain, groupby
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
-from relora.data.cache import cached, digest
+from relora.data.cache import digest
 from relora.data.encode import Encoder
-from relora.data.journal import Journal
+from relora.data.mixture import AnyRows, joined
 from relora.data.options import DataOptions
-from relora.data.overlap import describe_overlap, index_records
-from relora.data.packing import make_rows
+from relora.data.overlap import describe_overlap
 from relora.data.paths import STDLIB, named_for_evaluation
-from relora.data.rows import Rows, open_rows, write_rows
-from relora.data.sources import Source, open_source, read_sources
+from relora.data.sources import Source, first_records, open_source
+from relora.data.tokenised import Tokenised, describe, map_in_place, tokenise, warn_of_losses
 from relora.errors import UserError, warn
-from relora.terminal import printable, say
+from relora.terminal import printable
 
 _HOLD_OUT_ONE_IN = 50
 _MOST_HELD_OUT = 1000
+_Groups = list[list[Tokenised]]  # each has a weight, or a held-out loss, of its own
 
 
 @dataclass(frozen=True)
 class Data:
-    train: Rows
-    eval: Rows
+    train: AnyRows
+    eval: AnyRows
     fingerprint: str
     _notes: dict[str, str]
+    eval_sources: dict[str, AnyRows] = field(default_factory=dict)  # if there are several
+    end_token: str | None = None  # of the responses, if there are any
+    may_be_corrected: bool = False  # whether the first release may have made other tokens
 
     @property
     def packs_examples(self) -> bool:
@@ -67,65 +65,133 @@ class Data:
         return printable("\n".join(shown))
 
 
-@dataclass(frozen=True)
-class _Tokenised:
-    rows: Rows
-    hash: str
-    note: str
-    has_conversations: bool
-    folder: Path
-
-
 def prepare_data(
     options: DataOptions,
     tokenizer: PreTrainedTokenizerBase,
     vocab_size: int,
     rows_needed: int | None,
+    stop_ids: Iterable[int] = (),
 ) -> Data:
     """Tokenise into the cache, or find the result there, and set the template that was used."""
     if not options.dataset and not options.eval_dataset:
         raise UserError("there is no data: give --dataset.")
-    encoder = Encoder(tokenizer, options, vocab_size)
+    encoder = Encoder(tokenizer, options, vocab_size, stop_ids)
     eval_names = options.eval_dataset or (options.dataset if options.eval_split else [])
-    parts: dict[str, _Tokenised] = {}
-    if eval_names:
-        sources = [open_source(name, options, options.eval_split) for name in eval_names]
-        parts["eval"] = _tokenise(eval_names, sources, encoder, options, options.max_eval_samples)
-    if options.dataset and not (eval_names and rows_needed == 0):
-        parts = {"train": _tokenise_training_data(encoder, options, rows_needed), **parts}
+    held_out = _evaluation_groups(eval_names, encoder, options) if eval_names else []
+    needs_training = options.dataset and not (eval_names and rows_needed == 0)
+    train = _training_groups(encoder, options, rows_needed) if needs_training else []
 
-    notes = {name: part.note for name, part in parts.items()}
-    if eval_names:
-        eval_rows = parts["eval"].rows
-        train_rows = parts["train"].rows if "train" in parts else eval_rows.none()
-    else:
-        train_rows, eval_rows = _hold_out(parts["train"].rows, options)
+    parts = {"train": [*chain(*train)], "eval": [*chain(*held_out)]}
+    counts = {
+        name: sum((part.counts for part in own), Counter[str]()) for name, own in parts.items()
+    }
+    notes = {
+        name: describe(counts[name])
+        + "; read no further than needed" * any(part.is_partial for part in own)
+        for name, own in parts.items()
+        if own
+    }
+    warn_of_losses(total := counts["train"] + counts["eval"])
+    if not eval_names:
+        train, held_out = _hold_out(train, options)
         notes["eval"] = "held out of the training data"
-    if "train" in parts:
-        train, held_out = parts["train"].folder, parts.get("eval", parts["train"]).folder
-        notes["eval"] += f"; {describe_overlap((train, train_rows), (held_out, eval_rows))}"
-    is_used = options.chat_template or any(part.has_conversations for part in parts.values())
-    if is_used and encoder.chat.replaces_own:
+    if train:
+        notes["eval"] += f"; {_overlap(train, held_out)}"
+    if (options.chat_template or total["chats"]) and encoder.chat.replaces_own:
         tokenizer.chat_template = encoder.chat.template
-    order = [len(eval_rows), train_rows.shuffle_window]
-    return Data(train_rows, eval_rows, digest([[p.hash for p in parts.values()], order]), notes)
+
+    sources = [joined([part.rows for part in group]) for group in held_out]
+    weights = options.dataset_weights if train[1:] else None
+    train_rows = joined([joined([part.rows for part in group]) for group in train], weights)
+    if weights:
+        shares = zip(_short_names(options.dataset), weights, train, strict=True)
+        notes["train"] += "; drawn from " + ", ".join(
+            f"{name} {weight / sum(weights):.1%} ({sum(len(part.rows) for part in group):,} rows)"
+            for name, weight, group in shares
+        )
+    every = [*parts["train"], *parts["eval"]]
+    order = [sum(map(len, sources)), train_rows.shuffle_window, *(weights or [])]
+    names = _short_names(eval_names or options.dataset)
+    return Data(
+        train_rows,
+        joined(sources),
+        digest([[part.hash for part in every], order]),
+        notes,
+        dict(zip(names, sources, strict=True)) if sources[1:] else {},
+        encoder.chat.end_token if counts["train"]["chats"] else None,
+        any(part.may_be_corrected for part in every),
+    )
 
 
-def _tokenise_training_data(
-    encoder: Encoder, options: DataOptions, rows_needed: int | None
-) -> _Tokenised:
+def _evaluation_groups(names: list[str], encoder: Encoder, options: DataOptions) -> _Groups:
+    sources = [open_source(name, options, options.eval_split) for name in names]
+    limit = options.max_eval_samples
+    if options.rules_version == 1 and not any(source.mapped for source in sources):
+        return [[tokenise(names, sources, encoder, options, limit)]]
+    groups = []
+    for number, (name, source) in enumerate(zip(names, sources, strict=True)):
+        share = limit and max(1, len(range(number, limit, len(names))))
+        if source.mapped:
+            groups.append(
+                _some_rows(map_in_place(source, options, encoder.vocab_size, None), share)
+            )
+        else:
+            groups.append([tokenise([name], [source], encoder, options, share)])
+    return groups
+
+
+def _some_rows(parts: list[Tokenised], limit: int | None) -> list[Tokenised]:
+    """Of files that are mapped whole: evenly spaced ones."""
+    if limit is None:
+        return parts
+    share = max(1, limit // len(parts))
+    return [
+        replace(part, rows=part.rows.hold_out(min(share, len(part.rows)), len(part.rows))[1])
+        for part in parts[:limit]
+    ]
+
+
+def _training_groups(encoder: Encoder, options: DataOptions, rows_needed: int | None) -> _Groups:
     sources = [open_source(name, options, options.dataset_split) for name in options.dataset]
     _check_training_files(options, sources)
+    named = [
+        (n, first_records(s, options.max_train_samples))
+        for n, s in zip(options.dataset, sources, strict=True)
+    ]
+    if not (weights := options.dataset_weights):
+        return [_training_parts(named, encoder, options, rows_needed)]
+    shares = (
+        rows_needed and math.ceil(rows_needed * w / sum(weights)) + len(weights) for w in weights
+    )
+    return [
+        _training_parts([pair], encoder, options, share)
+        for pair, share in zip(named, shares, strict=True)
+    ]
+
+
+def _training_parts(
+    named: list[tuple[str, Source]], encoder: Encoder, options: DataOptions, rows_needed: int | None
+) -> list[Tokenised]:
+    mapped = [
+        part
+        for _, source in named
+        if source.mapped
+        for part in map_in_place(source, options, encoder.vocab_size, options.max_train_samples)
+    ]
+    names = [name for name, source in named if not source.mapped]
+    sources = [source for _, source in named if not source.mapped]
     streaming = options.streaming
     if streaming is None:
         streaming = rows_needed is not None and any(source.is_large for source in sources)
-    if not streaming:
-        return _tokenise(options.dataset, sources, encoder, options, None)
+    if not (sources and streaming):
+        return [tokenise(names, sources, encoder, options, None), *mapped] if sources else mapped
+    if mapped:
+        raise UserError("to mix streamed data with Megatron's files, give --dataset_weights.")
     # Whole windows, so that reading further never changes the order of the rows before.
     window, limit = options.shuffle_window, None
     if rows_needed is not None:
         limit = max(1, math.ceil(rows_needed / window)) * window + _held_out_count(window, options)
-    return _tokenise(options.dataset, sources, encoder, options, limit, window)
+    return [tokenise(names, sources, encoder, options, limit, window)]
 
 
 def _check_training_files(options: DataOptions, sources: list[Source]) -> None:
@@ -148,74 +214,55 @@ def _check_training_files(options: DataOptions, sources: list[Source]) -> None:
         )
 
 
-def _held_out_count(rows: int, options: DataOptions) -> int:
-    return min(math.ceil(rows / _HOLD_OUT_ONE_IN), options.max_eval_samples or _MOST_HELD_OUT)
+def _held_out_count(rows: int, options: DataOptions, share_of_all: float = 1.0) -> int:
+    """At least one row, and at most half."""
+    size, most = options.val_set_size, options.max_eval_samples
+    if size is None:
+        size, most = 1 / _HOLD_OUT_ONE_IN, most or _MOST_HELD_OUT
+    count = round(size * rows if size < 1 else size * share_of_all, 9)
+    return max(1, min(math.ceil(min(count, (most or math.inf) * share_of_all)), rows // 2))
 
 
-def _hold_out(rows: Rows, options: DataOptions) -> tuple[Rows, Rows]:
-    if len(rows) < 2:
-        raise UserError(
-            f"{', '.join(options.dataset)} fills only one row, so none can be held out. "
-            "Add data, lower --max_length or give --eval_dataset."
-        )
-    among_first = min(len(rows), rows.shuffle_window or len(rows))
-    return rows.hold_out(_held_out_count(among_first, options), among_first)
+def _hold_out(groups: _Groups, options: DataOptions) -> tuple[_Groups, _Groups]:
+    def among_first(part: Tokenised) -> int:
+        return min(len(part.rows), part.rows.shuffle_window or len(part.rows))
 
-
-def _tokenise(
-    names: list[str],
-    sources: list[Source],
-    encoder: Encoder,
-    options: DataOptions,
-    limit: int | None,
-    window: int | None = None,
-) -> _Tokenised:
-    def build(folder: Path) -> None:
-        work = folder.with_name("unfinished")  # which outlives an interruption
-        work.mkdir(exist_ok=True)
-        journal = Journal.load(work)
-        counts, left = journal.counts, limit and limit - journal.rows
-        if journal.sizes:
-            say(f"tokenising goes on after {counts['records']:,} records of {', '.join(names)}")
-
-        def lay_out(encoded: Iterable[tuple[np.ndarray, bool]]) -> Iterator[list[np.ndarray]]:
-            return islice(
-                make_rows(encoded, encoder.max_length, bool(options.packing), journal), left
-            )
-
-        size = sum(file.stat().st_size for source in sources for file in source.files)
-        by_bytes = size > 0 and limit is None and not journal.sizes
-        with _progress_bar(total=size, unit="B", disable=not by_bytes) as bar:
-            records = read_sources(sources, bool(limit or window), bar.update, journal.position)
-            rows = index_records(work, encoder.encode(records, counts, journal), journal, lay_out)
-            counted = _progress_bar(iterable=rows, total=left, unit=" rows", disable=by_bytes)
-            facts = write_rows(work, counted, window, journal)
-        for name in ("tokens", "totals", "records"):
-            (work / name).rename(folder / name)
-        shutil.rmtree(work)
-        if not facts["rows"]:
-            mend = "Raise --max_length" if counts["dropped"] else "Check the file and its columns"
+    total = sum(among_first(part) for group in groups for part in group)
+    size = options.val_set_size or 0
+    if (size if size >= 1 else size * total) > total / 2:
+        raise UserError(f"--val_set_size {size:g} is over half of the {total:,} rows. Lower it.")
+    train: _Groups = [[] for _ in groups]
+    held_out: _Groups = [[] for _ in groups]
+    for number, group in enumerate(groups):
+        for part in group:
+            if (rows := among_first(part)) < 2:
+                train[number].append(part)
+                continue
+            rest, aside = part.rows.hold_out(_held_out_count(rows, options, rows / total), rows)
+            train[number].append(replace(part, rows=rest))
+            held_out[number].append(replace(part, rows=aside))
+        if not held_out[number]:
             raise UserError(
-                f"{', '.join(names)} has nothing to train on: {_describe(counts)}. {mend}."
+                f"{options.dataset[number] if groups[1:] else ', '.join(options.dataset)} fills "
+                "only one row, so none can be held out. "
+                "Add data, lower --max_length or give --eval_dataset."
             )
-        (folder / "facts.json").write_text(json.dumps({**facts, "counts": counts}))
-
-    key = [[source.identity(options) for source in sources], encoder.identity(), limit, window]
-    folder = cached(options, "tokens", key, build)
-    facts = json.loads((folder / "facts.json").read_text())
-    counts = Counter(facts["counts"])
-    note = _describe(counts) + ("; read no further than needed" if facts["rows"] == limit else "")
-    rows = open_rows(folder, facts["packs_examples"], window)
-    return _Tokenised(rows, facts["hash"], note, counts["chats"] > 0, folder)
+    return train, held_out
 
 
-def _progress_bar(**settings: Any) -> tqdm:
-    seconds = 0.5 if sys.stderr.isatty() else 30  # a log file keeps every refresh
-    return tqdm(desc="tokenising", unit_scale=True, delay=2, mininterval=seconds, **settings)
+def _overlap(*sides: _Groups) -> str:
+    parts = [[*chain(*groups)] for groups in sides]
+    if not all(part.folder for side in parts for part in side):
+        return "mapped tokens are not compared with the training data"
+    return describe_overlap(*([(Path(str(p.folder)), p.rows) for p in side] for side in parts))
 
 
-def _describe(counts: Counter[str]) -> str:
-    return (
-        f"of {counts['records']:,} records, {counts['cut']:,} cut at --max_length, "
-        f"{counts['dropped']:,} dropped with nothing left to predict, {counts['empty']:,} empty"
-    )
+def _short_names(names: list[str]) -> list[str]:
+    """Each file's name without its ending; or as it was given, where two would be alike."""
+    short = [
+        re.sub(r"(\.[a-z]+)?(\.(gz|bz2|xz|zst))?$", "", Path(name).name, count=1, flags=re.I)
+        or name
+        for name in names
+    ]
+    given = [name if short.count(own) > 1 else own for name, own in zip(names, short, strict=True)]
+    return [f"{name}#{n + 1}" if given.count(name) > 1 else name for n, name in enumerate(given)]

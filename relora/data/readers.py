@@ -121,7 +121,10 @@ def read_lines(path: Path, pieces: Iterable[str]) -> Iterator[str]:
 
 
 def read_table(
-    path: Path, pieces: Iterator[str], is_header: Callable[[tuple[str, ...]], bool]
+    path: Path,
+    pieces: Iterator[str],
+    is_header: Callable[[tuple[str, ...]], bool],
+    encoding: str | None = None,
 ) -> Iterator[tuple[int, dict[str, str]]]:
     """The rows of a CSV or TSV file. `is_header` says whether names are enough to train from."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
@@ -132,10 +135,11 @@ def read_table(
     above, delimiter = _find_header(head, is_header)
     if "".join(head[:above]).strip():
         warn_once(f"{path}: the header is on line {above + 1}; the lines above it are not read.")
+    is_raw = delimiter == "\t" and _has_bare_quotes(path, encoding, head[above].count("\t"))
     reader = csv.reader(
         chain(head[above:], lines),
         delimiter=delimiter,
-        quoting=csv.QUOTE_NONE if delimiter == "\t" and _has_bare_quotes(path) else 0,
+        quoting=csv.QUOTE_NONE if is_raw else csv.QUOTE_MINIMAL,
         skipinitialspace=f"{delimiter} " in head[above],
         strict=True,
     )
@@ -175,11 +179,25 @@ def _find_header(head: list[str], is_header: Callable[[tuple[str, ...]], bool]) 
     return max(candidates, key=lambda candidate: candidate[0])[1:]
 
 
-def _has_bare_quotes(path: Path) -> bool:
+def _has_bare_quotes(path: Path, encoding: str | None, tabs: int) -> bool:
     """Spreadsheets quote the fields of a TSV file; most programs write quotes as plain text."""
+    lines: list[str] = []  # those of the record at hand
+    pieces = stream_text(path, encoding=encoding, tell=len)
+    kept = (lines.append(line) or line for line in read_lines(path, pieces))  # type: ignore[func-returns-value]
+    reader, fused_at = csv.reader(kept, delimiter="\t", strict=True), 0
     try:
-        for _ in csv.reader(read_lines(path, stream_text(path)), delimiter="\t", strict=True):
-            pass
+        for _ in reader:
+            if len(lines) > 1:
+                filled = [line for line in lines if line.strip()]
+                if not all(line.count("\t") == tabs and line[0] != "\t" for line in filled):
+                    return False  # a field of several lines, as a spreadsheet writes it
+                fused_at = fused_at or reader.line_num - len(lines) + 1
+            lines.clear()
     except csv.Error:
         return True
-    return False
+    if fused_at:
+        warn_once(
+            f"{path}, line {fused_at}: a quote seems to open a field, but each line is a whole "
+            "record, so quotes are read as text. For fields of several lines, save it as CSV."
+        )
+    return bool(fused_at)

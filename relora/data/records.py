@@ -2,36 +2,42 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from relora.data.fields import (
     CONVERSATIONS,
+    Fields,
     as_list,
     as_text,
     check_nesting,
-    choose_columns,
+    columns_of,
     decoded,
+    is_filled,
     plain_name,
+    turns_if_any,
 )
 from relora.data.options import DataOptions
+from relora.data.turns import MEDIA, is_false, is_zero, read_turn
 from relora.errors import UserError
 
+ALPACA_INPUT = "\n\n### Input:\n"
 _MAX_TURNS = 10_000
 _PIECE_CHARACTERS = 2**14
 _WORD_GAP = re.compile(r"(?<=\S) (?=\S)")
-_ROLES = {
-    **dict.fromkeys(["system", "developer"], "system"),
-    **dict.fromkeys(["user", "human"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model", "function_call"], "assistant"),
-    **dict.fromkeys(["tool", "observation", "function", "function_response", "ipython"], "tool"),
-}
+_MEDIA_FIELDS = ("image", "images", "audio", "audios", "video", "videos")
 
 
 @dataclass
-class Text:
+class _Noted:
+    # What the summary counts of a record: "unused:FIELD", "warning:MESSAGE" or a plain word.
+    notes: set[str] = field(default_factory=set, compare=False, repr=False, kw_only=True)
+
+
+@dataclass
+class Text(_Noted):
     """A document, or a piece of a long one."""
 
     text: str
@@ -40,14 +46,15 @@ class Text:
 
 
 @dataclass
-class Chat:
+class Chat(_Noted):
     messages: list[dict[str, Any]]
     responses: list[int]  # which messages are trained on
     tools: list[Any]
+    untrained: dict[int, list[tuple[int, int]]] = field(default_factory=dict)  # parts of those
 
 
 @dataclass
-class Tokens:
+class Tokens(_Noted):
     ids: list[int]
     trained: np.ndarray
 
@@ -78,26 +85,32 @@ def parse_record(raw: Any, options: DataOptions) -> Record:
     if not isinstance(raw, dict):
         raise UserError(f'a record must be an object such as {{"text": "..."}}, not {raw!r:.40}.')
     check_nesting(raw)
-    columns = choose_columns(tuple(raw), options)
-    fields = {plain_name(name): value for name, value in raw.items()}
-    first = plain_name(columns[0])
+    columns, fields = columns_of(raw, options), Fields(raw)
+    names = list(map(plain_name, columns))
+    fields.update(zip(names, map(raw.get, columns), strict=True))
+    value = fields.take(names[0])
+    record: Record
     if len(columns) == 2:
-        return _pair(fields, first, plain_name(columns[1]), raw[columns[0]], raw[columns[1]])
-    if first == "input_ids":
-        return _tokens(fields)
-    value = raw[columns[0]]
-    if first in CONVERSATIONS:
-        value = decoded(value)
-    if isinstance(value, list) or (first in CONVERSATIONS and not options.text_column):
-        return _chat([], as_list(value, first), fields)
-    return Text(as_text(value, first))
+        record = _pair(fields, *names, options)
+    elif names == ["input_ids"]:
+        record = _tokens(fields)
+    elif names[0] in (*CONVERSATIONS, "chosen") and not options.text_column:
+        record = _conversation(as_list(value, names[0]), fields)
+    elif isinstance(turns := turns_if_any(value, names[0]), list):
+        record = _conversation(turns, fields)
+    else:
+        record = Text(as_text(value, names[0]))
+    if any(is_filled(fields.take(name)) for name in _MEDIA_FIELDS):
+        record.notes.add(MEDIA)
+    record.notes.update(f"unused:{name[:40]}" for name in fields.unused())
+    return record
 
 
-def _tokens(fields: dict[str, Any]) -> Tokens:
+def _tokens(fields: Fields) -> Tokens:
     ids = as_list(fields["input_ids"], "input_ids")
     arrays = []
     for name in ("input_ids", "labels", "attention_mask", "completion_mask"):
-        values = as_list(fields.get(name), name) or ([1] * len(ids) if "mask" in name else ids)
+        values = as_list(fields.take(name), name) or ([1] * len(ids) if "mask" in name else ids)
         if len(values) != len(ids) or not set(map(type, values)) <= {int}:
             raise UserError(f"{name} must be a list of whole numbers, one for each token.")
         arrays.append(np.array(values))
@@ -107,74 +120,107 @@ def _tokens(fields: dict[str, Any]) -> Tokens:
     return Tokens(tokens.tolist(), (labels != -100) & (in_completion != 0))
 
 
-def _pair(fields: dict[str, Any], asked: str, answered: str, prompt: Any, response: Any) -> Chat:
+def _conversation(turns: list[Any], fields: Fields) -> Chat:
+    """A preference record's turns are the context of its chosen answer, unless they end in one."""
+    has_answer = turns and read_turn(turns[-1], set()).message["role"] == "assistant"
+    if has_answer or "chosen" in fields.used or not is_filled(fields.get("chosen")):
+        return _chat([], turns, fields)
+    return _chat(turns, _response(fields, "chosen"), fields)
+
+
+def _pair(fields: Fields, asked: str, answered: str, options: DataOptions) -> Chat:
+    prompt, response = turns_if_any(fields[asked], asked), _response(fields, answered)
+    if (
+        answered == "chosen"
+        and response
+        and read_turn(response[0], set()).message["role"] != "assistant"
+    ):
+        return _chat([], response, fields)  # which repeats the prompt
     if not isinstance(prompt, list):
         parts = [as_text(prompt, asked)]
-        if asked in ("instruction", "question"):
-            parts += [as_text(fields.get(n), n) for n in ("input", "context") if n != answered]
-        if not "".join(parts).strip():
+        is_task = asked in ("instruction", "question")
+        for name in (
+            ("question", "input", "context") if is_task or not options.prompt_column else ()
+        ):
+            if name in fields.used or name not in fields:
+                continue
+            is_text = isinstance(fields[name], str | int | float)
+            if (is_task and name != "question") or (
+                is_text and as_text(fields[name], name) not in parts[0]
+            ):
+                parts.append(as_text(fields.take(name), name))
+        if not (parts := list(filter(str.strip, parts))):
             return Chat([], [], [])
-        prompt = [{"role": "user", "content": "\n\n".join(filter(str.strip, parts))}]
-    if not isinstance(response, list):
-        response = [{"role": "assistant", "content": as_text(response, answered)}]
-    history = as_list(fields.get("history"), "history") if asked == "instruction" else []
-    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        raise UserError("history must be a list of [prompt, response] pairs.")
-    earlier = [
-        {"role": role, "content": content}
-        for pair in history
-        for role, content in zip(("user", "assistant"), pair, strict=True)
-    ]
-    return _chat(earlier + prompt, response, fields)
+        joint = ALPACA_INPUT if options.chat_template == "alpaca" and parts[1:] else "\n\n"
+        text = joint.join(filter(None, [parts[0], "\n\n".join(parts[1:])]))
+        prompt = [{"role": "user", "content": text}]
+    return _chat(prompt, response, fields)
 
 
-def _chat(context: list[Any], turns: list[Any], fields: dict[str, Any]) -> Chat:
-    """A conversation in which the assistant's `turns` are trained on, and `context` is not."""
-    if len(context) + len(turns) > _MAX_TURNS:
+def _response(fields: Fields, name: str) -> list[Any]:
+    value = turns_if_any(fields.take(name), name)
+    if (
+        name == "chosen"
+        and isinstance(turn := decoded(value), dict)
+        and turn.keys() & {"role", "from"}
+    ):
+        return [turn]
+    return (
+        value
+        if isinstance(value, list)
+        else [{"role": "assistant", "content": as_text(value, name)}]
+    )
+
+
+def _history(fields: Fields) -> list[Any]:
+    """Pairs of a prompt and a response, or turns. Mere text under that name is no history."""
+    if not isinstance(history := decoded(fields.get("history")), list):
+        return []
+    turns = []
+    for item in history:
+        if isinstance(item, list) and len(item) == 2:
+            turns += [
+                {"role": "user", "content": item[0]},
+                {"role": "assistant", "content": item[1]},
+            ]
+        elif isinstance(item, dict):
+            turns.append(item)
+        else:
+            raise UserError("history must be a list of [prompt, response] pairs, or of turns.")
+    fields.take("history")
+    return turns
+
+
+def _system(fields: Fields) -> list[Any]:
+    name = "system" if is_filled(fields.get("system")) else "system_prompt"
+    value = fields.get(name)
+    if isinstance(value, str) and re.match(r"""\[\{["'](type|text|value)["']""", value):
+        value = decoded(value)
+    if not (isinstance(value, list) or (isinstance(value, str) and value.strip())):
+        return []
+    fields.take(name)
+    return [{"role": "system", "content": value}]
+
+
+def _chat(context: list[Any], answers: list[Any], fields: Fields) -> Chat:
+    """A conversation in which the assistant's turns in `answers` are trained on."""
+    history, notes = _history(fields), set[str]()
+    if len(history) + len(context) + len(answers) > _MAX_TURNS:
         raise UserError(f"a conversation has over {_MAX_TURNS:,} turns. Split it into several.")
-    messages = [_message(turn) for turn in context + turns]
-    system = fields.get("system") or fields.get("system_prompt")
-    if messages and messages[0]["role"] != "system" and isinstance(system, str) and system.strip():
-        messages.insert(0, {"role": "system", "content": as_text(system, "system")})
-    responses = [
-        index
-        for index, message in list(enumerate(messages))[len(messages) - len(turns) :]
-        if message["role"] == "assistant"
-        and message.get("weight") != 0
-        and (message["content"].strip() or "tool_calls" in message)
-    ]
-    return Chat(messages, responses, as_list(fields.get("tools"), "tools"))
+    turns = [read_turn(turn, notes) for turn in context + answers]
+    has_system = bool(turns) and turns[0].message["role"] == "system"
+    earlier = history if has_system or not turns else _system(fields) + history
+    turns[has_system:has_system] = [read_turn(turn, notes) for turn in earlier]
+    first = len(turns) - len(answers)
+    responses = [index for index, turn in enumerate(turns) if index >= first and turn.is_trained]
 
-
-def _message(turn: Any) -> dict[str, Any]:
-    items = turn.items() if isinstance(turn, dict) else []
-    message = {plain_name(key): value for key, value in items if value not in (None, [])}
-    speaker = str(message.pop("from", None) or message.get("role")).strip().lower()
-    named = {plain_name(key) for key, _ in items}
-    if speaker not in _ROLES or not named & {"content", "value", "tool_calls"}:
-        raise UserError(
-            "a turn needs role and content, or from and value, and a role among "
-            f"{', '.join(_ROLES)}; this one is {turn!r:.80}."
-        )
-    content = message.pop("value", message.get("content"))
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and part.get("text") is not None for part in content):
-            raise UserError("a turn has a part that is not text. Remove images and audio.")
-        content = "".join(as_text(part["text"], "a turn") for part in content)
-    if speaker == "function_call":
-        calls = decoded(content)
-        message["tool_calls"], content = calls if isinstance(calls, list) else [calls], ""
-    if "tool_calls" in message:
-        calls = as_list(message["tool_calls"], "tool_calls")
-        message["tool_calls"] = [_tool_call(call) for call in calls]
-    return {**message, "role": _ROLES[speaker], "content": as_text(content, "a turn's content")}
-
-
-def _tool_call(call: Any) -> dict[str, Any]:
-    """A call in the shape that chat templates expect, with its arguments decoded."""
-    outer = call if isinstance(call, dict) and "function" in call else {"function": call}
-    function = outer["function"]
-    if not isinstance(function, dict) or "name" not in function:
-        raise UserError(f"a tool call must be JSON with a name and arguments, not {call!r:.60}.")
-    arguments = decoded(function.get("arguments") or {})
-    return {**outer, "type": "function", "function": {**function, "arguments": arguments}}
+    marks = [name for name in ("label", "kto_tag", "train", "loss") if is_false(fields.get(name))]
+    fields.used |= {
+        *marks,
+        *(name for name in ("label", "kto_tag") if str(fields.get(name)).lower() == "true"),
+    }
+    if marks or is_zero(fields.take("loss_weight"), notes):
+        responses, notes = [], notes | {"marked"}
+    untrained = {index: turns[index].untrained for index in responses if turns[index].untrained}
+    tools = list(map(decoded, as_list(fields.take("tools"), "tools")))
+    return Chat([turn.message for turn in turns], responses, tools, untrained, notes=notes)

@@ -34,11 +34,10 @@ class Rows:
 
     def __len__(self) -> int:
         held_out = len(self._held_out)
-        return held_out if self._is_held_out_part else len(self._totals) - 1 - held_out
+        return held_out if self._is_held_out_part else self._stored_rows() - held_out
 
     def __getitem__(self, index: int) -> Row:
-        stored = self._stored_index(index)
-        tokens = self._tokens[self._totals[stored, 0] : self._totals[stored + 1, 0]]
+        tokens = self._read(self._stored_index(index))
         ids = (tokens & (_STARTS_EXAMPLE - 1)).astype(np.int64)
         places = np.arange(len(ids))
         example_starts = np.maximum.accumulate(np.where(tokens & _STARTS_EXAMPLE, places, 0))
@@ -47,13 +46,14 @@ class Rows:
     def count(self, index: int) -> tuple[int, int]:
         """The tokens and the targets of one row, without reading it."""
         stored = self._stored_index(index)
-        tokens, targets = self._totals[stored + 1] - self._totals[stored]
+        tokens, targets = self._before(stored + 1) - self._before(stored)
         return int(tokens), int(targets)
 
     def count_all(self) -> tuple[int, int]:
         held = np.array(self._held_out, np.int64)
-        counts = (self._totals[held + 1] - self._totals[held]).sum(axis=0)
-        tokens, targets = counts if self._is_held_out_part else self._totals[-1] - counts
+        counts = (self._before(held + 1) - self._before(held)).sum(axis=0)
+        rest = self._before(self._stored_rows()) - counts
+        tokens, targets = counts if self._is_held_out_part else rest
         return int(tokens), int(targets)
 
     def hold_out(self, count: int, among_first: int) -> tuple["Rows", "Rows"]:
@@ -68,6 +68,16 @@ class Rows:
 
     def none(self) -> "Rows":
         return replace(self, _held_out=range(0), _is_held_out_part=True)
+
+    def _stored_rows(self) -> int:
+        return len(self._totals) - 1
+
+    def _before(self, stored: Any) -> np.ndarray:
+        """The counts of tokens and of targets before a row, or before each of several."""
+        return self._totals[stored]
+
+    def _read(self, stored: int) -> np.ndarray:
+        return self._tokens[self._totals[stored, 0] : self._totals[stored + 1, 0]]
 
     def _stored_index(self, index: int) -> int:
         if not 0 <= index < len(self):

@@ -3,19 +3,22 @@
 import tokenize
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from relora.data import paths
 from relora.data.cache import digest, file_digest, recall, remember
-from relora.data.fields import names_suffice
+from relora.data.fields import names_suffice, without_nulls
 from relora.data.journal import Position
+from relora.data.megatron import TokenFile, open_token_file
 from relora.data.options import DataOptions
 from relora.data.readers import read_json, read_lines, read_table
-from relora.data.records import Record, Text, parse_record, split_document
+from relora.data.records import Record, Text, Tokens, parse_record, split_document
 from relora.errors import UserError, warn
 from relora.textfile import stream_text
 
@@ -37,12 +40,13 @@ class Source:
     version: list[Any] = field(default_factory=list)  # what decides the records, beside the files
     is_large: bool = False
     parts: list[_Read] = field(default_factory=list)  # files or shards, where `read` has several
+    mapped: list[TokenFile] = field(default_factory=list)  # which need no tokenising
 
     def identity(self, options: DataOptions) -> list[Any]:
         """Changes when the records do, and not when the files are moved or copied."""
         columns = [options.text_column, options.prompt_column, options.response_column]
         contents = [[paths.file_format(file), file_digest(file, options)] for file in self.files]
-        return [columns, self.version, contents]
+        return [columns, self.version + [options.encoding] * bool(options.encoding), contents]
 
 
 def open_source(name: str, options: DataOptions, split: str | None) -> Source:
@@ -62,7 +66,26 @@ def open_source(name: str, options: DataOptions, split: str | None) -> Source:
     is_own_split = split == options.eval_split and not options.eval_dataset
     if is_own_split and set(files) & set(paths.data_files(name, found, options.dataset_split, [])):
         raise UserError(f"{name} has no split {split}. Give --eval_dataset, or --eval_split none.")
+    if files and paths.file_format(files[0]) == "megatron":
+        mapped = list(map(open_token_file, files))
+        version = [file.fingerprint() for file in mapped]
+        return Source(partial(_read_token_files, mapped), version=version, mapped=mapped)
     return _in_parts([partial(_read_file, file, options) for file in files], files=files)
+
+
+def first_records(source: Source, count: int | None) -> Source:
+    def read(progress: _Progress) -> Iterator[Located]:
+        left = count or 0
+        for where, record in source.read(progress):
+            yield where, record
+            left -= not isinstance(record, Text) or record.ends
+            if not left:
+                return
+
+    version = [*source.version, count]
+    return (
+        replace(source, read=read, parts=[], version=version, is_large=False) if count else source
+    )
 
 
 def read_sources(
@@ -133,7 +156,18 @@ def _training_files(name: str, found: list[Path], options: DataOptions) -> list[
 
 
 def _read_file(path: Path, options: DataOptions, progress: _Progress) -> Iterator[Located]:
-    kind, pieces = paths.file_format(path), stream_text(path, progress)
+    warnings: list[str] = []  # they go with a record, so that the cache keeps them
+    pieces = stream_text(path, progress, options.encoding, warnings.append)
+    for where, record in _read_records(path, pieces, options, progress):
+        if warnings:
+            record.notes.add(f"warning:{warnings.pop()}")
+        yield where, record
+
+
+def _read_records(
+    path: Path, pieces: Iterator[str], options: DataOptions, progress: _Progress
+) -> Iterator[Located]:
+    kind = paths.file_format(path)
     rows: Iterable[_Numbered]
     if kind == "text" and options.packing is not False:
         return ((str(path), piece) for piece in split_document(pieces))
@@ -144,7 +178,7 @@ def _read_file(path: Path, options: DataOptions, progress: _Progress) -> Iterato
     elif kind == "json":
         rows = _unwrap(read_json(path, pieces), options)
     else:
-        rows = read_table(path, pieces, partial(names_suffice, options=options))
+        rows = read_table(path, pieces, partial(names_suffice, options=options), options.encoding)
     return _parse(f"{path}, line", rows, options)
 
 
@@ -166,9 +200,22 @@ def _parse(unit: str, rows: Iterable[_Numbered], options: DataOptions) -> Iterat
         with located(where):
             record = parse_record(raw, options)
         if isinstance(record, Text) and options.packing is not False:
-            yield from ((where, piece) for piece in split_document([record.text]))
+            for piece in split_document([record.text]):
+                piece.notes = record.notes if piece.starts else set()
+                yield where, piece
         else:
             yield where, record
+
+
+def _read_token_files(files: list[TokenFile], _: _Progress) -> Iterator[Located]:
+    for file in files:
+        for number in range(len(file)):
+            ids = file.tokens[file.start(number) : file.start(number + 1)].tolist()
+            yield f"{file.path}, document {number + 1}", Tokens(ids, np.ones(len(ids), bool))
+
+
+def _from_arrow(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: without_nulls(value) for name, value in row.items()}
 
 
 def _read_python(files: list[Path], progress: _Progress) -> Iterator[Located]:
@@ -183,8 +230,13 @@ def _read_parquet(path: Path, progress: _Progress) -> Iterator[dict[str, Any]]:
 
     with _explain_failure(str(path)):
         file = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
+        decode = _from_arrow
+        if "json" in str(file.schema_arrow.types):  # as `datasets` stores values of unlike shapes
+            from datasets import Features
+
+            decode = Features.from_arrow_schema(file.schema_arrow).decode_example
         for batch in file.iter_batches(batch_size=256):
-            yield from batch.to_pylist()
+            yield from map(decode, batch.to_pylist())
             progress(path.stat().st_size * len(batch) // file.metadata.num_rows)
 
 
@@ -208,7 +260,12 @@ def _open_saved(folder: Path, options: DataOptions, split: str | None) -> Source
 def _open_repository(name: str, options: DataOptions, split: str | None) -> Source:
     is_local = Path(name).exists()
     repository, _, config = (name, "", "") if is_local else name.partition(":")
-    key = repository, config or options.dataset_config, split
+    key = (
+        repository,
+        config or options.dataset_config,
+        split,
+        None if is_local else options.dataset_revision,
+    )
     try:
         with _explain_failure(name):
             shards, version, is_large = (_resolve if is_local else _resolve_once)(*key)
@@ -228,12 +285,14 @@ def _open_repository(name: str, options: DataOptions, split: str | None) -> Sour
     return _in_parts(parts, version=[version], is_large=is_large)
 
 
-def _resolve(repository: str, config: str | None, split: str | None) -> tuple[list, str, bool]:
+def _resolve(
+    repository: str, config: str | None, split: str | None, revision: str | None
+) -> tuple[list, str, bool]:
     """A function that opens each shard, a name for the present content, and whether it is large."""
     import datasets
     import fsspec
 
-    builder = datasets.load_dataset_builder(repository, config)
+    builder = datasets.load_dataset_builder(repository, config, revision=revision)
     split = _choose_split(repository, list(map(str, builder.config.data_files)), split)
     dataset, files = builder.as_streaming_dataset(split), builder.config.data_files[split]
     sizes = (system.size(path) for system, path in map(fsspec.url_to_fs, files))
@@ -260,7 +319,8 @@ def _read_dataset(
     name: str, dataset: Any, options: DataOptions, row_bytes: int, progress: _Progress
 ) -> Iterator[Located]:
     with _explain_failure(name):
-        for number, raw in enumerate(dataset, 1):
+        has_json = "Json" in repr(dataset.features)  # whose nulls are the record's own
+        for number, raw in enumerate(dataset if has_json else map(_from_arrow, dataset), 1):
             yield from _parse(f"{name}, row", [(number, raw)], options)
             progress(row_bytes)
 

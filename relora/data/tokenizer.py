@@ -8,6 +8,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedToken
 
 from relora.data.cache import cached
 from relora.data.options import DataOptions
+from relora.data.paths import warn_once
 from relora.data.records import Chat, Text
 from relora.data.sources import Source, open_source, read_sources
 from relora.errors import UserError, warn
@@ -38,7 +39,21 @@ def load_tokenizer(
     # From a folder with only config.json, transformers makes a tokenizer with no vocabulary.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise UserError(f"{folder} has no tokenizer files. Name a tokenizer with --tokenizer.")
+    _set_special_tokens(tokenizer, options.special_tokens or [])
     return tokenizer
+
+
+def _set_special_tokens(tokenizer: PreTrainedTokenizerBase, pairs: list[str]) -> None:
+    for role, _, token in (pair.partition("=") for pair in pairs):
+        is_known = token in tokenizer.get_vocab()
+        if role == "required" and not is_known:
+            raise UserError(f"the tokenizer lacks {token}, and a vocabulary never grows here.")
+        if role not in ("bos_token", "eos_token", "pad_token", "unk_token", "required"):
+            raise UserError(f"--special_tokens takes pairs such as eos_token=TOKEN, not {role}.")
+        if is_known and role != "required":
+            setattr(tokenizer, role, token)
+        elif not is_known and role in ("bos_token", "eos_token"):  # the others are in no row
+            warn_once(f"the vocabulary lacks {token}, so {role} stays {getattr(tokenizer, role)}.")
 
 
 def _train(sources: list[Source], vocab_size: int, folder: Path) -> None:

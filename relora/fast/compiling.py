@@ -1,6 +1,7 @@
 """torch.compile on each block, such that all blocks share a few graphs."""
 
 from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ from relora.model import blocks_of
 
 
 def compile_blocks(model: Any) -> None:
+    # transformers sets and resets a variable inside a block. Under activation checkpointing, the
+    # compiler would give up on the whole block for that.
+    import_module("torch._dynamo").config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     for block in blocks_of(model):
         block.compile()
     # Behind frozen embeddings, the first block's input would differ from the others'.

@@ -51,7 +51,11 @@ _GALORE = ("target_modules", "galore_rank", "galore_update_steps", "galore_scale
 METHODS = {
     "relora": Method(select_lora, (*_LORA, *_RESTARTS), lora_config, restarts=True),
     "lora": Method(select_lora, _LORA, lora_config),
-    "full": Method(select_unfrozen, ("freeze_modules", "freeze_layers"), keeps_optimizer=True),
+    "full": Method(
+        select_unfrozen,
+        ("freeze_modules", "freeze_layers", "trainable_modules"),
+        keeps_optimizer=True,
+    ),
     "galore": Method(select_projected, _GALORE, shards=False),
     "llamapro": Method(select_new_blocks, ("llamapro_blocks",), grow=expand),
     **dict.fromkeys(

@@ -48,7 +48,8 @@ def select_unfrozen(model: PreTrainedModel, config: Config) -> Selection:
     names = parameters_of(model, frozen)
     for tie in tied_weights(model).items():
         names |= set(tie) if names.intersection(tie) else set()
-    if trained := parameters_of(model, text_modules(model)) - names:
+    thawed = matching_modules(model, config.trainable_modules or [], "--trainable_modules")
+    if trained := parameters_of(model, text_modules(model)) - names | parameters_of(model, thawed):
         return Selection([], trained)
     raise UserError("--freeze_modules and --freeze_layers leave nothing to train.")
 

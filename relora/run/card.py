@@ -10,6 +10,7 @@ import yaml
 from huggingface_hub import ModelCard
 
 from relora.config import Config
+from relora.hub import base_entries
 from relora.saved import Manifest
 
 _LOADING = {
@@ -20,7 +21,7 @@ model = {auto}.from_pretrained(folder)  # this folder, or its id on the hub
     "peft": """from peft import PeftModel
 from transformers import {auto}, AutoTokenizer
 
-base = {auto}.from_pretrained({base!r})
+base = {auto}.from_pretrained({base})
 model = PeftModel.from_pretrained(base, folder)  # this folder, or its id on the hub
 """,
 }
@@ -30,12 +31,14 @@ def write_card(
     folder: Path, library: str, auto_class: str, config: Config, state: Manifest, note: str = ""
 ) -> None:
     """`library` is transformers for a plain model, and peft for an adapter."""
-    base = state.base and _without_path(state.base)
+    named = base_entries(state.base)
+    origin, revision = named["base_model_name_or_path"], named.get("revision")
+    base = origin and _without_path(origin)
     header = {
         "library_name": library,
         "pipeline_tag": "text-generation",
-        "base_model": base if base and _is_hub_id(state.base) else None,
-        **_licence(state.base),
+        "base_model": base if base and _is_hub_id(origin) else None,
+        **_licence(origin),
         "datasets": list(filter(_is_hub_id, config.dataset)),
         "tags": [config.method],
     }
@@ -56,7 +59,9 @@ def write_card(
         "held-out loss, as trained": state.eval_loss and round(state.eval_loss, 4),
         "this export": note,
     }
-    loading = _LOADING[library].format(auto=auto_class, base=base)
+    loading = _LOADING[library].format(
+        auto=auto_class, base=repr(base) + f", revision={revision!r}" * bool(revision)
+    )
     loading += "tokenizer = AutoTokenizer.from_pretrained(folder)\n"
     kind = "An adapter" if library == "peft" else "A model"
     (folder / "README.md").write_text(

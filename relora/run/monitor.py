@@ -74,11 +74,12 @@ class Monitor:
             self.say(f"step {progress.step}: {cause}; update skipped")
         self.log(row | {"skipped": True} if skipped else row)
 
-    def log_evaluation(self, loss: float) -> None:
-        row = evaluation_row(self._progress.step, loss)
+    def log_evaluation(self, loss: float, by_source: dict[str, float] | None = None) -> None:
+        row = evaluation_row(self._progress.step, loss, by_source)
         self.log(row)
         perplexity = row["eval_perplexity"]
-        self.say(f"step {row['step']}: held-out loss {loss:.4f}, perplexity {perplexity:.2f}")
+        each = "".join(f"; {name} {value:.4f}" for name, value in (by_source or {}).items())
+        self.say(f"step {row['step']}: held-out loss {loss:.4f}, perplexity {perplexity:.2f}{each}")
 
     @contextmanager
     def logging_restart(self, model: PreTrainedModel, step: int) -> Iterator[None]:

@@ -17,7 +17,7 @@ from relora.data.tokenizer import load_tokenizer
 from relora.device import runs_on_cpu
 from relora.errors import UserError, explain_out_of_memory, warn
 from relora.fast.kernels import set_attention
-from relora.hub import model_folder, read_json
+from relora.hub import at_revision, model_folder, read_json
 from relora.methods.llamapro import default_block_count
 from relora.methods.table import FULL_RANK, Method, method_named
 from relora.model import outline, read_model_config
@@ -87,7 +87,9 @@ def make_plan(
     elif Path(str(config.model_config)).is_file():
         model_files = Path(str(config.model_config))
     else:
-        model_files = model_folder(str(config.model_config), weights=False)
+        model_files = model_folder(
+            at_revision(str(config.model_config), config.model_revision), weights=False
+        )
     model_config = read_model_config(model_files, config.trust_remote_code)
     text_config = model_config.get_text_config()
 
@@ -128,14 +130,38 @@ def make_plan(
         method.select(empty_model, config)  # fails sooner than tokenising
 
     rows_needed = 0 if config.eval_only else config.max_steps and config.max_steps * batch_size
-    data = prepare_data(config, tokenizer, text_config.vocab_size, rows_needed)
+    stops = _stop_ids(model_files, text_config) if source else []
+    data = prepare_data(config, tokenizer, text_config.vocab_size, rows_needed, stops)
     rows = (config.num_train_epochs or 1) * len(data.train)
     max_steps = config.max_steps or math.ceil(rows / batch_size)
-    config = dataclasses.replace(config, max_steps=max_steps, num_train_epochs=None)
+    if resumed and config.rules_version == 1 and data.may_be_corrected and not config.max_steps:
+        max_steps = max(max_steps, resumed["max_steps"])  # a correction may leave fewer rows
+    config = _in_steps(config, max_steps, len(data.train) / batch_size)
     schedule = _schedule(config, max_steps)
     if not config.eval_only:
         check_length(config, max_steps, len(schedule.restart_steps))
     return Plan(config, empty_model, tokenizer, data, schedule, is_grown)
+
+
+def _in_steps(config: Config, max_steps: int, steps_an_epoch: float) -> Config:
+    """The options that depend on the data's length, as the steps that they come to."""
+    config = dataclasses.replace(config, max_steps=max_steps, num_train_epochs=None)
+    if config.warmup_ratio is not None:
+        steps = math.ceil(round(config.warmup_ratio * max_steps, 9))
+        config.warmup_steps, config.warmup_ratio = min(steps, config.warmup_steps or steps), None
+    if config.evals_per_epoch:
+        config.eval_steps = math.ceil(steps_an_epoch / config.evals_per_epoch)
+    if config.saves_per_epoch:
+        config.save_steps = math.ceil(steps_an_epoch / config.saves_per_epoch)
+    return dataclasses.replace(config, evals_per_epoch=None, saves_per_epoch=None)
+
+
+def _stop_ids(folder: Path, text_config: object) -> list[int]:
+    """The tokens at which the model's `generate` ends."""
+    generation = folder / "generation_config.json"
+    stated = read_json(generation).get("eos_token_id") if generation.is_file() else None
+    stated = getattr(text_config, "eos_token_id", None) if stated is None else stated
+    return stated if isinstance(stated, list) else [] if stated is None else [stated]
 
 
 def is_own(config: Config, checkpoint: Checkpoint) -> bool:

@@ -8,6 +8,7 @@ from relora.config import Config
 from relora.errors import UserError, explain_out_of_memory, warn
 from relora.methods.targets import has_single_experts, without_layer_numbers
 from relora.router import no_router_loss
+from relora.sharded import whole
 
 _LENGTH = 8
 
@@ -56,3 +57,22 @@ def probe(model: Any, config: Config, device: torch.device) -> list[str]:
         kinds = ", ".join(without_layer_numbers(adapters))
         warn(f"{_LENGTH} tokens of text do not reach these adapters, which may not learn: {kinds}.")
     return unreached
+
+
+@torch.no_grad()
+def check_end_token(model: Any, tokenizer: Any, token: str) -> None:
+    """A base model's chat tokens often share one row of the head, which then has to learn."""
+    head, end = model.get_output_embeddings(), tokenizer.get_vocab().get(token)
+    if end is None or any(parameter.requires_grad for parameter in head.parameters()):
+        return
+    weight = whole(head.weight)
+    spare = {*tokenizer.get_added_vocab().values(), *range(len(tokenizer), len(weight))} - {end}
+    others = weight[sorted(index for index in spare if index < len(weight))].float()
+    usual = weight[:: max(1, len(weight) // 256)].float().norm(dim=1).median()
+    if twins := int(((others - weight[end].float()).norm(dim=1) < 0.02 * usual).sum()):
+        name = next(name for name, module in model.named_modules() if module is head)
+        warn(
+            f"responses end with {token}, whose row in the frozen head is that of {twins} other "
+            f"token(s), so the model cannot learn to stop. Add --modules_to_save {name}, or start "
+            "from the instruction-tuned model."
+        )

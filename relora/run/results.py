@@ -19,8 +19,8 @@ from relora.config import Config
 from relora.data.tokenizer import load_tokenizer
 from relora.errors import UserError, explain_out_of_memory
 from relora.export import write_adapter, write_model
-from relora.hub import holds_weights, model_folder
-from relora.loss import held_out_loss
+from relora.hub import base_entries, holds_weights, model_folder
+from relora.loss import held_out_losses
 from relora.methods.table import EVALUATION, method_named
 from relora.metrics import evaluation_row
 from relora.model import auto_class_for, load_model, stored_dtype
@@ -78,17 +78,25 @@ def export(
         state.optimizer.param_groups.clear()
         weights.model.to("meta")
     if state.average:
-        loss = evaluate_saved(plan, SavedModel(str(run / "ema")), accelerator)
-        row = evaluation_row(progress.step, loss)
-        monitor.log({key.replace("eval_", "ema_"): value for key, value in row.items()})
+        losses = saved_losses(plan, SavedModel(str(run / "ema")), accelerator)
+        row = evaluation_row(progress.step, *losses)
+        monitor.log({key.replace("eval_", "ema_", 1): value for key, value in row.items()})
         monitor.say(f"moving average, in {run / 'ema'}: perplexity {row['eval_perplexity']:.2f}")
     if accelerator.is_main_process:
         record_finish(run, progress)
 
 
 def evaluate_saved(plan: Plan, source: SavedModel | None, accelerator: Accelerator) -> float:
+    return saved_losses(plan, source, accelerator)[0]
+
+
+def saved_losses(
+    plan: Plan, source: SavedModel | None, accelerator: Accelerator
+) -> tuple[float, dict[str, float]]:
     weights, _ = load_weights(plan, Phase(EVALUATION, 0, 0), source, False, accelerator)
-    return held_out_loss(prepare_model(weights.model, plan, accelerator.device), plan, accelerator)
+    return held_out_losses(
+        prepare_model(weights.model, plan, accelerator.device), plan, accelerator
+    )
 
 
 @explain_out_of_memory("sampling from the model")
@@ -150,7 +158,7 @@ def _write_closest(saved: Any, config: Config, folder: Path, device: torch.devic
     live = read_peft(saved.adapter, mapped=True) if saved.adapter else None
     rank = config.adapter_rank or 0
     adapter, report = closest(live, saved, base, rank, config.trust_remote_code, device)
-    adapter.config["base_model_name_or_path"] = base
+    adapter.config |= base_entries(base)
     write_peft(adapter, folder)
     say(f"adapter/: {report}")
     return report

@@ -8,7 +8,7 @@ from typing import Any
 from relora.config import Config
 from relora.data.options import DataOptions
 from relora.errors import UserError, did_you_mean, warn
-from relora.hub import model_folder
+from relora.hub import at_revision, model_folder
 from relora.methods.table import ignored_options
 from relora.model import stored_dtype
 from relora.run.plan import Plan, is_own, is_resumed
@@ -37,12 +37,12 @@ def find_start(config: Config) -> tuple[SavedModel | None, Checkpoint | None]:
     """The weights to load first (None for a random init), and the checkpoint that they are from."""
     checkpoint = _checkpoint_to_resume(config) or _shared_warm_start(config)
     if checkpoint is None:
-        return find_model(config.model_name_or_path) if config.model_name_or_path else None, None
+        return _named_model(config) if config.model_name_or_path else None, None
     source = checkpoint_model(checkpoint)
     if source.fingerprint and config.model_name_or_path:
         renamed = config.model_name_or_path != checkpoint.manifest.options["model_name_or_path"]
         if renamed or not Path(source.base).exists():  # the base may have moved
-            source = dataclasses.replace(source, base=find_model(config.model_name_or_path).base)
+            source = dataclasses.replace(source, base=_named_model(config).base)
     return source, checkpoint
 
 
@@ -77,7 +77,15 @@ def first_manifest(
     data = []
     if saved.data_fingerprint != plan.data.fingerprint:
         causes = differences(saved.options, options, [*_DATA_OPTIONS, "tokenizer"])
-        data = [f"the data's tokens ({', '.join(causes) or 'the files have changed'})"]
+        may_be_corrected = config.rules_version == 1 and plan.data.may_be_corrected
+        if may_be_corrected and not causes and is_resumed(config, checkpoint):
+            warn(
+                "the data's tokens differ from those that this run began with. Unless the files "
+                "have changed, that is because this release corrects how chats, fields and tables "
+                "are read. The run goes on with the new tokens, and its losses will differ."
+            )
+        else:
+            data = [f"the data's tokens ({', '.join(causes) or 'the files have changed'})"]
     if not is_resumed(config, checkpoint):
         if changed:
             raise UserError(f"{checkpoint.folder} is a warm start of another model: {changed[0]}.")
@@ -133,6 +141,10 @@ def _check_same_run(checkpoint: Checkpoint, config: Config, changed: list[str]) 
         )
 
 
+def _named_model(config: Config) -> SavedModel:
+    return find_model(at_revision(str(config.model_name_or_path), config.model_revision))
+
+
 def _model_differences(config: Config, saved: Manifest) -> list[str]:
     """Another path is fine if it leads to the same model."""
     changed = differences(saved.options, dataclasses.asdict(config), _MODEL_PATHS)
@@ -140,7 +152,7 @@ def _model_differences(config: Config, saved: Manifest) -> list[str]:
     if config.model_name_or_path:
         if not changed:
             return []
-        source = find_model(config.model_name_or_path)
+        source = _named_model(config)
     if _fingerprint(config, source) == saved.base_fingerprint and not (source and source.adapter):
         return []
     return changed or [f"{config.model_config} has changed"]
@@ -150,7 +162,11 @@ def _fingerprint(config: Config, source: SavedModel | None) -> str:
     if source:
         return source.checked_fingerprint()
     path = Path(str(config.model_config))
-    return config_fingerprint(path if path.is_file() else model_folder(str(path), weights=False))
+    return config_fingerprint(
+        path
+        if path.is_file()
+        else model_folder(at_revision(str(path), config.model_revision), weights=False)
+    )
 
 
 def _checkpoint_to_resume(config: Config) -> Checkpoint | None:

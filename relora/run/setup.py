@@ -19,7 +19,7 @@ from relora.run.folder import (
 )
 from relora.run.ownership import holds_own_metrics
 from relora.run.plan import Plan, make_plan
-from relora.run.results import evaluate_saved
+from relora.run.results import saved_losses
 from relora.run.resume import find_start, first_manifest
 from relora.run.saving import Checkpoints
 from relora.run.summary import memory_table, summarise, warn_if_too_large
@@ -68,7 +68,7 @@ def evaluate_only(config: Config, accelerator: Accelerator) -> None:
     if source and source.fingerprint:
         on_main(accelerator, source.checked_fingerprint)
     step = checkpoint.manifest.step if checkpoint else 0
-    row = evaluation_row(step, evaluate_saved(plan, source, accelerator))
+    row = evaluation_row(step, *saved_losses(plan, source, accelerator))
     say(plan.data.summary()[-1], json.dumps(row))
     folder = Path(str(config.output_dir))
     if not accelerator.is_main_process or not config.output_dir or (folder / CONFIG).exists():

@@ -9,7 +9,7 @@ import time
 import pytest
 from data.support import documents, make_tokenizer, pairs, prepare, token_lists, write_jsonl
 
-from relora.data import prepare as preparing
+from relora.data import tokenised as preparing
 from relora.data.options import DataOptions
 from relora.data.tokenizer import load_tokenizer
 from relora.errors import UserError

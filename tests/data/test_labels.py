@@ -186,11 +186,10 @@ def test_tokenised_records_keep_their_labels_and_lose_their_padding(row_of, toke
         ({"input_ids": [5, 6], "labels": [6]}, None, "one for each token"),
         ({"messages": [{"role": "narrator", "content": "x"}]}, None, "a role among"),
         ({"messages": [{"role": "user", "text": "x"}]}, None, "needs role and content"),
-        ({"messages": chat([{"type": "image"}], "A")}, None, "not text"),
+        ({"messages": chat([{"type": "file"}], "A")}, None, "not text"),
         ({"messages": chat(*"QA" * 5001)}, None, "over 10,000 turns"),
         (TOOL_USE, "{{ raise_exception('no tools') }}", "no tools.*--chat_template"),
-        (TOOL_USE, MARKED.replace("in messages", "in messages if m.role != 'tool'"), "out tool"),
-        ({"messages": chat("Q", "A", "Q" * 99, "A")}, MARKED * 2, "mixes turn 2 with others"),
+        (TOOL_USE, MARKED.replace("m.content", "m.content | reverse"), "hides its turns"),
     ],
 )
 def test_what_cannot_be_labelled_is_refused(row_of, record, template, message):

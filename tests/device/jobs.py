@@ -4,6 +4,7 @@ Each writes what it counted, in each step and each restart, to OUTPUT_DIR.json.
 """
 
 import contextlib
+import gc
 import io
 import json
 import sys
@@ -15,6 +16,7 @@ import bitsandbytes  # noqa: F401  (which must not see the device as it is impor
 
 import train_relora
 
+gc.freeze()
 simulation = import_module("simulated").Simulation()
 real = dict(vars(train_relora))
 

@@ -31,6 +31,7 @@ backend_registration._setup_privateuseone_for_python_backend("sim", Backend())
 SIM, HOST = torch.device("sim:0"), torch.device("cpu")
 os.environ["ACCELERATE_TORCH_DEVICE"] = "sim:0"
 torch.accelerator.is_available = lambda: True
+torch.accelerator.empty_cache = lambda: None
 torch.get_device_module = lambda device=None: torch.sim
 torch.autograd.set_multithreading_enabled(False)
 

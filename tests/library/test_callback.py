@@ -103,9 +103,10 @@ def test_an_encoder_decoder(tmp_path):
     ids = torch.stack([row["labels"] for row in trainer.eval_dataset])
     loss = loaded(input_ids=ids, labels=ids).loss.item()
     assert loss == pytest.approx(logged(trainer, "eval_loss")[-1], abs=1e-5)
-    assert loaded.peft_config["default"].r == 9
+    assert loaded.peft_config["default"].r == 8  # three cycles of 3, on layers of 8 outputs
 
 
+@pytest.mark.slow
 def test_two_processes_train_and_resume_as_one_does(tmp_path):
     command = torchrun(2, ROOT / "tests/library/trainer_job.py", tmp_path)
     done = run_process(command, PYTHONPATH=f"{ROOT}:{ROOT / 'tests'}")

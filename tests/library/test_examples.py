@@ -117,11 +117,12 @@ def test_carried_momentum_is_the_old_gradient_seen_through_the_new_factor(tmp_pa
     fork("carry_adam_state", tmp_path / "lora", **options, relora_warmup_steps=0, max_steps=1)
 
     def dense_momentum(checkpoint):
-        a = load_file(checkpoint / "adapter_model.safetensors")[
-            f"base_model.model.{LAYER}.lora_A.weight"
-        ]
+        adapter = load_file(checkpoint / "adapter_model.safetensors")
+        a = adapter[f"base_model.model.{LAYER}.lora_A.weight"]
+        for history in checkpoint.glob("dense_history*"):  # beyond full rank, the live A is there
+            a = load_file(history)[f"{LAYER}.A"]
         state = load_file(checkpoint / "optimizer.safetensors")
-        return state[f"{LAYER}.lora_B.default.weight/exp_avg"] @ torch.linalg.inv(a[-32:].T)
+        return state[f"{LAYER}.lora_B.default.weight/exp_avg"] @ torch.linalg.inv(a.T)
 
     before, after = (dense_momentum(f / "checkpoint-1") for f in (tmp_path / "lora", run))
     assert (after - before).norm() < 1e-2 * before.norm()

@@ -345,3 +345,19 @@ def test_a_saved_run_trains_on_at_its_own_rank(tmp_path):
     run(model, restarts.optimizer, restarts, range(5))
     restarts.finish()
     assert model.peft_config["default"].r == 9 + 3
+
+
+@pytest.mark.parametrize("kind", ["float32", "bfloat16"])
+def test_the_history_stops_growing_at_full_rank_and_loses_nothing(base, monkeypatch, kind):
+    def finished():
+        model = adapted(load_base(base, kind), r=8, target_modules=["k_proj"])
+        trained(model, steps=14).finish()
+        return model
+
+    bounded = finished()
+    monkeypatch.setattr("relora.weights.foreign.full_rank", lambda *_: 1000)
+    monkeypatch.setattr("relora.library.whole_run.full_rank", lambda *_: 1000)
+    whole = finished()
+    assert [m.peft_config["default"].r for m in (bounded, whole)] == [16, 40]
+    tolerance = 1e-5 if kind == "float32" else 1e-3
+    torch.testing.assert_close(updates(bounded), updates(whole), rtol=0, atol=tolerance)

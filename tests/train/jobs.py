@@ -4,6 +4,7 @@ Takes a JSON file of {"argv": [...], "signal_at": step}. Each rank reports what 
 OUTPUT_DIR.rankN.json.
 """
 
+import gc
 import json
 import os
 import signal
@@ -19,6 +20,7 @@ real_restart, real_seed_dropout = train_relora.restart_adapters, train_relora.se
 real_full_tensor = DTensor.full_tensor
 torch.distributed.init_process_group("gloo")
 rank = torch.distributed.get_rank()
+gc.freeze()
 
 
 def held_share(tensors):

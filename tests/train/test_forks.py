@@ -113,6 +113,7 @@ def test_the_seed_decides_a_tuners_init(tmp_path, fine_tuning, monkeypatch, meth
     assert torch.equal(starts[0], starts[2]) == (rules == 1)
 
 
+@pytest.mark.slow
 def test_every_edit_in_the_forkers_page_applies_and_the_edited_script_trains(tmp_path, fine_tuning):
     shutil.copytree(ROOT / "relora", tmp_path / "relora")
     shutil.copytree(ROOT / "recipes", tmp_path / "recipes")

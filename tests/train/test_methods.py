@@ -312,6 +312,21 @@ def test_fused_experts_are_named_in_the_summary_and_can_be_saved_whole(
     assert "all-experts" in refused(tmp_path / "run", **settings, target_modules="w1")
 
 
+def test_an_average_taken_every_few_steps_has_the_same_horizon(tmp_path, fine_tuning):
+    settings = {"method": "full", "ema_decay": 0.7, "ema_steps": 3, "save_steps": 1}
+    run, name = train(tmp_path, **fine_tuning, **settings), "model.norm.weight"
+    shares = {3: 0.7**4 - 0.7**7, 6: 0.7 - 0.7**4, 7: 1 - 0.7}
+    total = sum(share * weights(run / f"checkpoint-{step}")[name] for step, share in shares.items())
+    torch.testing.assert_close(weights(run / "ema")[name], total / sum(shares.values()))
+
+
+def test_frozen_modules_can_be_made_trainable_again(tmp_path, base, fine_tuning):
+    settings = {"method": "full", "freeze_layers": 1, "trainable_modules": "layers.0.mlp.up_proj"}
+    before, after = weights(base), weights(train(tmp_path, **fine_tuning, **settings) / "final")
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert changed == {"model.layers.0.mlp.up_proj.weight", "model.norm.weight", "lm_head.weight"}
+
+
 @pytest.mark.parametrize("options", [{}, {"quantize": "nf4"}, {"method": "full"}], ids=str)
 def test_the_moving_average_is_that_of_the_effective_weights(tmp_path, fine_tuning, options):
     settings = fine_tuning | options | {"ema_decay": 0.7, "save_steps": 1, "warm_start_steps": 1}

@@ -66,7 +66,7 @@ def test_recipes_as_people_save_them(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("recipe", "message"),
     [
-        ("seed: 1\nlora_rank: 4", "line 2: unknown key lora_rank. Did you mean lora_r"),
+        ("seed: 1\nlora_alfa: 4", "line 2: unknown key lora_alfa. Did you mean lora_alpha"),
         ("seed: 1\nlora_r: 2\nseed: 2", "line 3: seed is also on line 1"),
         ("lora_r: 2.5", "line 1: lora_r must be a whole number"),
         ("seed: [1, 2]", "one value"),
@@ -86,7 +86,7 @@ def test_a_broken_recipe_is_explained(tmp_path, recipe, message):
     ("options", "message"),
     [
         ({"relora_step": 5}, "Did you mean --relora_steps?"),
-        ({"gradient_accumulation_steps": 2}, "Did you mean --total_batch_size?"),
+        ({"gradient_accumulation_steps": 2}, "a step of 8 rows, not --total_batch_size"),
         ({"optimizer_reset": "magnitud"}, "Did you mean magnitude?"),
         ({"method": "relor"}, "Did you mean relora?"),
         ({"config": "dmeo"}, "Did you mean demo?"),

@@ -19,6 +19,7 @@ from transformers.pytorch_utils import Conv1D
 
 import train_relora
 from relora.restart import factors, lora_layers
+from relora.rounding import round_to
 from relora.weights.precision import QuantizedLinear
 
 PRECISIONS = [
@@ -68,7 +69,7 @@ def test_twenty_tiny_updates_all_reach_the_export(
     if kind := precision.get("quantize"):
         expected = QuantizedLinear(layer, kind, "double_quantization" in precision, CPU).weight
     else:
-        expected = layer.weight.detach().to(live[-1].dtype)
+        expected = round_to(layer.weight.detach(), live[-1].dtype, "stochastic", f"{LAYER}.weight")
     assert (live[-1] - expected).norm() < 0.3 * (live[-1] - live[0]).norm()
 
 

@@ -19,6 +19,8 @@ from tiny import (
     train,
 )
 
+pytestmark = pytest.mark.slow
+
 JOBS = Path(__file__).with_name("jobs.py")
 # Rows of unequal length, and a batch that neither the ranks nor their micro-batches divide.
 UNEVEN = {"packing": False, "total_batch_size": 5, "per_device_train_batch_size": 2}
@@ -45,6 +47,7 @@ def recipes(folder, pretraining, fine_tuning, corpus):
         "aligned": pretraining | common | {"restart_init": "gradient"},
         "orthogonal": fine_tuning | common | {"restart_init": "orthogonal"},
         "narrow": fine_tuning | common | narrow,
+        "dense": fine_tuning | common | narrow | {"lora_r": 14, "max_steps": 10},
         "narrow_warm": fine_tuning | common | narrow | {"warm_start_steps": 2},
         "tied": tied | common | {"modules_to_save": "lm_head", "train_bias": "all"},
         "untied": tied | common | {"target_modules": ["all-linear", "all-embedding"]},
@@ -79,6 +82,10 @@ def two(folder, recipes, alone):
     jobs += [("ddp_aligned", recipes["aligned"]), ("ddp_experts", recipes["experts"])]
     jobs += [("one_to_ddp", pretraining | from_one), ("one_to_fsdp", pretraining | from_one | FSDP)]
     jobs += [("fsdp_fp16", pretraining | FSDP | {"mixed_precision": "fp16"})]
+    bf16 = {"mixed_precision": "bf16", "dtype": "bfloat16"}
+    jobs += [(f"bf16_{name}", recipes[name] | FSDP | bf16) for name in ("pretraining", "tied")]
+    dense = {"resume_from_checkpoint": folder / "fsdp_dense" / "checkpoint-8"}
+    jobs += [("dense_resumed", recipes["dense"] | FSDP | dense)]
     jobs += [("bad_input", pretraining | {"resume_from_checkpoint": folder / "absent"})]
     signals = {}
     for kind, options in {"ddp": noisy, "fsdp": noisy | FSDP}.items():
@@ -106,13 +113,23 @@ def test_two_processes_equal_one(two, alone, name, recipe):
     assert [row["lr"] for row in rows(two / name)] == [row["lr"] for row in rows(alone[recipe])]
 
 
-@pytest.mark.parametrize("name", ["ddp_narrow", "fsdp_narrow", "fsdp_narrow_warm"])
+@pytest.mark.parametrize("name", ["ddp_narrow", "fsdp_narrow", "fsdp_narrow_warm", "fsdp_dense"])
 def test_two_processes_equal_one_with_bfloat16_weights(two, alone, name):
     assert_alike(two / name, alone[name.partition("_")[2]])
 
 
 def test_fp16_works_under_fsdp(two, alone):
     assert losses(two / "fsdp_fp16") == pytest.approx(losses(alone["pretraining"]), abs=0.02)
+
+
+@pytest.mark.parametrize("name", ["pretraining", "tied"])
+def test_blocks_can_be_gathered_in_bf16(two, alone, name):
+    assert losses(two / f"bf16_{name}") == pytest.approx(losses(alone[name]), abs=0.03)
+
+
+def test_a_history_beyond_full_rank_resumes_under_fsdp(two):
+    assert list((two / "fsdp_dense" / "checkpoint-8").glob("dense_history*"))
+    assert_identical(two / "dense_resumed", two / "fsdp_dense")
 
 
 def test_fsdp_really_shards_and_a_restart_gathers_only_factors(two):
@@ -158,7 +175,6 @@ def test_three_uneven_shards_equal_one_process_and_pass_over_damage(two, recipes
     assert_alike(two / "three_rank_2", train(two / "rank_2", **recipes["untied"], lora_r=2))
 
 
-@pytest.mark.slow
 def test_other_methods_on_two_processes_equal_one(tmp_path, fine_tuning):
     sharded = [
         {"use_dora": True, "lora_init": "pissa", "ema_decay": 0.5},
@@ -186,7 +202,6 @@ def test_other_methods_on_two_processes_equal_one(tmp_path, fine_tuning):
         assert averages[0] == pytest.approx(averages[1], abs=2e-5)
 
 
-@pytest.mark.slow
 def test_when_a_rank_is_killed_the_job_ends_and_can_resume(tmp_path, pretraining):
     options = pretraining | FSDP | {"save_steps": 2, "resume_from_checkpoint": "auto"}
     killed = launch(tmp_path, 2, [("run", options)], run={"signal_at": 6, "signal": signal.SIGKILL})

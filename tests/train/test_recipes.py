@@ -48,6 +48,7 @@ def test_the_papers_models_have_the_papers_parameter_counts(size, millions):
     assert (round(total / 1e6, 1), round(count_trainable(model) / 1e6, 1)) == millions
 
 
+@pytest.mark.slow
 def test_the_60m_recipe_trains_on_documents_of_its_own(tmp_path, base, corpus):
     local = f"--dataset {corpus} --eval_split none --dataset_config none --tokenizer {base}"
     short = "--max_steps 3 --warmup_steps 1 --warm_start_steps 0 --relora_steps 2"
@@ -96,6 +97,7 @@ def compare(tmp_path, pretraining, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_the_comparison_shares_a_warm_start_and_goes_on_after_an_interruption(
     tmp_path, pretraining, compare
 ):

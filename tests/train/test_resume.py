@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 
@@ -215,3 +216,12 @@ def test_a_run_outlives_the_dense_checkpoint_that_it_started_from(tmp_path, corp
     shutil.rmtree(parent)
     again = train(tmp_path / "again", **settings, resume_from_checkpoint=run / "checkpoint-4")
     assert_identical(run, again)
+
+
+def test_a_checkpoint_is_hashed_as_it_is_written(tmp_path, pretraining, monkeypatch):
+    read_back, real = [], hashlib.file_digest
+    monkeypatch.setattr(hashlib, "file_digest", lambda f, n: read_back.append(f.name) or real(f, n))
+    checkpoint = train(tmp_path, **pretraining) / "checkpoint-12"
+    assert read_back and not [name for name in read_back if str(name).endswith(".safetensors")]
+    digest = hashlib.sha256((checkpoint / "optimizer.safetensors").read_bytes()).hexdigest()
+    assert digest in (checkpoint / "checkpoint.json").read_text()

@@ -78,3 +78,21 @@ def test_a_run_that_trained_on_its_evaluation_files_goes_on_with_a_warning(capsy
     assert "goes on training on 1 evaluation file" in capsys.readouterr().err
     trainer("fine_tuning", f"{flags} --output_dir new")
     assert losses(Path("old")) == losses(Path("again")) != losses(Path("new"))
+
+
+def test_a_run_whose_tokens_are_corrected_goes_on_with_a_warning(capsys):
+    """Format 1 left out an `input` beside a `prompt`, as if the file had none."""
+    records = [{"prompt": f"the {n}", "output": "red fox"} for n in range(30)]
+    Path("pairs.json").write_text(json.dumps(records))
+    flags = "--dataset pairs.json --max_length 60 --save_steps 5"
+    for version in (1, 2):
+        trainer("fine_tuning", f"{flags} --output_dir old{version} --rules_version {version}")
+    Path("pairs.json").write_text(json.dumps([record | {"input": "x"} for record in records]))
+
+    trainer("fine_tuning", f"{flags} --output_dir again --resume_from_checkpoint old1/checkpoint-5")
+    assert "goes on with the new tokens" in capsys.readouterr().err
+    assert losses(Path("again"))[:5] == losses(Path("old1"))[:5] and len(losses(Path("again"))) == 9
+    with pytest.raises(SystemExit):
+        trainer(
+            "fine_tuning", f"{flags} --output_dir new --resume_from_checkpoint old2/checkpoint-5"
+        )

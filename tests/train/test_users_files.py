@@ -182,6 +182,7 @@ def test_a_plot_replaces_only_its_own_picture(tmp_path, finished):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_scattered_files_outlive_a_run_a_resume_an_extension_and_a_merge(
     tmp_path, fine_tuning, pretraining, seed
 ):

@@ -1,0 +1,122 @@
+"""Megatron's token files: NAME.bin has the tokens, and NAME.idx says where the documents lie."""
+
+import hashlib
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from relora.data.rows import UNTRAINED, Rows
+from relora.errors import UserError
+
+_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, document boundaries
+_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_SAMPLES, _SAMPLE_TOKENS = 64, 2**15
+
+
+@dataclass(frozen=True)
+class TokenFile:
+    path: Path
+    tokens: np.ndarray
+    _offsets: np.ndarray  # of each sequence, in bytes
+    _documents: np.ndarray  # each one's first sequence, and last the count of sequences
+
+    def __len__(self) -> int:
+        return len(self._documents) - 1
+
+    def starts(self, count: int | None = None) -> np.ndarray:
+        """Where the first `count` documents begin among the tokens, and where the last one ends."""
+        return self.start(np.arange(min(len(self), len(self) if count is None else count) + 1))
+
+    def start(self, document: Any) -> Any:
+        sequence = self._documents[document]
+        offset = self._offsets[np.minimum(sequence, len(self._offsets) - 1)] // self.tokens.itemsize
+        return np.where(sequence < len(self._offsets), offset, len(self.tokens))
+
+    def samples(self) -> list[np.ndarray]:
+        """Evenly spaced runs, which cover a small file whole."""
+        step = max(_SAMPLE_TOKENS, len(self.tokens) // _SAMPLES)
+        return [self.tokens[at : at + _SAMPLE_TOKENS] for at in range(0, len(self.tokens), step)]
+
+    def fingerprint(self) -> str:
+        content = b"".join(sample.astype("<i8").tobytes() for sample in self.samples())
+        return f"{len(self)} {len(self.tokens)} {hashlib.sha256(content).hexdigest()}"
+
+
+def open_token_file(path: Path) -> TokenFile:
+    index = path.with_suffix(".idx")
+    try:
+        data = np.asarray(np.memmap(index, "u1", "r"))
+        magic, version, kind, sequences, documents = _HEADER.unpack_from(data.data)
+        if (magic, version) != (b"MMIDIDX\0\0", 1) or kind not in _TYPES:
+            raise ValueError("it is no index of version 1 for whole numbers")
+        lengths = np.frombuffer(data, "<i4", sequences, _HEADER.size)
+        offsets = np.frombuffer(data, "<i8", sequences, _HEADER.size + 4 * sequences)
+        bounds = np.frombuffer(data, "<i8", documents, _HEADER.size + 12 * sequences)
+        tokens = np.asarray(np.memmap(path, _TYPES[kind], "r"))
+        if (size := offsets[-1] + int(lengths[-1]) * tokens.itemsize) != tokens.nbytes:
+            raise ValueError(f"it describes {size:,} bytes, and there are {tokens.nbytes:,}")
+    except (OSError, ValueError, IndexError, OverflowError, struct.error) as error:
+        raise UserError(
+            f"cannot read {index} as Megatron's index of {path.name}: {error}. Copy both again."
+        ) from error
+    if not len(bounds) or bounds[-1] != sequences:  # a writer that ended no document
+        bounds = np.arange(sequences + 1)
+    return TokenFile(path, tokens, offsets, bounds)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _MappedRows(Rows):
+    """Read in place. Without `_starts`, rows follow each other and need no table."""
+
+    _path: Path
+    _width: int
+    _vocab_size: int
+    _starts: np.ndarray | None
+
+    def _stored_rows(self) -> int:
+        if self._starts is not None:
+            return super()._stored_rows()
+        return (len(self._tokens) + self._width - 2) // self._width  # one token predicts nothing
+
+    def _before(self, stored: Any) -> np.ndarray:
+        if self._starts is not None:
+            return super()._before(stored)
+        tokens = np.minimum(np.multiply(stored, self._width), len(self._tokens))
+        return np.stack([tokens, tokens - stored], axis=-1)
+
+    def _read(self, stored: int) -> np.ndarray:
+        start = stored * self._width if self._starts is None else self._starts[stored]
+        length = (self._before(stored + 1) - self._before(stored))[0]
+        row = _checked(self._tokens[start : start + length], self._path, self._vocab_size)
+        row[0] |= UNTRAINED
+        return row
+
+
+def mapped_rows(
+    file: TokenFile, documents: int, width: int, packing: bool, vocab_size: int
+) -> Rows:
+    """The first `documents` as running text, or one a row and cut at `width`."""
+    for sample in file.samples():
+        _checked(sample, file.path, vocab_size)
+    tokens, totals, starts = file.tokens[: file.start(documents)], np.empty(0), None
+    if not packing:
+        bounds = file.starts(documents)
+        lengths = np.minimum(np.diff(bounds), width)
+        starts, lengths = bounds[:-1][lengths > 1], lengths[lengths > 1]
+        totals = np.vstack([[0, 0], np.stack([lengths, lengths - 1], axis=1).cumsum(axis=0)])
+    return _MappedRows(
+        tokens, totals, False, _path=file.path, _width=width, _vocab_size=vocab_size, _starts=starts
+    )
+
+
+def _checked(tokens: np.ndarray, path: Path, vocab_size: int) -> np.ndarray:
+    wide = tokens.astype(np.int64)
+    if len(outside := wide[(wide < 0) | (wide >= vocab_size)]):
+        raise UserError(
+            f"{path}: the token {outside[0]} is outside the model's vocabulary of {vocab_size}. "
+            "Use the model that the file was tokenised for."
+        )
+    return wide.astype(np.uint32)

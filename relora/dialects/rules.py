@@ -1,0 +1,88 @@
+"""What the tables are made of. A rule turns a setting's value, which is text, into our options.
+
+An option whose name starts with an underscore is settled later, together with others.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+Options = dict[str, Any]
+Rule = str | Callable[[Any], Options]  # or just our name for the setting
+
+
+class Unsupported(Exception):
+    """The reason; and the option, if any, that settles the matter when a flag gives it."""
+
+    def __init__(self, reason: str = "there is no such feature here", unless: str = "") -> None:
+        self.reason, self.unless = reason, unless
+
+
+def word(value: Any) -> str:
+    return str(value).strip().lower()
+
+
+def is_off(value: Any) -> bool:
+    return not value or word(value) in ("false", "no", "off", "none", "null", "0", "0.0")
+
+
+def is_on(value: Any) -> bool:
+    if not (is_off(value) or word(value) in ("true", "yes", "on", "1")):
+        raise Unsupported("it must be true or false")
+    return not is_off(value)
+
+
+def number(value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise Unsupported("it must be a number") from None
+
+
+def listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def no_bearing(_: Any) -> Options:
+    return {}
+
+
+def switch(**options: Any) -> Rule:
+    """These options, if the setting is true."""
+    return lambda value: options if is_on(value) else {}
+
+
+def choice(name: str, values: dict[str, Any], strict: bool = True) -> Rule:
+    """`values` has a regex for each of our values, or for several options at once."""
+
+    def rule(value: Any) -> Options:
+        for pattern, ours in values.items():
+            if re.fullmatch(pattern, word(value)):
+                return ours if isinstance(ours, dict) else {name: ours}
+        if strict:
+            raise Unsupported(f"see --{name} for what there is", unless=name)
+        return {name: value}
+
+    return rule
+
+
+def refused(
+    reason: str = "there is no such feature here", harmless: str = "", unless: str = ""
+) -> Rule:
+    """Unless the setting is off, or its value matches the regex `harmless`."""
+
+    def rule(value: Any) -> Options:
+        if is_off(value) or re.fullmatch(harmless, word(value)):
+            return {}
+        raise Unsupported(reason, unless)
+
+    return rule
+
+
+def each(patterns: str, rule: Rule) -> dict[str, Rule]:
+    return dict.fromkeys(patterns.split(), rule)
+
+
+def steps_or_share(name: str, share: str) -> Rule:
+    """transformers reads a number below 1 as a share of the run."""
+    return lambda value: {share if re.fullmatch(r"0?\.\d*[1-9]\d*", word(value)) else name: value}

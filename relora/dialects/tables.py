@@ -1,0 +1,366 @@
+"""The settings of transformers, ms-swift, the paper's authors and Axolotl. Each key is a regex."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from relora.dialects.axolotl_data import evaluation_sets, pretraining_sets, template, training_sets
+from relora.dialects.rules import (
+    Options,
+    Rule,
+    Unsupported,
+    choice,
+    each,
+    is_off,
+    is_on,
+    listed,
+    no_bearing,
+    number,
+    refused,
+    steps_or_share,
+    switch,
+    word,
+)
+from relora.hub import read_json
+from relora.saved import MANIFEST
+
+_OPTIMIZERS = {
+    "adam(_zero)?|adamw(_(torch|torch_fused|hf|apex_fused))?": "adamw",
+    "adamw_(bnb_|torch_)?8bit": "adamw_8bit",
+    "paged_adamw(_32bit)?": "paged_adamw",
+}
+_SCHEDULES = {"constant_with_warmup": "constant", "cosine_with_min_lr": "cosine"}
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_NF4 = {"quantize": "nf4", "_double": "true"}
+_INITS = {"true": "random", "pissa": "pissa", "olora": "olora", "lora[-_]ga": "lora_ga"}
+_METHODS = "lora|full|llamapro|adalora|vera|boft|fourierft|bone|ia3"
+
+
+def _precision(name: str) -> Rule:
+    return lambda v: (
+        {}
+        if word(v) == "auto"
+        else {"mixed_precision": name}
+        if is_on(v)
+        else {f"_no_{name}": True}
+    )
+
+
+def _strategy(action: str) -> Rule:
+    never, each_epoch = {f"{action}_steps": "0"}, {f"{action}s_per_epoch": "1"}
+    return choice(
+        f"{action}_steps",
+        {"steps": {}, "no|false": {f"_{action}": never}, "epoch": {f"_{action}": each_epoch}},
+    )
+
+
+def _sharding(value: Any) -> Options:
+    if is_off(value) or word(value) == "no_shard":
+        return {"fsdp": "false"}
+    is_known = re.search("true|yes|on|^1$|shard|wrap|fsdp", word(value))
+    return (
+        {"fsdp_within_node": "true"}
+        if "hybrid" in word(value)
+        else {"fsdp": "true" if is_known else value}
+    )
+
+
+def _counted_datasets(value: Any) -> Options:
+    """ms-swift writes a cap on a dataset's records as NAME#500."""
+    found = [
+        None if Path(str(name)).exists() else re.fullmatch(r"(.+)#(\d+)", str(name))
+        for name in listed(value)
+    ]
+    if not any(found):
+        return {"dataset": value}
+    if len(caps := {match and match[2] for match in found}) > 1:
+        raise Unsupported("--max_train_samples is one cap for all sources; see --dataset_weights")
+    return {"dataset": [match[1] for match in found if match], "max_train_samples": caps.pop()}
+
+
+def _tuner(option: str) -> Rule:
+    return lambda value: {"tuner_options": [f"{option}={value}"]}
+
+
+def _relora(value: Any) -> Options:
+    """Axolotl's is a switch, and the authors' is the length of a cycle."""
+    if word(value).isdigit() and int(value):
+        return {"_restarts": True, "_adapter": "lora", "relora_steps": value}
+    return {"_restarts": is_on(value)}
+
+
+def _warmed_up(value: Any) -> Options:
+    if not (manifest := Path(str(value)).expanduser() / MANIFEST).is_file():
+        raise Unsupported("it is no checkpoint of this trainer; --warm_start_steps trains one")
+    return {"warm_start_from": value, "warm_start_steps": str(read_json(manifest).get("step"))}
+
+
+def _pruning(kind: str) -> Rule:
+    return lambda value: {"optimizer_reset": kind, "prune_ratio": value} if number(value) else {}
+
+
+def _special_tokens(value: Any) -> Options:
+    if not isinstance(value, dict):
+        return {"special_tokens": value}
+    roles = dict(value)
+    added = [f"required={token}" for token in roles.pop("additional_special_tokens", None) or []]
+    return {"special_tokens": [f"{role}={token}" for role, token in roles.items() if token] + added}
+
+
+def _anneal(value: Any) -> Options:
+    return {"relora_anneal_steps": "0" if number(value) == 1 else value}  # its 1 changes no rate
+
+
+# Our own keys, which other tools give other values.
+OWN: dict[str, Rule] = {
+    "optim": choice("optim", _OPTIMIZERS, strict=False),
+    "lr_scheduler_type": choice("lr_scheduler_type", _SCHEDULES, strict=False),
+    "dtype": choice("dtype", _DTYPES, strict=False),
+    "quantize": choice("quantize", {"4bit": _NF4, "8bit": "int8"}, strict=False),
+    "max_steps": choice("max_steps", {"-1": {}}, strict=False),
+    "resume_from_checkpoint": choice(
+        "resume_from_checkpoint", {"true": "auto", "false": {}}, False
+    ),
+    "warmup_steps": steps_or_share("warmup_steps", "warmup_ratio"),
+    "eval_steps": steps_or_share("eval_steps", "_eval_share"),
+    "save_steps": steps_or_share("save_steps", "_save_share"),
+    "fsdp": _sharding,
+    "dataset": _counted_datasets,
+    "special_tokens": _special_tokens,
+}
+
+TRANSFORMERS: dict[str, Rule] = {
+    "gradient_accumulation(_steps)?": "_accumulation",
+    "bf16|bfloat16": _precision("bf16"),
+    "fp16|float16": _precision("fp16"),
+    "eval(uation)?_strategy": _strategy("eval"),
+    "save_strategy": _strategy("save"),
+    "torch_compile": lambda value: {} if word(value) == "auto" else {"compile": value},
+    "load_in_4bit": switch(**_NF4),
+    "load_in_8bit": switch(quantize="int8"),
+    "dataset_name|dataset_path|train_file": "dataset",
+    "dataset_config_name": "dataset_config",
+    "validation_file|val_dataset": "eval_dataset",
+    "tokenizer_name|tokenizer_config": "tokenizer",
+    "block_size|max_seq_length|sequence_len": "max_length",
+    "deepspeed": no_bearing,
+    "load_best_model_at_end": refused("--keep_best_checkpoint keeps it; merge_lora.py exports it"),
+    **each("lr_scheduler_kwargs optim_args", refused(harmless="{}")),
+    **each(
+        "neftune_noise_alpha label_smoothing_factor early_stop.* (train_)?sampling_strategy",
+        refused(harmless="random"),
+    ),
+    **each("data_seed", refused("--seed orders the data too", harmless="42")),
+    **each(
+        """do_(train|eval) overwrite_(output_dir|cache) per_device_eval_batch_size eval_batch_size
+        eval_(accumulation_steps|on_start|delay) logging_(dir|strategy|first_step) log_level
+        dataloader_.* ddp(_.*)? local_rank disable_tqdm remove_unused_columns group_by_length
+        gradient_checkpointing_kwargs save_(safetensors|only_model|first_step) push_to_hub hub_.*
+        metric_for_best_model greater_is_better torch_(compile_.*|empty_cache_steps) include_.*
+        low_cpu_mem_usage auto_find_batch_size preprocessing_num_workers fsdp_.*""",
+        no_bearing,
+    ),
+}
+
+SWIFT: dict[str, Rule] = {
+    "model|model_id_or_path": "model_name_or_path",
+    "(tuner|train|sft)_type": choice("method", {m: {"_adapter": m} for m in _METHODS.split("|")}),
+    "lora_rank": "lora_r",
+    "lora_bias": "train_bias",
+    "lorap_lr_ratio|loraplus_lr_ratio": "lora_plus_ratio",
+    "init_weights|peft_init_lora_weights": choice("lora_init", _INITS),
+    "lora_ga_batch_size": "gradient_batch_size",
+    "target_regex|lora_target_modules|galore_target_modules": "target_modules",
+    "freeze_parameters(_regex)?": "freeze_modules",
+    "freeze_parameters_ratio": "freeze_layers",
+    "trainable_parameters(_regex)?": "trainable_modules",
+    "torch_dtype": choice("dtype", _DTYPES | {"auto": {}}, strict=False),
+    "attn_impl": choice("attn_implementation", {"flash_attn": "flash_attention_2"}, strict=False),
+    "quant_bits": choice("quantize", {"4": _NF4, "8": "int8"}),
+    "quant_method": refused("only bitsandbytes' formats are offered", harmless="bnb"),
+    "bnb_4bit_quant_type": "_4bit_type",
+    "bnb_4bit_use_double_quant|use_double_quant": "_double_if_4bit",
+    "split_dataset_ratio": "val_set_size",
+    "interleave_prob": "dataset_weights",
+    "shuffle_buffer_size": "shuffle_window",
+    "(truncation|excess_length)_strategy": choice(
+        "drop_long_examples", {"delete|drop": "true", "right|truncate": "false"}
+    ),
+    "loss_scale": choice("train_on_prompts", {"default": "false", "all": "true"}),
+    "use_galore": switch(_galore=True),
+    "galore_update_proj_gap": "galore_update_steps",
+    "llamapro_num_new_blocks": "llamapro_blocks",
+    "vera_rank": _tuner("r"),
+    **{f"vera_{name}": _tuner(name) for name in ("d_initial", "projection_prng_key")},
+    **{f"fourier_{name}": _tuner(name) for name in ("n_frequency", "scaling")},
+    **{
+        f"boft_{n}": _tuner(f"boft_{n}")
+        for n in ("block_size", "block_num", "n_butterfly_factor", "dropout")
+    },
+    **{
+        f"adalora_{n}": _tuner(n)
+        for n in ("target_r", "init_r", "tinit", "tfinal", "beta1", "beta2", "orth_reg_weight")
+    },
+    "template": refused("the tokenizer's own is used, or --chat_template", unless="chat_template"),
+    "system|default_system_message": refused("give each record a `system` field"),
+    **each(
+        "freeze_(vit|aligner)",
+        lambda value: refused("only the language model is tuned")(not is_on(value)),
+    ),  # type: ignore[operator]
+    **each(
+        "adapters lisa_.* reft_.* galore_.* freeze_llm new_special_tokens columns rope_scaling",
+        refused(),
+    ),
+    **each("(sequence|context|tensor)_parallel_(size|degree)", refused(harmless="1")),
+    **each(
+        """model_(type|author|name) use_hf dataset_num_proc load_from_cache_file lazy_tokenize
+        strict add_version check_model padding_(free|side) device_map max_memory swanlab_.*
+        tuner_backend bnb_4bit_(compute_dtype|quant_storage)""",
+        no_bearing,
+    ),
+}
+
+AUTHORS: dict[str, Rule] = {
+    "use_peft": lambda value: {"_adapter": "lora" if is_on(value) else "full"},
+    "relora": _relora,
+    "cycle_length": "_cycle_length",
+    "restart_warmup_steps": "relora_warmup_steps",
+    "num_training_steps": "max_steps",
+    "batch_size": "per_device_train_batch_size",
+    "lr": "learning_rate",
+    "optimizer": choice(
+        "optim", _OPTIMIZERS | {name: name for name in ("paged_adamw_8bit", "sgd", "muon")}
+    ),
+    "scheduler": choice(
+        "lr_scheduler_type",
+        {
+            "cosine_restarts": "cosine",
+            **{s: {"lr_scheduler_type": s, "_no_dips": True} for s in ("cosine", "linear")},
+        },
+    ),
+    "reset_optimizer_on_relora": lambda value: {"_reset": "random" if is_on(value) else "none"},
+    **{f"optimizer_{kind}_pruning": _pruning(kind) for kind in ("random", "magnitude")},
+    "clip_grad_norm": "max_grad_norm",
+    "eval_every": "eval_steps",
+    "save_every": "save_steps",
+    "save_dir": "output_dir",
+    "keep_checkpoints": "save_total_limit",
+    "autoresume|auto_resume_from_checkpoints": switch(resume_from_checkpoint="auto"),
+    "resume_from": "resume_from_checkpoint",
+    "warmed_up_model|continue_from": _warmed_up,
+    "activation_checkpointing": "gradient_checkpointing",
+    "distributed_type": choice("fsdp", {"ddp": "false", "fsdp": "true"}),
+    "megatron_dataset_config": refused("give its .bin files as --dataset", unless="dataset"),
+    "max_train_tokens": refused("give --max_steps", unless="max_steps"),
+    **each("train_scaling adjust_step skip_batches continue_from_peft", refused()),
+    **each("tags comment workers profile force_keep_original train_ln use_hf_model", no_bearing),
+}
+
+AXOLOTL: dict[str, Rule] = {
+    "base_model": "model_name_or_path",
+    "revision_of_model": "model_revision",
+    "lora_model_dir": "_start_from",
+    "datasets": training_sets,
+    "test_datasets": evaluation_sets,
+    "pretraining_dataset": pretraining_sets,
+    "chat_template": template,
+    "chat_template_jinja": "_jinja",
+    "tokens|eot_tokens": lambda value: {
+        "special_tokens": [f"required={token}" for token in listed(value)]
+    },
+    "sample_packing": "_packing",
+    "train_on_inputs": "train_on_prompts",
+    "adapter": choice("method", {"q?lora": {"_adapter": "lora"}, "none|": {"_adapter": "full"}}),
+    "lora_target_linear": switch(target_modules=["all-linear"]),
+    "lora_target_parameters": "target_modules",
+    "lora_modules_to_save": "modules_to_save",
+    **{f"lora_{name}": name for name in ("rank_pattern", "alpha_pattern")},
+    **{f"peft_{name}": name for name in ("use_dora", "use_rslora")},
+    "relora_steps": lambda value: (
+        {} if is_off(value) else {"_restarts": True, "relora_steps": value}
+    ),
+    "jagged_restart_steps": lambda value: {"_jagged": True, "relora_steps": value},
+    "(jagged_restart|relora)_warmup_steps": lambda value: {
+        "relora_warmup_steps": "10" if is_off(value) else value
+    },
+    "(jagged_restart|relora)_anneal_steps": _anneal,
+    "relora_prune_ratio": "prune_ratio",
+    "relora_prune_method": choice(
+        "optimizer_reset",
+        {"magnitude": "magnitude", "random": "random", "reset": {"_reset": "random"}},
+    ),
+    "relora_cpu_offload": "merge_on_cpu",
+    "micro_batch_size": "per_device_train_batch_size",
+    "batch_size": "_rows_a_process",
+    "num_epochs": "_epochs",
+    "lr_scheduler": choice(
+        "lr_scheduler_type", _SCHEDULES | {s: s for s in ("cosine", "linear", "constant")}
+    ),
+    "cosine_min_lr_ratio": "min_lr_ratio",
+    "embedding_lr": "embedding_learning_rate",
+    "float32": switch(mixed_precision="no"),
+    "tf32": lambda value: {} if word(value) == "auto" else {"tf32": value},
+    "gradient_checkpointing": lambda value: {"gradient_checkpointing": str(not is_off(value))},
+    "fsdp_config": lambda value: {"fsdp": "true"} if value else {},
+    "use_wandb": switch(report_to=["wandb"]),
+    "wandb_project": lambda value: {"wandb_project": value, "report_to": ["wandb"]},
+    "wandb_name": "run_name",
+    "use_tensorboard": switch(report_to=["tensorboard"]),
+    "shuffle_merged_datasets": lambda value: refused("rows are always shuffled")(not is_on(value)),  # type: ignore[operator]
+    "plugins": refused(harmless=r"\[('[\w.]*(liger|cut_cross_entropy|kernels)[\w.]*',? ?)*\]"),
+    **each(
+        """rl trl vllm ebft qat quantization .*reward_model num_labels trainer_cls gptq fp8 peft
+        (dpo|kto|orpo|simpo|cpo|rl|rpo|eaft|pose|qgalore|dion|lr|scaling_softmax)_.*
+        use_(pose|eaft) scaling_softmax center_rewards_coefficient precompute_ref_log_probs
+        unfrozen_parameters (shrink|resize_token)_embeddings(_to_32x)? reinit_weights
+        added_tokens_overrides fix_untrained_tokens peft_(layers?_.*|trainable_token_indices)
+        bnb_config_kwargs overrides_of_model_.* model_(config|kwargs|quantization_config.*)
+        use_onebitllms dataset_(exact_deduplication|shard_.*) min_sample_len eval_sequence_len
+        curriculum_sampling chat_template_kwargs cosine_constant_lr_ratio embedding_lr_scale
+        adam_(beta3|epsilon2) optim_target_modules noisy_embedding_alpha s2_attention
+        max_packed_sequence_len tokenizer_use_mistral_common role_boundaries""",
+        refused(),
+    ),
+    **each(
+        """(tokenizer|processor)_(type|use_fast|legacy|save_jinja_files|kwargs) type_of_model
+        debug (base|cls)_model_config is_\\w+ .*_attention flash_.* attn_implementation .*_attn_.*
+        liger_.* sdpa_varlen experts_implementation use_kernels
+        lora_(.*_kernel|fan_in_fan_out|on_cpu) (chunked|cut)_cross_entropy.* tiled_mlp.*
+        (activation|layer)_offloading selective_checkpointing
+        dataset_(prepared_path|processes|keep_in_memory) (skip_prepare|push)_dataset.* pad_to_.*
+        (eval_)?sample_packing.* .*multipack.* batch_flattening shuffle_before_merging_datasets
+        (wandb|mlflow|hf_mlflow|comet|trackio|otel|gradio|ray|bench|generation|profiler|gc)_.*
+        use_(mlflow|comet|trackio|ray|otel_metrics) do_\\w+_eval generate_samples loss_watchdog_.*
+        eval_(table_size|max_new_tokens|causal_lm_metrics) device world_size gpu_memory_limit
+        accelerator_config hf_use_auth_token dp_\\w+_size fp32_norm.* merge_(lora|method) image_.*
+        peft_(ensure_weight_tying|autocast_adapter_dtype) qlora_sharded_model_loading deepcompile
+        loraplus_lr_embedding embeddings_skip_upcast mean_resizing_embeddings freeze_mm_modules
+        quantize_moe_experts dynamic_checkpoint max_prompt_len fp8_.* heads_k_stride
+        torchdistx_path num_(dataset_shards_to_save|generation_samples) experimental_.*
+        llama4_linearized_experts pretraining_sample_concatenation ple_cpu_offload
+        preprocess_iterable resources_per_worker total_\\w+_tokens axolotl_config_path""",
+        no_bearing,
+    ),
+}
+
+# Where those tools' defaults differ from ours.
+DEFAULTS: dict[str, dict[str, str]] = {
+    "Axolotl": {
+        "max_length": "512",
+        "drop_long_examples": "true",
+        "val_set_size": "0",
+        "per_device_train_batch_size": "1",
+        "min_lr_ratio": "0",
+        "save_total_limit": "4",
+        "relora_warmup_steps": "10",
+        "prune_ratio": "0.9",
+    },
+    "the paper's authors": {
+        "max_length": "512",
+        "learning_rate": "1e-4",
+        "warmup_steps": "1000",
+        "seed": "0",
+        "lora_r": "128",
+        "lora_dropout": "0.1",
+    },
+}

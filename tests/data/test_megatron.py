@@ -1,0 +1,69 @@
+"""Token files that megatron-core has written."""
+
+import shutil
+from itertools import chain
+from pathlib import Path
+
+import pytest
+from data.megatron.write import DOCUMENTS
+from data.support import documents, prepare, prepare_whole, token_lists, write_jsonl
+from tiny import assert_identical, eval_losses, train
+
+from relora.errors import UserError
+
+FILES = Path(__file__).with_name("megatron")
+TOKENS = [list(chain(*document)) for document in DOCUMENTS]
+
+
+@pytest.mark.parametrize("name", ["uint16", "uint16.idx", "int32.bin", "int32.*"])
+@pytest.mark.parametrize("width", [16, 17, len(list(chain(*TOKENS))) - 1])
+def test_the_tokens_are_read_in_place_as_running_text(tmp_path, tokenizer, name, width):
+    rows = prepare_whole(FILES / name, tokenizer, max_length=width, cache_dir=tmp_path).train
+    stream = list(chain(*TOKENS))
+    expected = [stream[start : start + width] for start in range(0, len(stream) - 1, width)]
+    assert token_lists(rows) == expected
+    assert [row.labels.tolist() for row in rows] == [[-100, *row[1:]] for row in expected]
+    assert rows.count_all() == (total := sum(map(len, expected)), total - len(expected))
+    assert not list(tmp_path.iterdir())
+
+
+def test_without_packing_they_are_the_rows_of_the_same_documents_as_json(tmp_path, tokenizer):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"input_ids": ids} for ids in TOKENS])
+    flags = {"max_length": 12, "packing": False, "max_train_samples": 30}
+    mapped, read = (prepare(name, tokenizer, **flags) for name in (FILES / "uint16", path))
+    for part in ("train", "eval"):
+        assert token_lists(getattr(mapped, part)) == token_lists(getattr(read, part))
+        assert getattr(mapped, part).count_all() == getattr(read, part).count_all()
+
+
+def test_a_folder_takes_them_unless_their_text_lies_beside_them(tmp_path, tokenizer):
+    folder = shutil.copytree(FILES, tmp_path / "data")
+    assert "of 80 records" in prepare(folder, tokenizer).summary()[0]
+    write_jsonl(folder / "text.jsonl", documents(30))
+    assert "of 30 records" in prepare(folder, tokenizer).summary()[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("uint16.bin", lambda raw: raw[:-2], "describes .* bytes, and there are"),
+        ("uint16.idx", lambda raw: raw[:60], "cannot read"),
+        ("uint16.idx", lambda raw: b"TNTIDX" + raw[6:], "no index of version 1"),
+        ("uint16.bin", lambda raw: raw[:-2] + b"\xff\xff", "65535 is outside"),
+    ],
+)
+def test_damage_is_named(tmp_path, tokenizer, name, damage, message):
+    folder = shutil.copytree(FILES, tmp_path / "data")
+    (folder / name).write_bytes(damage((folder / name).read_bytes()))
+    with pytest.raises(UserError, match=message):
+        prepare(folder / "uint16", tokenizer)
+
+
+def test_a_run_trains_on_them_beside_text_and_resumes(tmp_path, fine_tuning, corpus):
+    options = fine_tuning | {"dataset": [FILES / "uint16", corpus], "save_steps": 4}
+    options |= {"eval_dataset": FILES / "int32", "max_eval_samples": 5}
+    run = train(tmp_path / "run", **options)
+    assert eval_losses(run)[-1] != eval_losses(run)[0]
+    assert_identical(
+        train(tmp_path / "again", **options, resume_from_checkpoint=run / "checkpoint-4"), run
+    )

@@ -1,0 +1,275 @@
+"""Configs and flags in the names of Axolotl, the paper's authors, transformers and ms-swift."""
+
+import dataclasses
+import json
+
+import pytest
+import yaml
+from tiny import assert_identical, eval_losses, rows
+
+import train_relora
+from relora.cli import parse_config
+from relora.errors import UserError
+
+AXOLOTL = """
+base_model: someone/model
+model_type: LlamaForCausalLM
+datasets:
+  - path: someone/instructions
+    type: alpaca
+val_set_size: 0.1
+adapter: qlora
+load_in_4bit: true
+load_in_8bit: false
+lora_r: 4
+lora_alpha: 8
+lora_target_modules:
+lora_target_linear: true
+sequence_len: 400
+sample_packing: true
+gradient_accumulation_steps: 2
+micro_batch_size: 1
+num_epochs: 1
+optimizer: adamw_bnb_8bit
+learning_rate: 5e-3
+bf16: auto
+fp16: false
+tf32: false
+flash_attention: true
+evals_per_epoch: 2
+wandb_project:
+deepspeed:
+special_tokens:
+  eos_token: "</s>"
+"""
+OLD_KEYS = "relora_steps: 3\nrelora_warmup_steps: 1\nrelora_anneal_steps: 2\n"
+NEW_KEYS = (
+    "relora: true\njagged_restart_steps: 3\n"
+    "jagged_restart_warmup_steps: 1\njagged_restart_anneal_steps: 2\n"
+)
+
+
+@pytest.fixture
+def axolotl(tmp_path):
+    def parse(more="", flags="", **changes):
+        text = yaml.safe_dump(yaml.safe_load(AXOLOTL) | changes) if changes else AXOLOTL
+        (tmp_path / "config.yml").write_text(text + more)
+        return parse_config(["--config", str(tmp_path / "config.yml"), *flags.split()])
+
+    return parse
+
+
+def assert_means(config, flags):
+    """It has the values of these flags of ours."""
+    names = [word[2:] for word in flags.split() if word.startswith("--")]
+    ours = dataclasses.asdict(parse_config(flags.split()))
+    assert {name: getattr(config, name) for name in names} == {name: ours[name] for name in names}
+
+
+@pytest.mark.parametrize("keys", [OLD_KEYS, NEW_KEYS])
+def test_an_axolotl_file_has_its_meanings_and_its_defaults(axolotl, keys, capsys):
+    config = axolotl(keys)
+    idle = [line for line in capsys.readouterr().err.splitlines() if "no bearing" in line]
+    assert len(idle) == 1 and "model_type" in idle[0] and "flash_attention" in idle[0]
+    assert_means(
+        config,
+        """--model_name_or_path someone/model --dataset someone/instructions --chat_template alpaca
+        --method relora --relora_steps 3 --relora_warmup_steps 1 --relora_anneal_steps 2
+        --optimizer_reset magnitude --prune_ratio 0.9 --quantize nf4 --double_quantization
+        --target_modules all-linear --max_length 400 --packing --drop_long_examples
+        --total_batch_size 2 --per_device_train_batch_size 1 --optim adamw_8bit --min_lr_ratio 0
+        --warmup_ratio 0.03 --warmup_steps 100 --val_set_size 0.1 --evals_per_epoch 2""",
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "flags"),
+    [
+        ({}, "--method lora"),
+        ({"adapter": None, "load_in_4bit": False}, "--method full --quantize none"),
+        (
+            {"relora_steps": 50, "relora_prune_method": "reset"},
+            "--optimizer_reset random --prune_ratio 0.999 --relora_warmup_steps 10",
+        ),
+        (
+            {"max_steps": 9, "eval_steps": 0.33, "evals_per_epoch": None},
+            "--max_steps 9 --num_train_epochs none --eval_steps 3",
+        ),
+        ({"lora_target_modules": ["lm_head"]}, "--target_modules all-linear lm_head"),
+        ({"bf16": False, "fp16": True}, "--mixed_precision fp16"),
+        ({"bf16": False}, "--mixed_precision no"),
+        (
+            {"fsdp": ["full_shard", "auto_wrap"], "gradient_checkpointing": "offload"},
+            "--fsdp --gradient_checkpointing",
+        ),
+        (
+            {
+                "datasets": [
+                    {
+                        "path": "a/b",
+                        "name": "en",
+                        "split": "train[:50]",
+                        "type": "completion",
+                        "field": "body",
+                    }
+                ],
+                "sample_packing": False,
+            },
+            "--dataset a/b:en --max_train_samples 50 --text_column body --packing none",
+        ),
+        (
+            {
+                "chat_template": "chatml",
+                "datasets": [
+                    {
+                        "path": "json",
+                        "data_files": ["a.json", "b.json"],
+                        "type": "chat_template",
+                        "field_messages": "conversations",
+                        "message_property_mappings": {"role": "from", "content": "value"},
+                        "roles_to_train": ["assistant"],
+                    }
+                ],
+                "test_datasets": [{"path": "a/b", "split": "test", "type": "chat_template"}],
+            },
+            "--dataset a.json b.json --chat_template chatml --eval_dataset a/b --eval_split test",
+        ),
+    ],
+    ids=str,
+)
+def test_more_of_axolotls_settings(axolotl, changes, flags):
+    assert_means(axolotl(**changes, strict=False), flags)
+
+
+def test_flags_override_the_file_and_its_batch_grows_with_the_processes(axolotl, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    config = axolotl(
+        flags="--max_steps 5 --eval_steps 2 --lr 1e-2 --chat_template plain", chat_template="llama3"
+    )
+    assert_means(
+        config,
+        "--total_batch_size 6 --num_train_epochs none --evals_per_epoch none --learning_rate 1e-2",
+    )
+
+
+def test_all_that_cannot_be_honoured_is_reported_at_once(axolotl):
+    datasets = [{"path": "a/b", "type": "oasst", "train_on_eos": "last"}]
+    with pytest.raises(UserError) as error:
+        axolotl(
+            rl="dpo",
+            neftune_noise_alpha=5,
+            lr_scheduler="rex",
+            sample_paking=False,
+            jagged_restart_steps=9,
+            datasets=datasets,
+            gptq=False,
+        )
+    for part in (
+        "rl dpo",
+        "neftune",
+        "rex",
+        "oasst",
+        "train_on_eos",
+        "without relora",
+        "mean sample_packing?",
+    ):
+        assert part in str(error.value)
+    assert "gptq" not in str(error.value)
+
+
+def test_an_axolotl_file_trains_and_its_config_yaml_repeats_the_run(tmp_path, base, capsys):
+    records = [
+        {"instruction": f"Say {n}", "input": "x" * (n > 9), "output": "the red fox"}
+        for n in range(20)
+    ]
+    (data := tmp_path / "data.json").write_text(json.dumps(records))
+    text = AXOLOTL.replace("someone/model", str(base)).replace("someone/instructions", str(data))
+    (tmp_path / "config.yml").write_text(text + NEW_KEYS)
+    argv = ["--config", str(tmp_path / "config.yml")]
+    train_relora.main([*argv, "--dry_run", "--packing", "false"])
+    printed = capsys.readouterr()
+    assert (
+        "request.\n\n### Instruction:\nSay 0\n\n### Response:\n«the red fox<|endoftext|>»"
+        in printed.out
+    )
+    assert "further context. Write" in printed.out and "\n\n### Input:\nx\n\n### Res" in printed.out
+    assert "the vocabulary lacks </s>" in printed.err
+
+    train_relora.main([*argv, "--output_dir", str(run := tmp_path / "run")])
+    saved = yaml.safe_load((run / "config.yaml").read_text())
+    assert [row["step"] for row in rows(run, "eval_loss")] == [
+        0,
+        saved["eval_steps"],
+        saved["max_steps"],
+    ]
+    assert rows(run, "restart") and eval_losses(run)[-1] < eval_losses(run)[0]
+    train_relora.main(
+        ["--config", str(run / "config.yaml"), "--output_dir", str(tmp_path / "again")]
+    )
+    assert_identical(tmp_path / "again", run)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (
+            """--use_peft --relora 50 --cycle_length 50 --restart_warmup_steps 5 --batch_size 6
+            --total_batch_size 24 --num_training_steps 200 --lr 1e-3 --scheduler cosine_restarts
+            --reset_optimizer_on_relora False --optimizer_magnitude_pruning 0.8
+            --tags a --save_dir d""",
+            """--method relora --relora_steps 50 --relora_warmup_steps 5 --max_steps 200
+            --lora_r 128 --per_device_train_batch_size 6 --learning_rate 1e-3
+            --lr_scheduler_type cosine
+            --optimizer_reset magnitude --prune_ratio 0.8 --lora_dropout 0.1 --output_dir d""",
+        ),
+        ("--num_training_steps 9 --batch_size 2", "--method full --warmup_steps 1000"),
+        ("--num_training_steps 9 --use_peft True", "--method lora"),
+        (
+            "--num_training_steps 9 --relora 3 --scheduler cosine",
+            "--method relora --relora_warmup_steps 0 --optimizer_reset random --prune_ratio 0.999",
+        ),
+        (
+            "--config demo --num_training_steps 9 --lr=0.1",
+            "--method relora --max_steps 9 --seed 42",
+        ),
+        (
+            """--gradient_accumulation_steps 4 --per_device_train_batch_size 2 --bf16 --fp16 False
+            --optim adamw_torch --eval_strategy epoch --save_strategy no --warmup_steps 0.1
+            --max_steps -1 --lr_scheduler_type constant_with_warmup --do_train""",
+            """--total_batch_size 8 --mixed_precision bf16 --optim adamw --evals_per_epoch 1
+            --save_steps 0 --warmup_ratio 0.1 --max_steps none --lr_scheduler_type constant""",
+        ),
+        (
+            """--model m --train_type lora --lora_rank 8 --dataset a/b#500 c/d#500 --quant_bits 4
+            --quant_method bnb --bnb_4bit_quant_type fp4 --torch_dtype bfloat16
+            --lorap_lr_ratio 16""",
+            """--model_name_or_path m --method lora --lora_r 8 --dataset a/b c/d --quantize fp4
+            --max_train_samples 500 --double_quantization --dtype bfloat16 --lora_plus_ratio 16""",
+        ),
+        ("--tuner_type lora --relora_steps 7", "--method relora"),
+        (
+            "--tuner_type vera --vera_rank 9 --vera_d_initial 0.2",
+            "--method vera --tuner_options r=9 d_initial=0.2",
+        ),
+    ],
+    ids=lambda flags: flags[:24],
+)
+def test_flags_of_other_tools(theirs, ours):
+    assert_means(parse_config(theirs.split()), ours)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--lr 1 --learning_rate 2", "--lr contradicts --learning_rate"),
+        ("--relora 5 --cycle_length 7 --scheduler cosine_restarts", "cycle_length must be"),
+        ("--lr fast", "--lr must be a number"),
+        ("--bf16 perhaps", "true or false"),
+        ("--train_scaling --label_smoothing_factor 0.1", "train_scaling.*label_smoothing"),
+        ("--lr_schedular_type linear", "Did you mean --lr_scheduler_type"),
+        ("--wandb_projekt a --dataloader_num_workers 2", "Did you mean --wandb_project"),
+    ],
+)
+def test_mistakes_in_them_are_named(flags, message):
+    with pytest.raises(UserError, match=message):
+        parse_config(flags.split())
