@@ -144,6 +144,8 @@ TRANSFORMERS: dict[str, Rule] = {
     "tokenizer_name|tokenizer_config": "tokenizer",
     "block_size|max_seq_length|sequence_len": "max_length",
     "deepspeed": no_bearing,
+    "use_cpu": refused("launch with launch/cpu.yaml"),
+    **each("ignore_data_skip parallelism_config do_predict", refused()),
     "load_best_model_at_end": refused("--keep_best_checkpoint keeps it; merge_lora.py exports it"),
     **each("lr_scheduler_kwargs optim_args", refused(harmless="{}")),
     **each(
@@ -157,7 +159,11 @@ TRANSFORMERS: dict[str, Rule] = {
         dataloader_.* ddp(_.*)? local_rank disable_tqdm remove_unused_columns group_by_length
         gradient_checkpointing_kwargs save_(safetensors|only_model|first_step) push_to_hub hub_.*
         metric_for_best_model greater_is_better torch_(compile_.*|empty_cache_steps) include_.*
-        low_cpu_mem_usage auto_find_batch_size preprocessing_num_workers fsdp_.*""",
+        low_cpu_mem_usage auto_find_batch_size preprocessing_num_workers fsdp_.*
+        average_tokens_across_devices (bf|fp)16_full_eval activation_checkpointing_kwargs use_cache
+        liger_kernel_config (log|save)_on_each_node logging_nan_inf_filter log_level_replica
+        prediction_loss_only eval_(do_concat_batches|use_gather_object) batch_eval_metrics
+        full_determinism label_names length_column_name skip_memory_metrics project trackio_.*""",
         no_bearing,
     ),
 }
@@ -305,6 +311,7 @@ AXOLOTL: dict[str, Rule] = {
     "use_wandb": switch(report_to=["wandb"]),
     "wandb_project": lambda value: {"wandb_project": value, "report_to": ["wandb"]},
     "wandb_name": "run_name",
+    "wandb_mode": lambda value: {"_no_wandb": True} if word(value) == "disabled" else {},
     "use_tensorboard": switch(report_to=["tensorboard"]),
     "shuffle_merged_datasets": lambda value: refused("rows are always shuffled")(not is_on(value)),  # type: ignore[operator]
     "plugins": refused(harmless=r"\[('[\w.]*(liger|cut_cross_entropy|kernels)[\w.]*',? ?)*\]"),

@@ -165,6 +165,8 @@ def _settle(options: Options, tool: str) -> None:
         options["quantize"] = options.get("_4bit_type", "nf4")
         if double := options.get("_double_if_4bit", options.get("_double")):
             options.setdefault("double_quantization", double)
+    if options.get("_no_wandb"):
+        options["report_to"] = [name for name in options.get("report_to", []) if name != "wandb"]
     if options.get("_no_bf16"):
         options.setdefault("mixed_precision", "no")
     if "_epochs" in options and "max_steps" not in options:
