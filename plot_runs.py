@@ -5,11 +5,18 @@ python plot_runs.py runs/A runs/B [--labels A B] [--output_dir plots]
 
 import argparse
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from relora.analysis.figures import colours_for, draw_curves, draw_spectra
-from relora.analysis.history import History, comparison_table, read_runs
-from relora.analysis.spectra import Spectra, rank_table, update_spectra
+from relora.analysis.figures import colours_for, draw_curves, draw_ranks, draw_spectra
+from relora.analysis.history import (
+    History,
+    comparison_table,
+    read_runs,
+    seeds_table,
+    warn_if_unlike,
+)
+from relora.analysis.spectra import Spectra, rank_table, update_ranks, update_spectra
 from relora.errors import ArgumentParser, UserError, exit_on_user_error, explain_out_of_memory, warn
 from relora.terminal import printable, say
 
@@ -45,11 +52,23 @@ def spectra_by_label(runs: Sequence[History]) -> dict[str, Spectra]:
     return spectra
 
 
+def _ranks_by_label(runs: Sequence[History]) -> dict[str, list[dict[int, float]]]:
+    ranks: dict[str, list[dict[int, float]]] = {}
+    for run in runs:
+        with suppress(UserError):  # the spectra have warned of what is missing
+            if found := update_ranks(run):
+                ranks.setdefault(run.label, []).append(found)
+    return ranks
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     with exit_on_user_error(), explain_out_of_memory("analysing the runs"):
         args = parse_arguments(argv)
         runs = read_runs(args.runs, args.labels)
         print_table(comparison_table(runs))
+        if (seeds := seeds_table(runs))[1:]:
+            print_table(seeds)
+        warn_if_unlike(runs)
         pictures = [args.output_dir / "curves.png"]
         try:
             args.output_dir.mkdir(parents=True, exist_ok=True)
@@ -58,6 +77,9 @@ def main(argv: Sequence[str] | None = None) -> None:
                 print_table(rank_table(spectra, args.threshold))
                 pictures.append(args.output_dir / "spectra.png")
                 draw_spectra(spectra, colours_for(runs), pictures[1])
+            if ranks := {} if args.no_spectra else _ranks_by_label(runs):
+                pictures.append(args.output_dir / "rank.png")
+                draw_ranks(ranks, colours_for(runs), pictures[-1])
         except OSError as error:
             raise UserError(f"cannot write {error.filename}: {error.strerror}.") from error
         say(f"Drawn: {' '.join(map(str, pictures))}")

@@ -20,6 +20,7 @@ prune_ratio: 0.99 # unconfirmed
 learning_rate: 4e-4 # unconfirmed
 # The authors advise 1.5 to 2 times that for the adapters: lora_learning_rate.
 warmup_steps: 500 # unconfirmed
+new_schedule_after_warm_start: true
 max_steps: 30000 # unconfirmed, from notes on the final paper
 total_batch_size: 1504 # unconfirmed: this batch and length make the reported 23.1B tokens
 per_device_train_batch_size: 8

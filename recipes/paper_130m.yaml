@@ -20,6 +20,7 @@ prune_ratio: 0.99
 learning_rate: 1e-3
 # The authors advise 1.5 to 2 times that for the adapters: lora_learning_rate.
 warmup_steps: 500
+new_schedule_after_warm_start: true
 max_steps: 20000
 total_batch_size: 600
 per_device_train_batch_size: 50

@@ -20,6 +20,7 @@ prune_ratio: 0.7 # as in the authors' recorded command; the paper says 0.99
 learning_rate: 5e-4
 # The authors advise 1.5 to 2 times that for the adapters: lora_learning_rate.
 warmup_steps: 1000
+new_schedule_after_warm_start: true
 max_steps: 20000
 total_batch_size: 1152
 per_device_train_batch_size: 24

@@ -20,6 +20,7 @@ prune_ratio: 0.9
 learning_rate: 1e-3
 # The authors advise 1.5 to 2 times that for the adapters: lora_learning_rate.
 warmup_steps: 500
+new_schedule_after_warm_start: true
 max_steps: 10000
 total_batch_size: 480
 per_device_train_batch_size: 60

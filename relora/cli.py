@@ -13,10 +13,14 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 from relora.config import Config
 from relora.dialects.translate import Setting, translate
 from relora.errors import ArgumentParser, UserError, did_you_mean, warn
-from relora.recipe import find_model_config, find_recipe, flat, read_settings
+from relora.recipe import find_model_config, find_recipe, flat, is_shipped, read_settings
+from relora.saved import options_to_resume
 
 _TYPES = get_type_hints(Config)
 _DEFAULTS = dataclasses.asdict(Config())
+# A resume checks models and data by their content, and may be longer.
+_FOUND_ANEW = ["model_name_or_path", "model_config", "tokenizer", "dataset", "eval_dataset"]
+_FOUND_ANEW += ["cache_dir", "max_steps", "num_train_epochs"]
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
@@ -33,9 +37,9 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
         for key, (line, value) in (read_settings(recipe) if recipe else {}).items()
     }
     given = {key: Setting(value, f"--{key}") for key, value in flags.items()}
+    settings = translate(in_file, given, _TYPES)
     values = {
-        key: _convert(key, flat(value, where), where)
-        for key, (value, where) in translate(in_file, given, _TYPES).items()
+        key: _convert(key, flat(value, where), where) for key, (value, where) in settings.items()
     }
 
     config = Config(**values)
@@ -46,7 +50,27 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
         config.output_dir = str(Path(config.output_dir).expanduser())
     elif not config.eval_only or config.resume_from_checkpoint == "auto":
         config.output_dir = f"runs/{recipe.stem if recipe else config.method}"
+    if recipe and is_shipped(recipe):
+        given_by_flags = {key for key, (_, where) in settings.items() if where.startswith("--")}
+        config = _as_it_began(config, given_by_flags)
     return config
+
+
+def _as_it_began(config: Config, given_by_flags: set[str]) -> Config:
+    """A shipped recipe may have changed since the run that is resumed under its name."""
+    if not (saved := options_to_resume(config.output_dir, config.resume_from_checkpoint)):
+        return config
+    saved = _DEFAULTS | saved
+    kept = {
+        option.name: saved[option.name]
+        for option in dataclasses.fields(config)
+        if not (option.metadata["harmless"] or option.name in {*given_by_flags, *_FOUND_ANEW})
+        and getattr(config, option.name) != saved[option.name]
+    }
+    if changed := [name for name in kept if getattr(config, name) is not None]:
+        shown = ", ".join(f"--{name} {kept[name]}" for name in changed)
+        warn(f"the recipe differs from the run that is resumed, which keeps its own {shown}.")
+    return dataclasses.replace(config, **kept)
 
 
 class _LastWins(argparse.Action):

@@ -171,6 +171,9 @@ class OptimizerOptions:
     warmup_ratio: float | None = option(
         None, "or its share of the run, up to --warmup_steps if both are given", within="[0, 1]"
     )
+    new_schedule_after_warm_start: bool = option(
+        False, "give the adapters' phase a warm-up and a decay of its own, as in the paper"
+    )
     decay_steps: int | None = option(
         None, "length of warmup_stable_decay's decay (default: a fifth)", within=_POSITIVE
     )

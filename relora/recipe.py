@@ -29,6 +29,10 @@ def find_recipe(name: str) -> Path:
     )
 
 
+def is_shipped(recipe: Path) -> bool:
+    return recipe.resolve().parent == _SHIPPED.resolve()
+
+
 def find_model_config(name: str, recipe: Path | None) -> str:
     """A path that exists as typed wins over one beside the recipe, then over a shipped shape."""
     beside_recipe = [recipe.parent / name] if recipe else []

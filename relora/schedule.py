@@ -26,6 +26,7 @@ class Schedule:
     relora_steps: int | None = None  # None: no restarts
     relora_warmup_steps: int = 0
     relora_anneal_steps: int = 0
+    starts_anew: bool = False  # after the warm start, with a warm-up and a decay of its own
 
     @property
     def restart_steps(self) -> Sequence[int]:
@@ -46,7 +47,12 @@ class Schedule:
 
     def lr_factor(self, step: int) -> float:
         """The share of the peak rate for the update that follows `step` completed steps."""
-        return self._base(step) * self._dip(step)
+        if not (self.starts_anew and 0 < self.warm_start_steps <= step):
+            return self._base(step) * self._dip(step)
+        # As in the paper's runs: laid out for the whole run's length, and left before its end.
+        since = step - self.warm_start_steps
+        base = since / self.warmup_steps if since < self.warmup_steps else self._base(since)
+        return base * self._dip(step)
 
     def _base(self, step: int) -> float:
         if step < self.warmup_steps:
@@ -68,7 +74,7 @@ class Schedule:
         restarts, done = self.restart_steps, self.restarts_done(step)
         cycle_start = restarts[done - 1] if done else self.warm_start_steps
         height = 1.0
-        if self.relora_warmup_steps and cycle_start > 0:
+        if self.relora_warmup_steps and cycle_start > 0 and (done or not self.starts_anew):
             height = (step - cycle_start) / self.relora_warmup_steps
         if self.relora_anneal_steps and done < len(restarts):
             height = min(height, (restarts[done] - 1 - step) / self.relora_anneal_steps)

@@ -1,4 +1,4 @@
-"""The two pictures. Runs with the same label, such as seeds, share a colour."""
+"""The pictures. Runs with the same label, such as seeds, share a colour."""
 
 import io
 import math
@@ -35,10 +35,13 @@ def draw_curves(runs: Sequence[History], path: Path) -> None:
     colours, settled, lines = colours_for(runs), [], {}
     for label, colour in colours.items():
         group = [run for run in runs if run.label == label]
-        steps, losses = _mean_series(group, "loss")
-        losses = _smoothed(losses)
-        (lines[label],) = loss.plot(steps, losses, color=colour, linewidth=1.3)
-        rate.plot(*_mean_series(group, "lr"), color=colour, linewidth=1.1)
+        steps, each = _common_series([run.series("loss") for run in group])
+        losses = each.mean(0)
+        (lines[label],) = loss.plot(steps, losses, color=colour, linewidth=0.7)
+        if len(group) > 1:
+            loss.fill_between(steps, each.min(0), each.max(0), color=colour, alpha=0.2, linewidth=0)
+        rates = group[0].rates()
+        rate.plot(list(rates), list(rates.values()), color=colour, linewidth=1.1)
         restarts = [step for step in group[0].restart_steps if len(steps)]
         if 0 < len(restarts) <= _MOST_RESTART_MARKS:
             loss.plot(restarts, np.interp(restarts, steps, losses), "|", color=colour, markersize=9)
@@ -49,7 +52,7 @@ def draw_curves(runs: Sequence[History], path: Path) -> None:
     if settled and max(settled) > min(settled):  # the first fall would flatten every difference
         margin = (max(settled) - min(settled)) / 10
         loss.set_ylim(min(settled) - margin, max(settled) + margin)
-    loss.set(ylabel="training loss, smoothed", title="Training; | marks a restart")
+    loss.set(ylabel="training loss", title="Training; | marks a restart")
     loss.tick_params(labelbottom=False)
     _legend(loss, lines, loc="upper right", ncols=1 + len(colours) // 7)
     rate.set(xlabel="step", ylabel="learning rate")
@@ -92,6 +95,21 @@ def draw_spectra(spectra: dict[str, Spectra], colours: dict[str, str], path: Pat
     _save(figure, path)
 
 
+def draw_ranks(
+    ranks: dict[str, list[dict[int, float]]], colours: dict[str, str], path: Path
+) -> None:
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    panel, lines = figure.subplots(), {}
+    for label, series in ranks.items():
+        steps, each = _common_series(series)
+        (lines[label],) = panel.plot(steps, each.mean(0), "o-", color=colours[label], markersize=4)
+    panel.set(title="Rank of the total update, at each checkpoint", xlabel="step", ylim=(0, None))
+    panel.set(ylabel="mean over the middle block's matrices")
+    panel.grid(alpha=0.25)
+    _legend(panel, lines, loc="upper left", ncols=1 + len(lines) // 5)
+    _save(figure, path)
+
+
 def _legend(panel: Axes, lines: dict[str, Line2D], **placing: Any) -> None:
     """Left to itself, matplotlib hides a label that starts with `_`, and typesets one with `$`."""
     legend = panel.legend(lines.values(), ["label"] * len(lines), frameon=False, **placing)
@@ -110,14 +128,7 @@ def _save(figure: Figure, path: Path) -> None:
     path.write_bytes(picture.getvalue())
 
 
-def _mean_series(group: Sequence[History], key: str) -> tuple[list[int], np.ndarray]:
-    """Over the steps that every run of the group has logged."""
-    series = [run.series(key) for run in group]
+def _common_series(series: Sequence[dict[int, float]]) -> tuple[list[int], np.ndarray]:
+    """The steps that every run has, and a row of values for each run."""
     steps = [step for step in series[0] if all(step in other for other in series)]
-    return steps, np.array([[values[step] for step in steps] for values in series]).mean(0)
-
-
-def _smoothed(values: np.ndarray) -> np.ndarray:
-    """A centred mean, which lags only at the two ends."""
-    reach = len(values) // 20
-    return np.array([values[max(0, n - reach) : n + reach + 1].mean() for n in range(len(values))])
+    return steps, np.array([[values[step] for step in steps] for values in series])

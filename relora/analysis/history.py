@@ -6,6 +6,7 @@ import os
 import re
 import statistics
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,10 @@ from typing import Any
 from relora.cli import parse_config
 from relora.config import Config
 from relora.errors import UserError, warn
-from relora.saved import is_run_folder
+from relora.hub import read_json
+from relora.methods.table import method_named
+from relora.run.plan import schedule_of
+from relora.saved import MANIFEST, is_run_folder, numbered_checkpoints
 from relora.terminal import printable
 from relora.textfile import read_text
 
@@ -32,6 +36,23 @@ class History:
 
     def last(self, key: str) -> float:
         return next(reversed(self.series(key).values()), math.nan)
+
+    def rates(self) -> dict[int, float]:
+        """Of every step, as logged rows miss the dips; or those rows, if the schedule differs."""
+        logged, config = self.series("lr"), self.config
+        if not logged or not config.max_steps:
+            return logged
+        schedule = schedule_of(config, config.max_steps)
+        steps = range(1, max(logged) + 1)
+        factors = {step: schedule.lr_factor(step - 1) for step in steps}
+        adapters = config.lora_learning_rate if method_named(config.method).adapters else None
+        later = config.learning_rate if adapters is None else adapters
+        rates = {
+            step: factor * (later if step > config.warm_start_steps else config.learning_rate)
+            for step, factor in factors.items()
+        }
+        fits = all(math.isclose(rates[step], lr, rel_tol=1e-6) for step, lr in logged.items())
+        return rates if fits else logged
 
     @property
     def restart_steps(self) -> list[int]:
@@ -82,6 +103,53 @@ def comparison_table(runs: Sequence[History]) -> list[list[str]]:
         cells = ["-" if math.isnan(value) else format(value, form) for value, form in figures]
         table.append([run.label, str(step) if step == total else f"{step} of {total}", *cells])
     return table
+
+
+def seeds_table(runs: Sequence[History]) -> list[list[str]]:
+    """For the labels that several runs share."""
+    table = [["label", "runs", "mean perplexity", "least", "most"]]
+    for label in dict.fromkeys(run.label for run in runs):
+        if len(values := [run.last("eval_perplexity") for run in runs if run.label == label]) > 1:
+            figures = statistics.fmean(values), min(values), max(values)
+            table.append([label, str(len(values)), *(f"{value:.2f}" for value in figures)])
+    return table
+
+
+def warn_if_unlike(runs: Sequence[History]) -> None:
+    """A perplexity means nothing beside one of other tokens or other text."""
+    (vocabulary, data, options), *others = map(_evaluation_of, runs)
+    for run, (own_vocabulary, own_data, own_options) in zip(runs[1:], others, strict=True):
+        causes = [f"--{name}" for name, value in options.items() if own_options.get(name) != value]
+        if vocabulary and own_vocabulary and vocabulary != own_vocabulary:
+            causes = ["their tokenizers"]
+        elif data and data == own_data:
+            continue
+        elif not (causes or run.config.eval_dataset) and data and own_data:
+            causes = ["the tokens that rows were held out of"]
+        if causes:
+            warn(
+                f"the perplexities of {runs[0].label} and {run.label} cannot be compared: "
+                f"they differ in {', '.join(causes)}."
+            )
+
+
+def _evaluation_of(run: History) -> tuple[Any, str | None, dict[str, Any]]:
+    """Its vocabulary and its data's fingerprint, where a checkpoint is left, and its options."""
+    names = ["eval_dataset", "eval_split", "max_eval_samples", "max_length", "packing"]
+    names += [
+        "chat_template",
+        "train_on_prompts",
+        "text_column",
+        "prompt_column",
+        "response_column",
+    ]
+    names += [] if run.config.eval_dataset else ["dataset", "dataset_config", "val_set_size"]
+    vocabulary = data = None
+    for folder in [*numbered_checkpoints(run.folder).values()][-1:]:
+        with suppress(UserError):
+            data = read_json(folder / MANIFEST).get("data_fingerprint")
+            vocabulary = read_json(folder / "tokenizer.json").get("model", {}).get("vocab")
+    return vocabulary, data, {name: getattr(run.config, name) for name in names}
 
 
 def _read_rows(path: Path) -> list[dict[str, Any]]:

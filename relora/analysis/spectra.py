@@ -1,6 +1,8 @@
 """The paper's rank analysis: the singular values of a run's total update."""
 
+import math
 import re
+import statistics
 import tempfile
 from collections import defaultdict
 from pathlib import Path
@@ -8,14 +10,24 @@ from pathlib import Path
 import torch
 import transformers
 
+from relora.adapters.peft_format import read_peft
+from relora.adapters.plain import Adapter
 from relora.analysis.history import History
 from relora.errors import UserError
 from relora.export import write_random_model
 from relora.hub import model_folder
+from relora.methods.targets import decoder_blocks
 from relora.model import load_model, outline, read_model_config
-from relora.saved import WARM_START, find_model
+from relora.saved import (
+    WARM_START,
+    checkpoint_model,
+    find_model,
+    numbered_checkpoints,
+    open_checkpoint,
+)
 from relora.shards import copied
 
+_MOST_CHECKPOINTS = 16
 Spectra = dict[str, list[torch.Tensor]]  # by kind of layer, one tensor for each block
 
 
@@ -44,6 +56,38 @@ def update_spectra(run: History) -> Spectra:
             if (update := copied(weight, dtype=torch.float32) - first[name]).any():
                 spectra[kind[1]].append(torch.linalg.svdvals(update))
     return dict(spectra)
+
+
+def update_ranks(run: History) -> dict[int, float]:
+    """By step, for the checkpoints that are left: the mean rank of the middle block's updates."""
+    config, ranks = run.config, {}
+    checkpoints = numbered_checkpoints(run.folder)
+    steps = [step for step in checkpoints if step > config.warm_start_steps]
+    if len(steps) < 2 or config.method not in ("relora", "lora", "full", "galore"):
+        return {}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        start = load_model(_start_folder(run, Path(scratch)), config.trust_remote_code)
+        blocks, first = decoder_blocks(start), start.state_dict()
+        names = [
+            n
+            for n, w in first.items()
+            if n.startswith(f"{blocks[len(blocks) // 2]}.") and w.ndim == 2
+        ]
+        for step in steps[::-1][:: math.ceil(len(steps) / _MOST_CHECKPOINTS)][::-1]:
+            saved = checkpoint_model(open_checkpoint(checkpoints[step], verify=False))
+            base = load_model(model_folder(saved.base), config.trust_remote_code).state_dict()
+            live = read_peft(saved.adapter, mapped=True) if saved.adapter else Adapter()
+            found = []
+            for name in names:
+                update = copied(base[name], dtype=torch.float32) - first[name]
+                if factors := live.updates.get(name.removesuffix(".weight")):
+                    product = factors.scale * factors.B @ factors.A
+                    update += product.T if live.config.get("fan_in_fan_out") else product
+                if update.any():  # below this tolerance lies the weights' own rounding
+                    floor = 1e-6 * float(first[name].float().norm() + update.norm())
+                    found.append(int(torch.linalg.matrix_rank(update, atol=floor)))
+            ranks[step] = statistics.fmean(found or [0])
+    return ranks
 
 
 def rank_table(spectra: dict[str, Spectra], threshold: float) -> list[list[str]]:

@@ -137,7 +137,7 @@ def make_plan(
     if resumed and config.rules_version == 1 and data.may_be_corrected and not config.max_steps:
         max_steps = max(max_steps, resumed["max_steps"])  # a correction may leave fewer rows
     config = _in_steps(config, max_steps, len(data.train) / batch_size)
-    schedule = _schedule(config, max_steps)
+    schedule = schedule_of(config, max_steps)
     if not config.eval_only:
         check_length(config, max_steps, len(schedule.restart_steps))
     return Plan(config, empty_model, tokenizer, data, schedule, is_grown)
@@ -201,7 +201,7 @@ def _tokenizer_folder(
     return model_files if source else None
 
 
-def _schedule(config: Config, max_steps: int) -> Schedule:
+def schedule_of(config: Config, max_steps: int) -> Schedule:
     method = method_named(config.method)
     dip = rewarmup_steps(config.relora_steps, config.relora_warmup_steps)
     return Schedule(
@@ -214,4 +214,5 @@ def _schedule(config: Config, max_steps: int) -> Schedule:
         relora_steps=config.relora_steps if method.restarts else None,
         relora_warmup_steps=0 if method.keeps_optimizer else dip,
         relora_anneal_steps=config.relora_anneal_steps,
+        starts_anew=config.new_schedule_after_warm_start and not method.keeps_optimizer,
     )

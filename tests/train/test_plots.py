@@ -1,7 +1,9 @@
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
+from data.support import make_tokenizer
 from matplotlib.figure import Figure
 from matplotlib.image import imread
 from matplotlib.text import Text
@@ -9,7 +11,7 @@ from tiny import rows, train, weights
 
 import plot_runs
 from relora.analysis.history import read_runs
-from relora.analysis.spectra import update_spectra
+from relora.analysis.spectra import update_ranks, update_spectra
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -17,11 +19,14 @@ UP = "model.layers.1.mlp.up_proj.weight"
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, pretraining, fine_tuning):
     folder = tmp_path_factory.mktemp("runs")
-    pretraining = pretraining | {"max_steps": 14}  # whole cycles, so that each adds its rank
+    pretraining = pretraining | {
+        "max_steps": 14,
+        "save_steps": 7,
+    }  # whole cycles, so that each adds its rank
     train(folder / "relora", **pretraining)
     train(folder / "shared", **pretraining, method="lora", warm_start_from=folder / "relora")
     train(folder / "cold", **pretraining | {"warm_start_steps": 0, "max_steps": 6})
-    train(folder / "tuned", **fine_tuning, max_steps=9)
+    train(folder / "tuned", **fine_tuning, max_steps=9, save_steps=3)
     return folder
 
 
@@ -54,13 +59,43 @@ def test_restarts_are_marked_where_they_happened(runs):
     assert history(runs / "shared").restart_steps == []
 
 
+def test_the_rank_grows_cycle_by_cycle_and_loras_stays(runs):
+    assert update_ranks(history(runs / "tuned")) == {3: 3, 6: 6, 9: 9}
+    assert update_ranks(history(runs / "relora")) == {7: 6, 14: 12}
+    assert update_ranks(history(runs / "shared")) == {7: 3, 14: 3}
+
+
+def test_the_rate_is_drawn_at_every_step_unless_the_log_contradicts_it(runs):
+    run = history(runs / "relora")
+    sparse = replace(run, rows=[row for row in run.rows if row["step"] % 7 == 0])
+    assert sparse.rates() == pytest.approx(run.series("lr"))
+    forked = replace(sparse, config=replace(run.config, min_lr_ratio=0.9))
+    assert forked.rates() == sparse.series("lr")
+
+
+def test_runs_that_cannot_be_compared_are_named_and_seeds_are_summed_up(
+    tmp_path, runs, fine_tuning, capsys
+):
+    plot(tmp_path, runs / "relora", runs / "cold", "--labels", "a", "a", "--no_spectra")
+    output = capsys.readouterr()
+    assert "mean perplexity" in output.out and not output.err
+    make_tokenizer(vocab_size=270).save_pretrained(tmp_path / "tokenizer")
+    for cause, options in [
+        ("--max_length", {"max_length": 12}),
+        ("their tokenizers", {"tokenizer": tmp_path / "tokenizer"}),
+    ]:
+        other = train(tmp_path / cause.strip("-"), **fine_tuning, **options, max_steps=1)
+        plot(tmp_path, runs / "tuned", other, "--no_spectra")
+        assert f"cannot be compared: they differ in {cause}." in capsys.readouterr().err
+
+
 def test_the_tables_and_pictures(tmp_path, runs, capsys):
     plot(tmp_path, runs / "relora", runs / "shared", "--threshold", 1e-6)
     lines = [line.split() for line in capsys.readouterr().out.splitlines() if "relora " in line]
     perplexity = rows(runs / "relora", "eval_loss")[-1]["eval_perplexity"]
     assert lines[0][:4] == ["relora", "14", f"{perplexity:.2f}", "22,280"]
     assert lines[1][1:4] == [str(2 * (32 - 12)), "of", "64"]
-    for name in ("curves", "spectra"):
+    for name in ("curves", "spectra", "rank"):
         assert imread(tmp_path / "plots" / f"{name}.png").std() > 0.05
 
 
@@ -93,7 +128,7 @@ def test_labels_are_drawn_as_they_were_typed(tmp_path, runs, monkeypatch):
     monkeypatch.setattr(Figure, "savefig", lambda f, *a, **k: figures.append(f) or save(f, *a, **k))
     labels = ["$x^$", "$5 or $6", "_mine"]
     plot(tmp_path, runs / "relora", runs / "cold", runs / "tuned", "--labels", *labels)
-    for figure, copies in zip(figures, (2, 1), strict=True):
+    for figure, copies in zip(figures[:2], (2, 1), strict=True):
         texts = [
             text
             for text in figure.findobj(Text)

@@ -91,7 +91,7 @@ def compare(tmp_path, pretraining, monkeypatch):
 
         monkeypatch.setattr(compare_methods, "run_row", run_row)
         argv = arguments(output_dir=tmp_path / "runs", **pretraining)
-        compare_methods.main([str(tmp_path / "tiny.yaml"), *argv, *flags])
+        compare_methods.main([str(tmp_path / "tiny.yaml"), *argv, "--jobs", "1", *flags])
         return started
 
     return run
@@ -99,15 +99,41 @@ def compare(tmp_path, pretraining, monkeypatch):
 
 @pytest.mark.slow
 def test_the_comparison_shares_a_warm_start_and_goes_on_after_an_interruption(
-    tmp_path, pretraining, compare
+    tmp_path, pretraining, compare, capsys
 ):
     with pytest.raises(SystemExit, match="143"):
         compare(interrupted="lora_warm_start")
     assert compare("--ablation") == list(ROWS)
     runs = {name: tmp_path / "runs" / name for name in ROWS}
+    ours = f"{rows(runs['lora'], 'eval_loss')[-1]['eval_perplexity']:.2f}"
+    assert ["lora", ours, ours, "34.17"] in map(str.split, capsys.readouterr().out.splitlines())
+    assert (tmp_path / "runs" / "curves.png").is_file()
     assert [name for name, run in runs.items() if (run / "warm_start").exists()] == ["full"]
     assert_identical(runs["relora"], train(tmp_path / "alone", **pretraining))
     assert len({tuple(losses(run)) for run in runs.values()}) == len(ROWS)
+
+
+def test_rows_run_side_by_side_over_seeds_and_wait_for_their_warm_start(tmp_path, capfd):
+    script = (
+        "import os, pathlib, sys, time; value = lambda flag: sys.argv[sys.argv.index(flag) + 1];"
+        "assert '--warm_start_from' not in sys.argv or os.path.isdir(value('--warm_start_from'));"
+        "time.sleep(0.3 * ('full' in sys.argv)); os.mkdir(value('--output_dir'));"
+        "print(value('--seed'), os.environ['OMP_NUM_THREADS'])"
+    )
+    flags = [
+        "--launcher",
+        shlex.join([sys.executable, "-c", script]),
+        "--output_dir",
+        str(tmp_path),
+    ]
+    compare_methods.main(["demo", *flags, "--seeds", "1", "2", "--jobs", "8"])
+    logs = {str(log.relative_to(tmp_path)): log.read_text() for log in tmp_path.rglob("*.log")}
+    assert logs == {
+        f"seed_{n}/{row}.log": f"{n} 1\n" for n in (1, 2) for row in compare_methods.BASELINES
+    }
+    with pytest.raises(SystemExit, match="1"):  # the folders are there already
+        compare_methods.main(["demo", *flags, "--seeds", "1", "--jobs", "2"])
+    assert "full has stopped with status 1. See" in capfd.readouterr().out
 
 
 def test_the_comparison_uses_the_launcher_and_names_one_that_is_missing(tmp_path, capfd):

@@ -4,6 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from relora.cli import parse_config
+from relora.run.plan import schedule_of
 from relora.schedule import Schedule
 
 
@@ -55,3 +57,23 @@ def test_restarts_follow_whole_cycles_and_each_starts_at_the_floor(steps, warm, 
             count,
         )
         assert schedule.lr_factor(step) == pytest.approx(0.001 * Schedule(steps).lr_factor(step))
+
+
+@pytest.mark.parametrize("scale", [1, 50])
+@pytest.mark.parametrize("method", ["relora", "lora"])
+def test_the_papers_recipes_follow_the_authors_second_schedule(scale, method):
+    total, start, warmup, rewarmup = (steps // scale for steps in (20_000, 5000, 500, 100))
+    flags = f"""--config paper_130m --method {method} --max_steps {total} --warm_start_steps {start}
+        --relora_steps {start} --warmup_steps {warmup} --relora_warmup_steps {rewarmup}"""
+    schedule = schedule_of(parse_config(flags.split()), total)
+    for since in range(total - start):
+        cosine = 0.1 + 0.45 * (1 + math.cos(math.pi * (since - warmup) / (total - warmup)))
+        expected = since / warmup if since < warmup else cosine
+        if method == "relora" and since >= start:
+            expected *= min(1, since % start / rewarmup)
+        assert abs(schedule.lr_factor(start + since) - expected) <= 0.001
+
+
+def test_full_training_has_no_second_schedule():
+    config = parse_config(["--config", "paper_130m", "--method", "full"])
+    assert schedule_of(config, 20_000).lr_factor(5000) > 0.85

@@ -5,6 +5,7 @@ Each run went to step 9. Its metrics are whole; of its checkpoints, step 5's is 
 
 import dataclasses
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -96,3 +97,17 @@ def test_a_run_whose_tokens_are_corrected_goes_on_with_a_warning(capsys):
         trainer(
             "fine_tuning", f"{flags} --output_dir new --resume_from_checkpoint old2/checkpoint-5"
         )
+
+
+def test_a_run_keeps_its_own_values_when_its_shipped_recipe_has_changed(monkeypatch, capsys):
+    Path("recipes").mkdir()
+    text = Path("pretraining/config.yaml").read_text()
+    changed = re.sub(r"(?m)^(lora_)?learning_rate: .*", r"\1learning_rate: 0.5", text)
+    Path("recipes/shipped.yaml").write_text(changed + "new_schedule_after_warm_start: true\n")
+    monkeypatch.setattr("relora.recipe._SHIPPED", Path("recipes"))
+    resume = "--config shipped --resume_from_checkpoint pretraining/checkpoint-5 --output_dir"
+    train_relora.main(f"{resume} again".split())
+    assert "keeps its own --learning_rate" in capsys.readouterr().err
+    assert losses(Path("again")) == pytest.approx(losses(STORED / "pretraining"), abs=1e-4)
+    with pytest.raises(SystemExit):
+        train_relora.main(f"{resume} other --learning_rate 0.5".split())
