@@ -11,6 +11,7 @@ import torch
 from relora.adapters.closest import closest, needs_base, pretrained_base
 from relora.adapters.locate import read_adapter, resolve_adapter
 from relora.adapters.merge import check_output, convert, merge
+from relora.adapters.nemo_base import is_nemo_model, merge_into_nemo
 from relora.adapters.plain import Adapter
 from relora.errors import ArgumentParser, UserError, exit_on_user_error, explain_out_of_memory
 from relora.hub import model_folder
@@ -32,7 +33,7 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     formats = "PEFT folder or hub id, run or checkpoint folder, SWIFT folder, .nemo, OpenNMT .pt"
     add("--adapter", nargs="+", action="extend", required=True, metavar="PATH", help=formats)
     add("--output_dir", type=Path, required=True, metavar="DIR")
-    add("--base", metavar="MODEL", help="folder or hub id (default: the one the adapter names)")
+    add("--base", metavar="MODEL", help="folder, hub id or .nemo (default: the adapter's own)")
     add("--weights", nargs="+", type=float, metavar="W", help="one per adapter (default: 1 each)")
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: each tensor's own")
     add("--rounding", choices=ROUNDINGS, help="to 16 bits (default: stochastic)")
@@ -95,6 +96,18 @@ def _lower_rank(
     return f"{convert(found, base, output)}\n{report}"
 
 
+def _into_nemo(args: argparse.Namespace, adapters: list[Adapter]) -> str:
+    for name in ("dtype", "quantize", "verify", "to_peft"):
+        if getattr(args, name):
+            raise UserError(f"--{name} needs a base in transformers' format, and not NeMo's.")
+    if not adapters:
+        raise UserError("a checkpoint of fully trained weights has no adapter for a NeMo base.")
+    base = Path(args.base).expanduser()
+    output = check_output(args.output_dir, [base], args.overwrite)
+    weighted = list(zip(adapters, args.weights, strict=True))
+    return merge_into_nemo(base, weighted, output, args.rounding or "stochastic")
+
+
 def main(argv: list[str] | None = None) -> None:
     with exit_on_user_error(), explain_out_of_memory("merging"):
         args = _parse(argv)
@@ -106,6 +119,9 @@ def main(argv: list[str] | None = None) -> None:
             )
         output = check_output(args.output_dir, paths, args.overwrite)
         adapters = [read_adapter(path) for path in paths]
+        if args.base and is_nemo_model(Path(args.base).expanduser()):
+            say(_into_nemo(args, adapters))
+            return
         if args.rank:
             say(_lower_rank(args, adapters[0] if adapters else None, named[0], output))
             return

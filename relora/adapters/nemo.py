@@ -4,8 +4,9 @@ import io
 import re
 import tarfile
 from collections import defaultdict
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 import yaml
@@ -14,6 +15,7 @@ from relora.adapters.plain import Adapter, Update
 from relora.errors import UserError
 from relora.shards import explain_damage
 
+CONFIG, WEIGHTS = "model_config.yaml", "model_weights.ckpt"
 _KEY = re.compile(
     r"model\.(?:module\.)?(?:decoder|language_model\.encoder)\.layers\.(\d+)\.\w+\.adapter_layer\."
     r"(?:lora_unfused_\w+\.|lora_)(\w+)_adapter\.linear_(in|out)\.weight"
@@ -33,9 +35,9 @@ def read_nemo(path: Path) -> Adapter:
     """Read a `.nemo` archive in place, or the folder that it unpacks to."""
     with explain_damage(path):
         files = _files(path)
-        if "model_config.yaml" not in files:
+        if CONFIG not in files:
             raise UserError(f"{path} has no model_config.yaml. Pass a whole NeMo 1.x archive.")
-        config = yaml.safe_load(files["model_config.yaml"])
+        config = yaml.safe_load(files[CONFIG])
         lora = (config.get("peft") or {}).get("lora_tuning")
         if not lora or lora.get("weight_tying"):
             raise UserError(f"{path} is not a LoRA without weight_tying. Merge it with NeMo.")
@@ -55,8 +57,28 @@ def read_nemo(path: Path) -> Adapter:
     return Adapter(updates, config={"task_type": "CAUSAL_LM"})
 
 
+def rank_files(path: Path, config: dict[str, Any]) -> dict[str, tuple[int, int]]:
+    """Each file of weights, with its tensor-parallel rank and the number of its first layer."""
+    ranks = config.get("tensor_model_parallel_size") or 1
+    stages = config.get("pipeline_model_parallel_size") or 1
+    is_virtual = (config.get("virtual_pipeline_model_parallel_size") or 1) > 1
+    if is_virtual or config["num_layers"] % stages or config.get("standalone_embedding_stage"):
+        raise UserError(f"{path} has virtual or uneven pipeline stages. Merge it with NeMo.")
+    files = {}
+    for stage, rank in product(range(stages), range(ranks)):
+        folder = f"mp_rank_{rank:02d}/" if ranks > 1 else ""
+        folder = f"tp_rank_{rank:02d}_pp_rank_{stage:03d}/" if stages > 1 else folder
+        files[folder + WEIGHTS] = rank, stage * config["num_layers"] // stages
+    return files
+
+
+def load_rank(file: IO[bytes]) -> dict[str, Any]:
+    with torch.serialization.safe_globals([io.BytesIO]):  # in which Transformer Engine keeps notes
+        return torch.load(file, map_location="cpu", weights_only=True)
+
+
 def _files(path: Path) -> dict[str, bytes]:
-    wanted = ("model_config.yaml", "model_weights.ckpt")
+    wanted = CONFIG, WEIGHTS
     if path.is_dir():
         found = (file for name in wanted for file in path.rglob(name) if file.is_file())
         return {file.relative_to(path).as_posix(): file.read_bytes() for file in found}
@@ -74,28 +96,17 @@ def _shards(
 ) -> dict[tuple[int, str], dict[str, list[torch.Tensor]]]:
     """For each layer and adapter, the "in" and "out" factors of every tensor-parallel rank."""
     ranks = config.get("tensor_model_parallel_size") or 1
-    stages = config.get("pipeline_model_parallel_size") or 1
-    if (config.get("virtual_pipeline_model_parallel_size") or 1) > 1 or config[
-        "num_layers"
-    ] % stages:
-        raise UserError(f"{path} has virtual or uneven pipeline stages. Merge it with NeMo.")
     shards: dict[tuple[int, str], Any] = defaultdict(lambda: {"in": [], "out": []})
-    for stage in range(stages):
-        for rank in range(ranks):
-            folder = f"mp_rank_{rank:02d}/" if ranks > 1 else ""
-            folder = f"tp_rank_{rank:02d}_pp_rank_{stage:03d}/" if stages > 1 else folder
-            name = folder + "model_weights.ckpt"
-            if name not in files:
-                raise UserError(f"{path} lacks {name}. Pass a whole NeMo 1.x LoRA archive.")
-            state = torch.load(io.BytesIO(files.pop(name)), map_location="cpu", weights_only=True)
-            for key, tensor in state.items():
-                if key.endswith("_extra_state"):  # Transformer Engine's notes, not weights
-                    continue
-                match = _KEY.fullmatch(key)
-                if not match or match[2] not in (*_MODULES, "kqv", "hto4h"):
-                    raise UserError(f"{key} in {path} is no known LoRA factor. Merge it with NeMo.")
-                layer = int(match[1]) + stage * config["num_layers"] // stages
-                shards[layer, match[2]][match[3]].append(tensor)
+    for name, (_, first_layer) in rank_files(path, config).items():
+        if name not in files:
+            raise UserError(f"{path} lacks {name}. Pass a whole NeMo 1.x LoRA archive.")
+        for key, tensor in load_rank(io.BytesIO(files.pop(name))).items():
+            if key.endswith("_extra_state"):  # Transformer Engine's notes, not weights
+                continue
+            match = _KEY.fullmatch(key)
+            if not match or match[2] not in (*_MODULES, "kqv", "hto4h"):
+                raise UserError(f"{key} in {path} is no known LoRA factor. Merge it with NeMo.")
+            shards[first_layer + int(match[1]), match[2]][match[3]].append(tensor)
     if unread := [name for name in files if name.endswith(".ckpt")]:
         raise UserError(
             f"{path} holds {unread[0]}, a rank that its config does not have. Check it."

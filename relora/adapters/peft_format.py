@@ -33,7 +33,8 @@ _PLAIN_OPTIONS = re.compile(
     "init_lora_weights|ensure_weight_tying|megatron_core|qalora_group_size|eva_config|"
     "runtime_config|merge_weights|use_(rslora|dora)|lora_(alpha|bias|dropout|dtype)|lorap_.*|"
     "(peft|task|swift)_type|peft_version|(rank|alpha|layers)_pattern|layers_to_transform|"
-    "target_(modules|parameters)|exclude_modules|modules_to_save|(target_)?modules_to_tie"
+    "target_(modules|parameters)|exclude_modules|modules_to_save|(target_)?modules_to_tie|"
+    "lr_ratio|model_key_mapping"  # ms-swift 1's LoRA+, and its names for a model's layers
 )
 # Where LLaVA, LongLoRA and ms-swift keep the weights that were trained beside an adapter.
 _TRAINED_IN_FULL = ("non_lora_trainables.bin", "trainable_params.bin", "vit.safetensors")

@@ -22,7 +22,8 @@ def read_swift(folder: Path) -> Adapter:
     if adapter.not_plain:
         raise UserError(f"{folder} uses {adapter.not_plain}, which only SWIFT itself can merge.")
     own = re.compile(
-        "swift_type|use_qa_lora|use_merged_linear|enable_lora|merge_w.*|lora(p_.*|_dtype)"
+        "swift_type|use_qa_lora|use_merged_linear|enable_lora|merge_w.*|lora(p_.*|_dtype)|"
+        "lr_ratio|model_key_mapping"
     )
     adapter.config = {key: value for key, value in adapter.config.items() if not own.fullmatch(key)}
     adapter.companions = [extra_states.parent, folder]
