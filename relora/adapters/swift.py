@@ -5,7 +5,7 @@ from pathlib import Path
 
 from relora.adapters.peft_format import from_peft_keys
 from relora.adapters.plain import Adapter
-from relora.errors import UserError
+from relora.errors import UserError, warn
 from relora.hub import read_json
 from relora.shards import explain_damage, map_weights
 
@@ -21,6 +21,12 @@ def read_swift(folder: Path) -> Adapter:
         adapter = from_peft_keys(config | {"peft_type": config["swift_type"]}, tensors)
     if adapter.not_plain:
         raise UserError(f"{folder} uses {adapter.not_plain}, which only SWIFT itself can merge.")
+    targets = config.get("target_modules")
+    for target in targets if isinstance(targets, list) else []:
+        if "embed" in target and not any(name.endswith(target) for name in adapter.updates):
+            warn(
+                f"{folder} has no factors for its target {target}: ms-swift 1.7 did not save them."
+            )
     own = re.compile(
         "swift_type|use_qa_lora|use_merged_linear|enable_lora|merge_w.*|lora(p_.*|_dtype)|"
         "lr_ratio|model_key_mapping"

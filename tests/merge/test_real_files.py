@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from merge.real.write import TOKENS
-from merge.tiny import load, refusal, run
+from merge.real.write import LINEAR, TOKENS
+from merge.tiny import edit_json, load, refusal, run
 from safetensors.torch import load_file
 
 from relora.adapters.nemo import load_rank
@@ -41,6 +41,13 @@ def test_the_merge_has_the_tools_own_logits(tmp_path, name):
     expected = load_file(REAL / f"{name.partition('_step')[0]}.logits.safetensors")["logits"]
     assert_logits(load(run(REAL / name, tmp_path / "out", "--base", REAL / "base")), expected)
     assert (load(REAL / "base")(input_ids=TOKENS).logits - expected).abs().max() > 0.1
+
+
+def test_embedding_factors_that_swift_did_not_save_are_missed_aloud(tmp_path, capsys):
+    adapter = shutil.copytree(REAL / "swift1", tmp_path / "adapter")
+    edit_json(adapter / "default/adapter_config.json", target_modules=[*LINEAR, "embed_tokens"])
+    run(adapter, tmp_path / "out", "--base", REAL / "base")
+    assert "no factors for its target embed_tokens" in capsys.readouterr().err
 
 
 def members(path):

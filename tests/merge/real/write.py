@@ -48,7 +48,8 @@ def base():
 def swift(name):
     from swift.tuners import LoRAConfig, Swift
 
-    config = LoRAConfig(r=3, lora_alpha=7, target_modules=[*LINEAR, "embed_tokens"])
+    embedding = ["embed_tokens"] * (name != "swift1")  # whose factors 1.7 leaves out of its file
+    config = LoRAConfig(r=3, lora_alpha=7, target_modules=LINEAR + embedding)
     model = Swift.prepare_model(llama(), config, extra_state_keys=["model.norm.*"])
     record(name, move_off_init(model)(input_ids=TOKENS).logits)
     model.save_pretrained(str(HERE / name), safe_serialization=name == "swift4")
