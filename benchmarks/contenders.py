@@ -109,7 +109,7 @@ def write_inputs(job: Job) -> None:
     with torch.device(DEVICE):
         model = AutoModelForCausalLM.from_config(config)
     model.to(torch.bfloat16 if job.variant.bf16 else torch.float32).save_pretrained(base)
-    words = Tokenizer(models.WordLevel({"<unk>": 0, "</s>": 1}, "<unk>"))
+    words = Tokenizer(models.WordLevel({"<unk>": 0, "</s>": 1, "a": 2, "b": 3}, "<unk>"))
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>").save_pretrained(base)
     for name, count in (("train", 8 * shape.rows), ("eval", 1)):
         rows = (random.choices(range(shape.vocab_size), k=shape.length) for _ in range(count))

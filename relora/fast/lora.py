@@ -37,9 +37,30 @@ def _forward(layer: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Te
         result = _SummedProduct.apply(rows, weight, a, b, scale)
         result = result if base.bias is None else result + base.bias.to(rows.dtype)
     else:
-        narrow = dropout(rows) @ a.to(rows.dtype).T
+        if drops and type(dropout) is nn.Dropout and not torch.compiler.is_compiling():
+            narrow = _DroppedProduct.apply(rows, a.to(rows.dtype), dropout.p)
+        else:
+            narrow = dropout(rows) @ a.to(rows.dtype).T
         result = base(rows).addmm_(narrow * scale, b.to(rows.dtype).T)
     return result.view(*x.shape[:-1], outputs)
+
+
+class _DroppedProduct(torch.autograd.Function):
+    """dropout(x) @ A.T, which keeps a byte a number beside x, and no copy of x for each layer."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, a: torch.Tensor, p: float) -> torch.Tensor:
+        dropped, is_kept = torch.native_dropout(x, p, True)
+        ctx.save_for_backward(x, a, is_kept)
+        ctx.gain = 1 / (1 - p) if p < 1 else 0
+        return dropped @ a.T
+
+    @staticmethod
+    def backward(ctx: Any, dy: torch.Tensor) -> Any:
+        (x, a, is_kept), dy = ctx.saved_tensors, dy * ctx.gain
+        mask = is_kept.view(torch.uint8).to(x.dtype)  # a CPU converts bytes faster than booleans
+        dx = (dy @ a).mul_(mask) if ctx.needs_input_grad[0] else None
+        return dx, dy.T @ mask.mul_(x), None
 
 
 class _SummedProduct(torch.autograd.Function):

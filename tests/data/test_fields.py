@@ -219,6 +219,7 @@ def test_every_container_gives_the_same_tokens(tmp_path_factory, records):
     assert tokens("a.jsonl") == tokens("a.csv") == tokens("a.parquet") == tokens("saved")
 
 
+@pytest.mark.skipif(not hasattr(datasets, "Json"), reason="an older datasets")
 def test_values_that_datasets_stores_as_json_are_read_as_they_were(tmp_path):
     calls = [
         {"name": "f", "arguments": {"b": 1, "a": None}},

@@ -87,7 +87,7 @@ def test_memory_does_not_grow_with_the_tensor(tmp_path, name):
     ],
 )
 def test_only_the_needed_files_are_downloaded(tmp_path, monkeypatch, offered, weights, wanted):
-    def download(repo, allow_patterns, ignore_patterns):
+    def download(repo, revision, allow_patterns, ignore_patterns):
         for name in [*offered, "config.json", "onnx/config.json", "onnx/model.onnx"]:
             allowed, ignored = (
                 any(fnmatch.fnmatch(name, pattern) for pattern in patterns)

@@ -42,7 +42,8 @@ def sped_up(model, precision="no", checkpointing=False):
     speed_up_lora(model)
     recompute_activations(model, checkpointing)
     if checkpointing:
-        model.activation_checkpointing_enable({"use_reentrant": False})
+        enable = getattr(model, "activation_checkpointing_enable", None)  # its newer name
+        (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
     head.skip_logits_if_possible(model, CPU)
 
     def loss_of(**inputs):
