@@ -60,7 +60,7 @@ def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> P
     if config.fast_paths:
         with probing():
             skip_logits_if_possible(model, device)
-        speed_up_lora(model)
+        speed_up_lora(model, quick_masks=config.rules_version != 1)
         if device.type == "cpu" and not config.fsdp:
             reuse_freed_memory()
     if config.compile:  # the compiler fuses and recomputes activations by itself

@@ -11,7 +11,7 @@ from relora.config import Config
 from relora.fast import head
 from relora.fast.activations import recompute_activations
 from relora.fast.cpu import Float32Muon
-from relora.fast.lora import speed_up_lora
+from relora.fast.lora import _DroppedProduct, speed_up_lora
 from relora.loss import autocast, predict
 from relora.run.summary import flops_per_token
 
@@ -193,3 +193,20 @@ def test_muon_in_float32_makes_pytorchs_update_without_its_rounding():
     plain, fast = update(torch.optim.Muon), update(Float32Muon)
     torch.testing.assert_close(fast, plain, rtol=0, atol=0.03)
     assert not torch.equal(fast, fast.bfloat16().float())
+
+
+@pytest.mark.parametrize("p", [0.1, 0.5])
+def test_quick_masks_drop_their_share_evenly_and_have_dropouts_gradients(p):
+    x, a = torch.randn(999, 65, requires_grad=True), torch.randn(3, 65, requires_grad=True)
+
+    def product(factor):
+        torch.manual_seed(0)
+        return _DroppedProduct.apply(x, factor, p, True)
+
+    is_kept = product(torch.eye(65)) != 0
+    for lane in range(4):  # of the four numbers that one draw serves
+        assert is_kept.flatten()[lane::4].float().mean() == pytest.approx(1 - p, abs=0.015)
+    found, expected = product(a), (x * is_kept / (1 - p)) @ a.T
+    torch.testing.assert_close(found, expected)
+    gradients = [torch.autograd.grad(y.square().mean(), [x, a]) for y in (found, expected)]
+    torch.testing.assert_close(*gradients)
