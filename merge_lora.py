@@ -84,7 +84,7 @@ def _find_base(given: str | None, named: list[SavedModel]) -> Path:
 def _lower_rank(
     args: argparse.Namespace, adapter: Adapter | None, saved: SavedModel | None, output: Path
 ) -> str:
-    base = args.base or (saved and saved.base)
+    base = args.base or (saved.base if saved else None)
     if saved and saved.is_dense:
         base = pretrained_base(saved, args.base)
         check_output(args.output_dir, [Path(saved.base), model_folder(base)], args.overwrite)

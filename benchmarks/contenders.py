@@ -198,7 +198,7 @@ def sft_trainer(job: Job) -> None:
     """With its chunked loss or Liger's, and without the recomputation that is its default."""
     from datasets import Dataset
     from transformers import TrainerCallback
-    from trl import SFTConfig, SFTTrainer  # type: ignore[attr-defined]
+    from trl import SFTConfig, SFTTrainer
 
     class Timing(TrainerCallback):
         def on_train_begin(self, *_: Any, **__: Any) -> None:

@@ -38,7 +38,9 @@ def shifted_sparse_attention(
             *(part[:, own].tensor_split(cuts, 2) for part in (query, key, value)), strict=True
         )
         scale = options.get("scaling")
-        outputs = [scaled_dot_product_attention(*g, is_causal=True, scale=scale) for g in groups]
+        outputs = [
+            scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale) for q, k, v in groups
+        ]
         halves.append(torch.cat(outputs, 2))
     return torch.cat(halves, 1).transpose(1, 2), None
 

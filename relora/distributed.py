@@ -141,7 +141,7 @@ def sharder(
         # The embeddings stay wide, and with them the residual stream.
         is_narrow = gather_as and not isinstance(module, transformers.PreTrainedModel)
         types = (gather_as, torch.float32) if is_narrow else (None, None)
-        policy = MixedPrecisionPolicy(*types, cast_forward_inputs=False)
+        policy = MixedPrecisionPolicy(types[0], types[1], cast_forward_inputs=False)
         # Resharding the root too means that between passes, the parameters are always the shards.
         return fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
 

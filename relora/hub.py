@@ -125,7 +125,7 @@ def _download(repo: str, weights: bool) -> Path:
             [*_COMPANIONS, *names, *beside],
             ["onnx/*", "openvino/*", "coreml/*", "original/*"],
         )
-        patterns = {"allow_patterns": wanted, "ignore_patterns": exports}
+        patterns: Any = {"allow_patterns": wanted, "ignore_patterns": exports}
         return Path(snapshot_download(repo, revision=revision or None, **patterns))
 
     if not weights:

@@ -53,7 +53,7 @@ class Encoder:
                 saved[part] for part in ("added_tokens", "normalizer", "pre_tokenizer", "model")
             ]
         specials = [self._opening, self._own_closing, tokenizer.bos_token, tokenizer.eos_token]
-        layout = [self.max_length, options.packing, options.train_on_prompts, self.vocab_size]
+        layout: list = [self.max_length, options.packing, options.train_on_prompts, self.vocab_size]
         layout += ["drop"] * options.drop_long_examples
         return digest([rules, specials, self.chat.template, layout])
 

@@ -42,7 +42,7 @@ class Marked:
 
     def lost(self, points: list[Point]) -> int:
         """How many characters the template has left out."""
-        seen, calls, lost = {point.number for point in points}, {}, 0
+        seen, calls, lost = {point.number for point in points}, dict[tuple, int](), 0
         for index, piece in enumerate(self.pieces):
             is_shown = {2 * index, 2 * index + 1} <= seen
             if piece.call is None:

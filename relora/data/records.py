@@ -91,7 +91,7 @@ def parse_record(raw: Any, options: DataOptions) -> Record:
     value = fields.take(names[0])
     record: Record
     if len(columns) == 2:
-        record = _pair(fields, *names, options)
+        record = _pair(fields, names[0], names[1], options)
     elif names == ["input_ids"]:
         record = _tokens(fields)
     elif names[0] in (*CONVERSATIONS, "chosen") and not options.text_column:

@@ -30,7 +30,8 @@ def read_turn(turn: Any, notes: set[str]) -> Turn:
             "a turn needs role and content, or from and value, and a role among "
             f"{', '.join(ROLES)}; this one is {turn!r:.80}."
         )
-    content, untrained = message.pop("value", message.get("content")), []
+    content = message.pop("value", message.get("content"))
+    untrained: list[tuple[int, int]] = []
     if speaker in ("function_call", "tool_call") and content:
         calls = decoded(content)
         message["tool_calls"], content = calls if isinstance(calls, list) else [calls], ""

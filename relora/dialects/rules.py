@@ -79,6 +79,17 @@ def refused(
     return rule
 
 
+def required(reason: str) -> Rule:
+    """For a switch that must stay on."""
+
+    def rule(value: Any) -> Options:
+        if not is_on(value):
+            raise Unsupported(reason)
+        return {}
+
+    return rule
+
+
 def each(patterns: str, rule: Rule) -> dict[str, Rule]:
     return dict.fromkeys(patterns.split(), rule)
 

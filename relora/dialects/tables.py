@@ -17,6 +17,7 @@ from relora.dialects.rules import (
     no_bearing,
     number,
     refused,
+    required,
     steps_or_share,
     switch,
     word,
@@ -209,10 +210,7 @@ SWIFT: dict[str, Rule] = {
     },
     "template": refused("the tokenizer's own is used, or --chat_template", unless="chat_template"),
     "system|default_system_message": refused("give each record a `system` field"),
-    **each(
-        "freeze_(vit|aligner)",
-        lambda value: refused("only the language model is tuned")(not is_on(value)),
-    ),  # type: ignore[operator]
+    **each("freeze_(vit|aligner)", required("only the language model is tuned")),
     **each(
         "adapters lisa_.* reft_.* galore_.* freeze_llm new_special_tokens columns rope_scaling",
         refused(),
@@ -313,7 +311,7 @@ AXOLOTL: dict[str, Rule] = {
     "wandb_name": "run_name",
     "wandb_mode": lambda value: {"_no_wandb": True} if word(value) == "disabled" else {},
     "use_tensorboard": switch(report_to=["tensorboard"]),
-    "shuffle_merged_datasets": lambda value: refused("rows are always shuffled")(not is_on(value)),  # type: ignore[operator]
+    "shuffle_merged_datasets": required("rows are always shuffled"),
     "plugins": refused(harmless=r"\[('[\w.]*(liger|cut_cross_entropy|kernels)[\w.]*',? ?)*\]"),
     **each(
         """rl trl vllm ebft qat quantization .*reward_model num_labels trainer_cls gptq fp8 peft

@@ -77,9 +77,9 @@ def _attention(
     dtype, on_device = compute_dtype(query), options.get("cu_seq_lens_q")
     if on_device is not None and _has_varlen_kernel(query, value, dtype, options.get("dropout")):
         key, value = (repeat_kv(part, heads // key.shape[1]) for part in (key, value))
-        flat = (part.transpose(1, 2).flatten(0, 1).to(dtype) for part in (query, key, value))
-        causal = {"scale": options.get("scaling"), "window_size": (-1, 0)}
-        output: Any = varlen_attn(*flat, on_device, on_device, width, width, **causal)  # type: ignore[call-arg]
+        q, k, v = (part.transpose(1, 2).flatten(0, 1).to(dtype) for part in (query, key, value))
+        causal: Any = {"scale": options.get("scaling"), "window_size": (-1, 0)}
+        output: Any = varlen_attn(q, k, v, on_device, on_device, width, width, **causal)
     else:
         lengths = bounds.diff().tolist()
         pieces = (part.transpose(1, 2).flatten(0, 1).split(lengths) for part in (query, key, value))

@@ -120,8 +120,8 @@ class WholeRun:
             if self.weights and module in self.weights.cycles:
                 is_kept = keep_idle or all(factor.any() for factor in live)
                 flat = self.weights.all_factors(module, live if is_kept else ())
-                if not keep_idle and len(flat[0]) > full_rank(*flat) >= len(live[0]):
-                    flat = as_factors(product(*flat))
+                if not keep_idle and len(flat[0]) > full_rank(flat[0], flat[1]) >= len(live[0]):
+                    flat = as_factors(product(flat[0], flat[1]))
                 whole[module] = shaped_like(flat, [factor.cpu() for factor in live])
         return whole
 

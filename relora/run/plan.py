@@ -5,6 +5,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -103,8 +104,8 @@ def make_plan(
         max_length=_max_length(config, text_config),
         rules_version=config.rules_version or own_rules,
     )
-    own_rounding = resumed.get("rounding") if is_resumed(config, checkpoint) else None
-    default_rounding = "nearest" if config.rules_version == 1 else "stochastic"
+    own_rounding: Any = resumed.get("rounding") if is_resumed(config, checkpoint) else None
+    default_rounding: Any = "nearest" if config.rules_version == 1 else "stochastic"
     config = dataclasses.replace(
         config, rounding=config.rounding or own_rounding or default_rounding
     )

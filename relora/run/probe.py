@@ -16,7 +16,7 @@ _LENGTH = 8
 @explain_out_of_memory("training")
 def probe(model: Any, config: Config, device: torch.device) -> list[str]:
     """Returns the trained parameters that text does not reach."""
-    kind, gradients = model.config.model_type, []
+    kind, gradients = model.config.model_type, list[torch.Tensor]()
 
     def watch(module: Any, args: Any, embedded: torch.Tensor) -> torch.Tensor:
         embedded = embedded if embedded.requires_grad else embedded.detach().requires_grad_()

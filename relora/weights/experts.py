@@ -56,6 +56,13 @@ class StackLora(nn.Module, LoraLayer):
     With the rank as an axis of its own, cycles lie side by side as those of any layer do.
     """
 
+    r: dict[str, int]
+    scaling: dict[str, float]
+    lora_A: Any
+    lora_B: Any
+    in_features: int
+    out_features: int
+
     def __init__(self, stack: Stack, name: str, config: LoraConfig, adapter: str) -> None:
         super().__init__()
         self.base_layer, self.experts = stack, stack.shape[0]
