@@ -1,4 +1,4 @@
-"""Runs that format version 1 wrote. Later releases must open them, so never regenerate them.
+"""Runs that each format version wrote. Later releases must open them, so never regenerate them.
 
 Each run went to step 9. Its metrics are whole; of its checkpoints, step 5's is kept.
 """
@@ -52,6 +52,15 @@ def test_a_stored_checkpoint_merges_into_the_model_that_it_held(run, base):
     trainer(run, "--eval_only --model_name_or_path merged --output_dir plain")
     trainer(run, f"--eval_only --resume_from_checkpoint {run}/checkpoint-5 --output_dir held")
     assert eval_losses(Path("plain")) == pytest.approx(eval_losses(Path("held")), abs=1e-5)
+
+
+def test_a_checkpoint_of_format_2_resumes_from_its_dense_history():
+    """On the base and the corpus of format 1, in bf16 with stochastic rounding."""
+    run = shutil.copytree(STORED.with_name("format_2") / "narrow", Path("narrow"))
+    assert list(run.glob("checkpoint-5/dense_history*"))
+    trainer(run, f"--resume_from_checkpoint {run}/checkpoint-5 --output_dir again")
+    for measure in (losses, eval_losses):
+        assert measure(Path("again")) == pytest.approx(measure(run), abs=1e-4)
 
 
 def test_stored_metrics_are_plotted(capsys):
