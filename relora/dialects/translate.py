@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from relora.dialects import tables
-from relora.dialects.rules import Options, Rule, Unsupported, number, word
+from relora.dialects.rules import Options, Rule, Unsupported, is_off, number, word
 from relora.errors import UserError, did_you_mean, warn
 
 # A flag for one of these replaces the file's value for the others.
@@ -101,7 +101,8 @@ def _layer(
             shown = "" if isinstance(value, list | dict) else f" {value:.40}"
             problems.append((f"{where}{shown}: {error.reason}.", error.unless))
             continue
-        idle += [] if options or key in own else [key]
+        is_default = is_off(value) or word(value) == "auto"
+        idle += [] if options or key in own or is_default else [key]
         for name, new in options.items():
             old = result.get(name)
             if old and name in _ADDED_UP:
@@ -202,7 +203,7 @@ def _settle_method(options: Options, tool: str) -> None:
         raise Unsupported("jagged_restart_steps without relora: dips come only with restarts here")
     is_ours = options.keys() & {"relora_steps", "lora_r"} and tool != "Axolotl"
     adapter = options.get("_adapter", "full" if tool and not is_ours else None)
-    if restarts and adapter == "full":
+    if restarts and adapter == "full" and "method" not in options:
         raise Unsupported("ReLoRA needs `adapter: lora` or --use_peft")
     has_cycle = restarts or (restarts is None and "relora_steps" in options)
     if adapter or restarts is not None:

@@ -152,6 +152,10 @@ def test_flags_override_the_file_and_its_batch_grows_with_the_processes(axolotl,
     )
 
 
+def test_a_flag_can_make_a_baseline_of_a_relora_file(axolotl):
+    assert axolotl(NEW_KEYS, "--method lora").method == "lora"
+
+
 def test_all_that_cannot_be_honoured_is_reported_at_once(axolotl):
     datasets = [{"path": "a/b", "type": "oasst", "train_on_eos": "last"}]
     with pytest.raises(UserError) as error:
