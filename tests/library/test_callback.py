@@ -57,6 +57,7 @@ def test_the_saved_adapter_has_rank_cycles_times_r_and_reloads_with_plain_peft(t
     ],
     ids=["accumulating", "named", "bfloat16", "4bit"],
 )
+@pytest.mark.slow
 def test_a_resumed_run_equals_the_uninterrupted_one(tmp_path, base, loading, options):
     def run(folder, checkpoint=None):
         model = AutoModelForCausalLM.from_pretrained(base, **loading)

@@ -38,6 +38,7 @@ def start(tmp_path, corpus, kind):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_history_beyond_full_rank_stops_growing_and_resumes(tmp_path, corpus, kind, options):
     settings = start(tmp_path, corpus, kind) | LONG | options | {"save_steps": 1}
     run = train(tmp_path / "run", **settings)

@@ -60,6 +60,7 @@ def under_peft(base, run):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_each_expert_gets_its_own_cycles(tmp_path, moe, monkeypatch, kind, options):
     cycles, base = [], moe(kind)
 

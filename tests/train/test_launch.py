@@ -33,6 +33,7 @@ def test_accelerate_parses_each_config(path):
     assert (config.num_processes > 1) == (config.distributed_type != "NO")
 
 
+@pytest.mark.slow
 def test_the_cpu_ddp_config_really_gives_two_processes(tmp_path, pretraining, alone):
     command = accelerate(LAUNCH / "cpu_ddp.yaml") + arguments(output_dir=tmp_path, **pretraining)
     done = run_process(command)

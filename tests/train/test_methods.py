@@ -101,6 +101,7 @@ def assert_trains_resumes_and_exports(tmp_path, base, settings, live):
 
 
 @pytest.mark.parametrize(("options", "intended"), CASES, ids=[str(case[0]) for case in CASES])
+@pytest.mark.slow
 def test_every_method_trains_resumes_and_exports(
     tmp_path, base, fine_tuning, base_loss, live, options, intended
 ):
@@ -170,6 +171,7 @@ def test_methods_after_a_warm_start(tmp_path, base, pretraining, live, options):
     + [{"restart_init": init} for init in ("gradient", "orthogonal")],
     ids=str,
 )
+@pytest.mark.slow
 def test_adapters_on_a_quantized_bfloat16_base(tmp_path, base, fine_tuning, options):
     run = train(tmp_path, **fine_tuning | options, quantize="int8", dtype="bfloat16")
     assert eval_losses(run)[-1] < eval_losses(run)[0]

@@ -36,7 +36,7 @@ LAYER = "model.layers.1.mlp.up_proj"
 pytestmark = pytest.mark.filterwarnings("ignore:Paged optimizers")
 
 
-@pytest.mark.parametrize("warm_start", [0, 1])
+@pytest.mark.parametrize("warm_start", [0, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("precision", PRECISIONS, ids=str)
 def test_twenty_tiny_updates_all_reach_the_export(
     tmp_path, base, fine_tuning, monkeypatch, precision, warm_start
@@ -79,6 +79,7 @@ def test_twenty_tiny_updates_all_reach_the_export(
     [*PRECISIONS, {"quantize": "nf4", "mixed_precision": "bf16", "gradient_checkpointing": True}],
     ids=str,
 )
+@pytest.mark.slow
 def test_low_precision_runs_resume_bit_for_bit(tmp_path, fine_tuning, precision, warm_start):
     settings = fine_tuning | precision | {"warm_start_steps": warm_start, "lora_dropout": 0.1}
     settings |= {"relora_steps": 2, "save_steps": 5, "max_steps": 8}

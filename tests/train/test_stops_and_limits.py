@@ -123,6 +123,7 @@ def test_a_repeated_list_flag_wins_with_a_warning(capsys):
         ("exporting the model", "relora.run.results.write_model", "merge_lora.py"),
     ],
 )
+@pytest.mark.slow
 def test_running_out_of_memory_names_the_phase_and_loses_nothing(
     tmp_path, fine_tuning, refused, monkeypatch, phase, victim, advice
 ):

@@ -23,6 +23,7 @@ def wandb_history(path):
     return [row for row in history if "loss" in row]
 
 
+@pytest.mark.slow
 def test_trackers_mirror_the_metrics_and_continue_after_a_resume(
     tmp_path, fine_tuning, monkeypatch
 ):
