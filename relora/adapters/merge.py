@@ -156,9 +156,10 @@ def _refuse_quantized(base: Path, config: dict[str, Any], stored: dict[str, torc
 
 
 def _check_tokenizer(files: dict[str, Path | str], base: Path, config: dict[str, Any]) -> None:
-    rows = (config.get("text_config") or config).get("vocab_size")
+    text = config.get("text_config")
+    rows = (text if isinstance(text, dict) else config).get("vocab_size")
     tokens = count_tokens({name: f for name, f in files.items() if f != base / name})
-    if rows and tokens > rows and tokens > count_tokens(find_companions([base])):
+    if isinstance(rows, int) and tokens > rows and tokens > count_tokens(find_companions([base])):
         warn(
             f"the adapter's tokenizer has {tokens} tokens and the embedding {rows} rows, so the "
             "added ones will crash the model. Save the adapter with its embedding and head."

@@ -172,6 +172,10 @@ def _check_types(config: dict[str, Any]) -> None:
     kinds |= dict.fromkeys(["use_rslora", "use_dora", "lora_bias", "fan_in_fan_out"], bool)
     kinds |= dict.fromkeys(["modules_to_save", "target_parameters"], list)
     wrong = [key for key, kind in kinds.items() if not isinstance(config.get(key), kind | None)]
+    rows = config.get("trainable_token_indices") or []
+    for indices in rows.values() if isinstance(rows, dict) else [rows]:
+        if not isinstance(indices, list) or not all(isinstance(index, int) for index in indices):
+            wrong.append("trainable_token_indices")
     for key in ("modules_to_save", "target_parameters"):
         wrong += [key] * (key in wrong or not all(type(n) is str for n in config.get(key) or ()))
     if config.get("peft_type") == "LORA":
