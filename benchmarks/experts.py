@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-SHAPE = {"hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 8, "vocab_size": 14000}
+SHAPE = {"hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 3500}
 SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 8, "num_local_experts": 32}
 
 
@@ -66,6 +66,7 @@ def main() -> None:
         data = DataOptions(dataset=["python-stdlib"])
         load_tokenizer(data, None, 1024, False).save_pretrained(f"{folder}/base")
         common = f"""--model_name_or_path {folder}/base --dataset python-stdlib --max_length 32
+            --streaming true --shuffle_window 100
             --max_eval_samples 1 --total_batch_size 1 --max_steps 2 --relora_steps 1
             --target_modules all-linear all-experts --lora_r 2 --dtype bfloat16"""
         for name, flags in {"bf16": "", "nf4": "--quantize nf4"}.items():
