@@ -98,7 +98,7 @@ class Template:
                 message["content"] = "\n".join(filter(None, [message["content"], *calls]))
         if not chat.tools or re.search(r"\btools\b", self.text):
             return Chat(messages, chat.responses, list(map(self._fit_tool, chat.tools)), untrained)
-        if self._score(self._form, _WITH_SYSTEM, []) < 0:
+        if self._refuses_system:
             messages[0]["content"] = f"Tools: {as_json(chat.tools)}\n\n{messages[0]['content']}"
             return Chat(messages, chat.responses, [], untrained)
         added = messages[0]["role"] != "system"
@@ -125,6 +125,10 @@ class Template:
         switches = sorted(product([False, True], repeat=3), key=sum)
         forms = (_Form(self._form.as_parts, *choice) for choice in switches)
         return self._best(forms, [[_ASKED, _CALLING], [_ASKED, _CALLING, _RESULT, _ANSWERED]])
+
+    @cached_property
+    def _refuses_system(self) -> bool:
+        return self._score(self._form, _WITH_SYSTEM, []) < 0
 
     @cached_property
     def _tool_scores(self) -> list[float]:

@@ -106,9 +106,10 @@ def tokenise(
         return Tokenised(rows, facts["hash"], counts, folder, len(rows) == limit, not is_plain)
 
     key = [[source.identity(options) for source in sources], encoder.identity(), limit, window]
-    older = find_cached(options, "tokens", key)  # as the first release has filled it
-    if older and (options.rules_version == 1 or not read(older).may_be_corrected):
-        return read(older)
+    if found := find_cached(options, "tokens", key):  # as the first release has filled it
+        older = read(found)
+        if options.rules_version == 1 or not older.may_be_corrected:
+            return older
     return read(cached(options, "tokens", [*key, encoder.chat.stop_tokens], build))
 
 
