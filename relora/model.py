@@ -3,8 +3,10 @@
 import copy
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -85,15 +87,16 @@ def load_model(
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # its loading report is replaced by the lines below
     try:
-        model, report = type(empty).from_pretrained(
-            None,
-            config=copy.deepcopy(empty.config),
-            state_dict=tensors,
-            dtype=dtypes.pop() if len(dtypes) == 1 else torch.float32,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-            use_kernels=False,  # or a loaded model would run other code than a random one
-        )
+        with _sparing_loaded_embeddings():
+            model, report = type(empty).from_pretrained(
+                None,
+                config=copy.deepcopy(empty.config),
+                state_dict=tensors,
+                dtype=dtypes.pop() if len(dtypes) == 1 else torch.float32,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                use_kernels=False,  # or a loaded model would run other code than a random one
+            )
     finally:
         transformers.logging.set_verbosity(verbosity)
     if unfit := [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]:
@@ -116,6 +119,17 @@ def load_model(
     if (folder / "generation_config.json").is_file():
         model.generation_config = GenerationConfig.from_pretrained(folder)
     return model
+
+
+def _sparing_loaded_embeddings() -> AbstractContextManager:
+    """Some models' init code zeroes the padding row even of an embedding that has been loaded."""
+    initialise = PreTrainedModel._initialize_weights
+
+    def unless_loaded(model: PreTrainedModel, module: nn.Module, *options: Any) -> None:
+        if not (isinstance(module, nn.Embedding) and hasattr(module.weight, "_is_hf_initialized")):
+            initialise(model, module, *options)
+
+    return patch.object(PreTrainedModel, "_initialize_weights", unless_loaded)
 
 
 def _leave_experts_unread(layout: Layout, tensors: dict[str, torch.Tensor]) -> dict[str, Unfused]:

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 import merge_lora
 from relora.errors import UserError
+from relora.model import tied_weights
 from relora.shards import map_weights
 
 
@@ -52,9 +53,12 @@ def check(kind, folder, corpus, **options):
         return loaded.eval()
 
     before, after = load(base).state_dict(), load(run / "final").state_dict()
-    assert map_weights(run / "final").keys() == map_weights(base).keys()
     changed = {n.removesuffix(".weight") for n in before if not torch.equal(before[n], after[n])}
     expected = _adapted(printed.getvalue(), run)
+    # Each use of a shared weight has an adapter of its own, so such a model must be saved untied.
+    ties = {*tied_weights(model)}
+    untied = ties if any(f"{name}.weight" in ties for name in expected) else set()
+    assert map_weights(run / "final").keys() == map_weights(base).keys() | untied
     assert changed == expected, f"not as in the summary: {sorted(changed ^ expected)[:4]}"
     torch.testing.assert_close(load(folder / "merged").state_dict(), after, rtol=0, atol=1e-6)
     adapted = PeftModel.from_pretrained(load(base), run / "adapter")

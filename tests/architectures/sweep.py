@@ -5,13 +5,15 @@ PYTHONPATH=.:tests python -m architectures.sweep [--experts] [MODEL_TYPE ...]
 """
 
 import argparse
+import multiprocessing
 import os
 import sys
 import tempfile
 import traceback
 import warnings
 from collections import defaultdict
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 from pathlib import Path
 
@@ -22,6 +24,8 @@ from architectures.checks import check
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 FAULT = "FAULT"
+_WITH_IMPORTS_DONE = multiprocessing.get_context("forkserver")
+_WITH_IMPORTS_DONE.set_forkserver_preload(["architectures.checks"])
 
 
 def outcome(kind, **options):
@@ -42,14 +46,23 @@ def outcome(kind, **options):
     return result
 
 
+def outcome_apart(kind, **options):
+    """In a process of its own, so that a crash is one row of the table."""
+    try:
+        with ProcessPoolExecutor(1, _WITH_IMPORTS_DONE) as process:
+            return process.submit(outcome, kind, **options).result()
+    except BrokenProcessPool:
+        return f"{FAULT}: the process died"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
     parser.add_argument("--experts", action="store_true", help="adapt the experts too")
     args = parser.parse_args()
     options = {"target_modules": ["all-linear", "all-experts"]} if args.experts else {}
-    with ProcessPoolExecutor() as pool:  # which fails, and does not hang, if a worker is killed
-        results = list(pool.map(partial(outcome, **options), args.kinds))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        results = list(pool.map(partial(outcome_apart, **options), args.kinds))
     groups = defaultdict(list)
     for kind, result in zip(args.kinds, results, strict=True):
         groups[result.replace(f" {kind} ", " ")].append(kind)

@@ -6,7 +6,7 @@ from architectures.checks import check
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 UNLIKE = """bloom gemma3 mamba2 rwkv bart jamba qwen3_next qwen2_moe deepseek_v3 glm4_moe gpt_oss
-    laguna zaya"""
+    laguna zaya youtu zamba"""
 
 
 @pytest.mark.parametrize("kind", UNLIKE.split())
