@@ -72,6 +72,14 @@ def rank_files(path: Path, config: dict[str, Any]) -> dict[str, tuple[int, int]]
     return files
 
 
+def attention_groups(config: dict[str, Any]) -> tuple[int, list[int]]:
+    """Qkv is stored group by group: their number, and each one's query, key and value rows."""
+    heads = config["num_attention_heads"]
+    groups = config.get("num_query_groups") or heads
+    size = config.get("kv_channels") or config["hidden_size"] // heads
+    return groups, [heads // groups * size, size, size]
+
+
 def load_rank(file: IO[bytes]) -> dict[str, Any]:
     with torch.serialization.safe_globals([io.BytesIO]):  # in which Transformer Engine keeps notes
         return torch.load(file, map_location="cpu", weights_only=True)
@@ -120,11 +128,8 @@ def _shards(
 def _unfuse(
     kind: str, shards: list[torch.Tensor], config: dict[str, Any]
 ) -> dict[str, torch.Tensor]:
-    if kind == "kqv":  # group by group: its query heads, its key head, its value head
-        heads = config["num_attention_heads"]
-        groups = config.get("num_query_groups") or heads
-        size = config.get("kv_channels") or config["hidden_size"] // heads
-        rows = [heads // groups * size, size, size]
+    if kind == "kqv":
+        groups, rows = attention_groups(config)
         parts = torch.cat(shards).unflatten(0, (groups, sum(rows))).split(rows, dim=1)
         return {name: part.flatten(0, 1) for name, part in zip("qkv", parts, strict=True)}
     if kind == "hto4h" and "glu" in config["activation"]:  # each rank: its gate half, its up half

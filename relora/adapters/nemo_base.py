@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import yaml
 
-from relora.adapters.nemo import CONFIG, WEIGHTS, load_rank, rank_files
+from relora.adapters.nemo import CONFIG, WEIGHTS, attention_groups, load_rank, rank_files
 from relora.adapters.plain import Adapter, Update
 from relora.adapters.stream import Totals
 from relora.errors import UserError
@@ -180,10 +180,7 @@ def _views(
     """A rank has its own gate and up halves, and whole groups of query, key and value heads."""
     if len(parts) < 3:
         return weight.chunk(len(parts))
-    heads = config["num_attention_heads"]
-    groups = config.get("num_query_groups") or heads
-    size = config.get("kv_channels") or config["hidden_size"] // heads
-    rows = [heads // groups * size, size, size]
+    groups, rows = attention_groups(config)
     if len(weight) * ranks != groups * sum(rows) or groups % ranks:
         raise UserError("the base's attention weights do not have the heads that its config names.")
     return weight.unflatten(0, (-1, sum(rows))).split(rows, dim=1)

@@ -12,11 +12,11 @@ from transformers import PreTrainedTokenizerBase
 from relora.data.cache import digest
 from relora.data.chat import ChatFormat, Rendered
 from relora.data.journal import Journal, Position
+from relora.data.located_records import Located, located
 from relora.data.options import DataOptions
 from relora.data.parallel import parallel_map
 from relora.data.records import Chat, Record, Text, Tokens
 from relora.data.rows import UNTRAINED
-from relora.data.sources import Located, located
 from relora.errors import UserError
 
 _BATCH_CHARACTERS = 2**18

@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from relora.data.cache import digest
 from relora.data.encode import Encoder
+from relora.data.held_out import Groups, held_out_count, hold_out
 from relora.data.mixture import AnyRows, joined
 from relora.data.options import DataOptions
 from relora.data.overlap import describe_overlap
@@ -20,10 +21,6 @@ from relora.data.sources import Source, first_records, open_source
 from relora.data.tokenised import Tokenised, describe, map_in_place, tokenise, warn_of_losses
 from relora.errors import UserError, warn
 from relora.terminal import printable
-
-_HOLD_OUT_ONE_IN = 50
-_MOST_HELD_OUT = 1000
-_Groups = list[list[Tokenised]]  # each has a weight, or a held-out loss, of its own
 
 
 @dataclass(frozen=True)
@@ -93,7 +90,7 @@ def prepare_data(
     }
     warn_of_losses(total := counts["train"] + counts["eval"])
     if not eval_names:
-        train, held_out = _hold_out(train, options)
+        train, held_out = hold_out(train, options)
         notes["eval"] = "held out of the training data"
     if train:
         notes["eval"] += f"; {_overlap(train, held_out)}"
@@ -123,7 +120,7 @@ def prepare_data(
     )
 
 
-def _evaluation_groups(names: list[str], encoder: Encoder, options: DataOptions) -> _Groups:
+def _evaluation_groups(names: list[str], encoder: Encoder, options: DataOptions) -> Groups:
     sources = [open_source(name, options, options.eval_split) for name in names]
     limit = options.max_eval_samples
     if options.rules_version == 1 and not any(source.mapped for source in sources):
@@ -151,7 +148,7 @@ def _some_rows(parts: list[Tokenised], limit: int | None) -> list[Tokenised]:
     ]
 
 
-def _training_groups(encoder: Encoder, options: DataOptions, rows_needed: int | None) -> _Groups:
+def _training_groups(encoder: Encoder, options: DataOptions, rows_needed: int | None) -> Groups:
     sources = [open_source(name, options, options.dataset_split) for name in options.dataset]
     _check_training_files(options, sources)
     named = [
@@ -190,7 +187,7 @@ def _training_parts(
     # Whole windows, so that reading further never changes the order of the rows before.
     window, limit = options.shuffle_window, None
     if rows_needed is not None:
-        limit = max(1, math.ceil(rows_needed / window)) * window + _held_out_count(window, options)
+        limit = max(1, math.ceil(rows_needed / window)) * window + held_out_count(window, options)
     return [tokenise(names, sources, encoder, options, limit, window)]
 
 
@@ -214,43 +211,7 @@ def _check_training_files(options: DataOptions, sources: list[Source]) -> None:
         )
 
 
-def _held_out_count(rows: int, options: DataOptions, share_of_all: float = 1.0) -> int:
-    """At least one row, and at most half."""
-    size, most = options.val_set_size, options.max_eval_samples
-    if size is None:
-        size, most = 1 / _HOLD_OUT_ONE_IN, most or _MOST_HELD_OUT
-    count = round(size * rows if size < 1 else size * share_of_all, 9)
-    return max(1, min(math.ceil(min(count, (most or math.inf) * share_of_all)), rows // 2))
-
-
-def _hold_out(groups: _Groups, options: DataOptions) -> tuple[_Groups, _Groups]:
-    def among_first(part: Tokenised) -> int:
-        return min(len(part.rows), part.rows.shuffle_window or len(part.rows))
-
-    total = sum(among_first(part) for group in groups for part in group)
-    size = options.val_set_size or 0
-    if (size if size >= 1 else size * total) > total / 2:
-        raise UserError(f"--val_set_size {size:g} is over half of the {total:,} rows. Lower it.")
-    train: _Groups = [[] for _ in groups]
-    held_out: _Groups = [[] for _ in groups]
-    for number, group in enumerate(groups):
-        for part in group:
-            if (rows := among_first(part)) < 2:
-                train[number].append(part)
-                continue
-            rest, aside = part.rows.hold_out(_held_out_count(rows, options, rows / total), rows)
-            train[number].append(replace(part, rows=rest))
-            held_out[number].append(replace(part, rows=aside))
-        if not held_out[number]:
-            raise UserError(
-                f"{options.dataset[number] if groups[1:] else ', '.join(options.dataset)} fills "
-                "only one row, so none can be held out. "
-                "Add data, lower --max_length or give --eval_dataset."
-            )
-    return train, held_out
-
-
-def _overlap(*sides: _Groups) -> str:
+def _overlap(*sides: Groups) -> str:
     parts = [[*chain(*groups)] for groups in sides]
     if not all(part.folder for side in parts for part in side):
         return "mapped tokens are not compared with the training data"

@@ -1,34 +1,34 @@
 """Every kind of source as a stream of records, with a name for its present content."""
 
-import tokenize
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from relora.data import paths
 from relora.data.cache import digest, file_digest, recall, remember
-from relora.data.fields import names_suffice, without_nulls
 from relora.data.journal import Position
+from relora.data.located_records import (
+    Located,
+    Progress,
+    explain_failure,
+    read_dataset,
+    read_file,
+    read_python,
+    read_token_files,
+)
+from relora.data.located_records import located as located  # released from here
 from relora.data.megatron import TokenFile, open_token_file
 from relora.data.options import DataOptions
-from relora.data.readers import read_json, read_lines, read_table
-from relora.data.records import Record, Text, Tokens, parse_record, split_document
+from relora.data.records import Text
 from relora.errors import UserError, warn
-from relora.textfile import stream_text
 
 _LARGE_BYTES = 10**9
 _MOST_MIXED = 32  # each holds a file open
-_Progress = Callable[[int], object]
-_Numbered = tuple[int | str, Any]
-Located = tuple[str, Record]  # "file, line 3" and what is there
 
-_Read = Callable[[_Progress], Iterator[Located]]
+_Read = Callable[[Progress], Iterator[Located]]
 
 
 @dataclass
@@ -53,7 +53,7 @@ def open_source(name: str, options: DataOptions, split: str | None) -> Source:
     """A `split` of None asks for the one that is meant for evaluation."""
     if name == paths.STDLIB:
         files = paths.stdlib_files()
-        return Source(partial(_read_python, files), files)
+        return Source(partial(read_python, files), files)
     found = paths.find_paths(name)
     if len(found) == 1 and paths.is_saved_dataset(found[0]):
         return _open_saved(found[0], options, split)
@@ -69,12 +69,12 @@ def open_source(name: str, options: DataOptions, split: str | None) -> Source:
     if files and paths.file_format(files[0]) == "megatron":
         mapped = list(map(open_token_file, files))
         version = [file.fingerprint() for file in mapped]
-        return Source(partial(_read_token_files, mapped), version=version, mapped=mapped)
-    return _in_parts([partial(_read_file, file, options) for file in files], files=files)
+        return Source(partial(read_token_files, mapped), version=version, mapped=mapped)
+    return _in_parts([partial(read_file, file, options) for file in files], files=files)
 
 
 def first_records(source: Source, count: int | None) -> Source:
-    def read(progress: _Progress) -> Iterator[Located]:
+    def read(progress: Progress) -> Iterator[Located]:
         left = count or 0
         for where, record in source.read(progress):
             yield where, record
@@ -89,7 +89,7 @@ def first_records(source: Source, count: int | None) -> Source:
 
 
 def read_sources(
-    sources: list[Source], mix: bool, progress: _Progress = int, position: Position | None = None
+    sources: list[Source], mix: bool, progress: Progress = int, position: Position | None = None
 ) -> Iterator[Located]:
     """One source after another, or with `mix` a record of each in turn, for a partial reading.
 
@@ -109,7 +109,7 @@ def read_sources(
         yield item
 
 
-def _read_on(source: Source, place: list[int], progress: _Progress) -> Iterator[Located]:
+def _read_on(source: Source, place: list[int], progress: Progress) -> Iterator[Located]:
     """Whole parts are passed over. Within one, the earlier records must be read again."""
     for read in (source.parts or [source.read])[place[0] :]:
         for item in islice(read(progress), place[1], None):
@@ -122,14 +122,6 @@ def _in_parts(parts: list[_Read], **facts: Any) -> Source:
     return Source(
         lambda tell: (item for read in parts for item in read(tell)), parts=parts, **facts
     )
-
-
-@contextmanager
-def located(where: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{where}: {error}") from None
 
 
 def _training_files(name: str, found: list[Path], options: DataOptions) -> list[Path]:
@@ -155,95 +147,10 @@ def _training_files(name: str, found: list[Path], options: DataOptions) -> list[
     return []
 
 
-def _read_file(path: Path, options: DataOptions, progress: _Progress) -> Iterator[Located]:
-    warnings: list[str] = []  # they go with a record, so that the cache keeps them
-    pieces = stream_text(path, progress, options.encoding, warnings.append)
-    for where, record in _read_records(path, pieces, options, progress):
-        if warnings:
-            record.notes.add(f"warning:{warnings.pop()}")
-        yield where, record
-
-
-def _read_records(
-    path: Path, pieces: Iterator[str], options: DataOptions, progress: _Progress
-) -> Iterator[Located]:
-    kind = paths.file_format(path)
-    rows: Iterable[_Numbered]
-    if kind == "text" and options.packing is not False:
-        return ((str(path), piece) for piece in split_document(pieces))
-    if kind == "parquet":
-        return _parse(f"{path}, row", enumerate(_read_parquet(path, progress), 1), options)
-    if kind == "text":
-        rows = enumerate((line.rstrip("\n") for line in read_lines(path, pieces)), 1)
-    elif kind == "json":
-        rows = _unwrap(read_json(path, pieces), options)
-    else:
-        rows = read_table(path, pieces, partial(names_suffice, options=options), options.encoding)
-    return _parse(f"{path}, line", rows, options)
-
-
-def _unwrap(rows: Iterable[_Numbered], options: DataOptions) -> Iterator[_Numbered]:
-    """Exports often wrap their records in an object, as in {"version": 1, "data": [...]}."""
-    for line, raw in rows:
-        is_wrapper = isinstance(raw, dict) and not names_suffice(tuple(raw), options)
-        lists = [value for value in raw.values() if isinstance(value, list)] if is_wrapper else []
-        first = lists[0][0] if len(lists) == 1 and lists[0] else None
-        if isinstance(first, dict) and names_suffice(tuple(first), options):
-            yield from ((f"{line}, item {n}", item) for n, item in enumerate(lists[0], 1))
-        else:
-            yield line, raw
-
-
-def _parse(unit: str, rows: Iterable[_Numbered], options: DataOptions) -> Iterator[Located]:
-    for number, raw in rows:
-        where = f"{unit} {number}"
-        with located(where):
-            record = parse_record(raw, options)
-        if isinstance(record, Text) and options.packing is not False:
-            for piece in split_document([record.text]):
-                piece.notes = record.notes if piece.starts else set()
-                yield where, piece
-        else:
-            yield where, record
-
-
-def _read_token_files(files: list[TokenFile], _: _Progress) -> Iterator[Located]:
-    for file in files:
-        for number in range(len(file)):
-            ids = file.tokens[file.start(number) : file.start(number + 1)].tolist()
-            yield f"{file.path}, document {number + 1}", Tokens(ids, np.ones(len(ids), bool))
-
-
-def _from_arrow(row: dict[str, Any]) -> dict[str, Any]:
-    return {name: without_nulls(value) for name, value in row.items()}
-
-
-def _read_python(files: list[Path], progress: _Progress) -> Iterator[Located]:
-    for path in files:
-        with tokenize.open(path) as file:
-            yield str(path), Text(file.read())
-        progress(path.stat().st_size)
-
-
-def _read_parquet(path: Path, progress: _Progress) -> Iterator[dict[str, Any]]:
-    import pyarrow.parquet
-
-    with _explain_failure(str(path)):
-        file = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
-        decode = _from_arrow
-        if "json" in str(file.schema_arrow.types):  # as `datasets` stores values of unlike shapes
-            from datasets import Features
-
-            decode = Features.from_arrow_schema(file.schema_arrow).decode_example
-        for batch in file.iter_batches(batch_size=256):
-            yield from map(decode, batch.to_pylist())
-            progress(path.stat().st_size * len(batch) // file.metadata.num_rows)
-
-
 def _open_saved(folder: Path, options: DataOptions, split: str | None) -> Source:
     import datasets
 
-    with _explain_failure(str(folder)):
+    with explain_failure(str(folder)):
         dataset = datasets.load_from_disk(str(folder))
     if isinstance(dataset, datasets.DatasetDict):
         dataset = dataset[_choose_split(str(folder), list(dataset), split)]
@@ -253,7 +160,7 @@ def _open_saved(folder: Path, options: DataOptions, split: str | None) -> Source
         )
     files = [Path(entry["filename"]) for entry in dataset.cache_files]
     row_bytes = sum(file.stat().st_size for file in files) // max(len(dataset), 1)
-    read = partial(_read_dataset, str(folder), dataset.with_format(None), options, row_bytes)
+    read = partial(read_dataset, str(folder), dataset.with_format(None), options, row_bytes)
     return Source(read, files)
 
 
@@ -267,7 +174,7 @@ def _open_repository(name: str, options: DataOptions, split: str | None) -> Sour
         None if is_local else options.dataset_revision,
     )
     try:
-        with _explain_failure(name):
+        with explain_failure(name):
             shards, version, is_large = (_resolve if is_local else _resolve_once)(*key)
     except UserError as error:
         if is_local or not (known := recall(options, "datasets", key)):
@@ -305,24 +212,14 @@ def _resolve(
 _resolve_once = cache(_resolve)  # training a tokenizer asks too
 
 
-def _fail(error: UserError, _: _Progress) -> Iterator[Located]:
+def _fail(error: UserError, _: Progress) -> Iterator[Located]:
     raise UserError(f"{error} To train offline, first run this command with --dry_run online.")
 
 
 def _read_shard(
-    name: str, shard: Callable, options: DataOptions, progress: _Progress
+    name: str, shard: Callable, options: DataOptions, progress: Progress
 ) -> Iterator[Located]:
-    return _read_dataset(name, shard(), options, 0, progress)
-
-
-def _read_dataset(
-    name: str, dataset: Any, options: DataOptions, row_bytes: int, progress: _Progress
-) -> Iterator[Located]:
-    with _explain_failure(name):
-        has_json = "Json" in repr(dataset.features)  # whose nulls are the record's own
-        for number, raw in enumerate(dataset if has_json else map(_from_arrow, dataset), 1):
-            yield from _parse(f"{name}, row", [(number, raw)], options)
-            progress(row_bytes)
+    return read_dataset(name, shard(), options, 0, progress)
 
 
 def _choose_split(name: str, splits: list[str], wanted: str | None) -> str:
@@ -333,17 +230,3 @@ def _choose_split(name: str, splits: list[str], wanted: str | None) -> str:
         f"{name} has no split {wanted or 'validation or test'}, only: {', '.join(splits)}. "
         "Choose one with --dataset_split or --eval_split."
     )
-
-
-@contextmanager
-def _explain_failure(name: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # the hub's client, datasets and Arrow share no base class
-        mend = "Check that its files are whole, and --dataset_config if it has several."
-        if not Path(name).exists():
-            mend = "No local file has this name; check it, --dataset_config and the connection."
-        cause = " ".join(str(error).split())[:400].rstrip(".")
-        raise UserError(f"cannot read the dataset {name}: {cause}. {mend}") from error
