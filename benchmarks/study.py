@@ -18,7 +18,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from compare_methods import ABLATION, BASELINES, TRAINER
+from compare_methods import TRAINER
 from relora.cli import parse_config
 from relora.config import Config
 
@@ -26,6 +26,7 @@ from relora.config import Config
 TUNED = {
     "small_full": ("learning_rate", 4.2e-3),
     "small_relora_best": ("lora_learning_rate", 1e-2),
+    "small_relora_lean": ("lora_learning_rate", 7e-3),
     "small_relora": ("lora_learning_rate", 8e-3),
     "small_lora": ("lora_learning_rate", 8e-3),
     "small_galore": ("galore_scale", 0.6),
@@ -35,7 +36,6 @@ TUNED = {
 CONTROLS = [
     "--restart_init random --lora_alpha 48",
     "--restart_init gradient --gradient_batch_size 32",
-    "--warm_start_steps 0 --lora_learning_rate 7e-3",
 ]
 
 
@@ -104,15 +104,13 @@ def over_seeds(args: argparse.Namespace, recipe: str) -> str:
     return f"{recipe}: {statistics.mean(values):.2f} ({each})"
 
 
-def with_changes(args: argparse.Namespace, row: tuple[str, str]) -> str:
-    recipe, changes = row
-    return (
-        f"{recipe} {changes}: {perplexity(args, recipe, f'{changes} --seed {args.seeds[0]}'):.2f}"
-    )
+def control(args: argparse.Namespace, changes: str) -> str:
+    value = perplexity(args, "small_relora_best", f"{changes} --seed {args.seeds[0]}")
+    return f"small_relora_best {changes}: {value:.2f}"
 
 
 def main() -> None:
-    stages = ["tune", "seeds", "ablation", "controls"]
+    stages = ["tune", "seeds", "controls"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stages", nargs="+", choices=stages, default=stages)
     parser.add_argument("--recipes", nargs="+", choices=TUNED, default=list(TUNED))
@@ -122,12 +120,10 @@ def main() -> None:
     parser.add_argument("--output_dir", type=Path, default=Path("runs/study"))
     parser.add_argument("flags", nargs="*", help="for every run; use another --output_dir too")
     args = parser.parse_args()
-    ablation = [changes for row, changes in (BASELINES | ABLATION).items() if row != "full"]
     work: dict[str, tuple[Callable, list]] = {
         "tune": (tune, args.recipes),
         "seeds": (over_seeds, args.recipes),
-        "ablation": (with_changes, [("small_relora", changes) for changes in ablation]),
-        "controls": (with_changes, [("small_relora_best", changes) for changes in CONTROLS]),
+        "controls": (control, CONTROLS),
     }
     with ThreadPoolExecutor(args.jobs) as pool:
         for stage in args.stages:

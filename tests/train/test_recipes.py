@@ -4,7 +4,10 @@ import shlex
 import sys
 
 import pytest
+import torch
 from tiny import ROOT, arguments, assert_identical, eval_losses, losses, rows, train
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import compare_methods
 import train_relora
@@ -70,7 +73,48 @@ def test_the_study_compares_like_with_like():
         state[recipe] = memory_per_device(model, selection, config, 1)["optimizer"]
         rank = config.galore_rank if config.method == "galore" else config.lora_r
         assert config.method == "full" or rank <= model.config.hidden_size / 4
+    assert state["small_relora_lean"] == state["small_relora_best"]
     assert state["small_relora_best"] <= state["small_relora"] < state["small_full"]
+
+
+class WeightSizedProducts(TorchDispatchMode):
+    """Notes each product over a batch's tokens that gives a matrix of an adapted weight's shape."""
+
+    def __init__(self, tokens, shapes):
+        super().__init__()
+        self.tokens, self.shapes, self.found = tokens, shapes, set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        is_over_tokens = function is torch.ops.aten.mm.default and len(args[1]) == self.tokens
+        if is_over_tokens and tuple(result.shape) in self.shapes:
+            self.found.add(tuple(result.shape))
+        return result
+
+
+@pytest.mark.parametrize("recipe", ["small_relora_lean", "small_relora_best"])
+def test_only_a_warm_start_forms_dense_gradients_and_state(recipe, tmp_path, base, corpus):
+    shapes, is_lean = {(96, 96), (256, 96), (96, 256)}, recipe == "small_relora_lean"
+    short = "--max_steps 4 --warmup_steps 1 --relora_steps 2 --total_batch_size 5"
+    short += " --warm_start_steps 1" * (not is_lean)
+    local = f"--dataset {corpus} --tokenizer {base} --output_dir {tmp_path}"
+    stepped = set()
+    note = register_optimizer_step_post_hook(
+        lambda optimizer, *_: stepped.update(tuple(p.shape) for p in optimizer.state)
+    )
+    with note, WeightSizedProducts(5 * 64, shapes) as products:
+        train_relora.main(f"--config {recipe} {short} {local}".split())
+    assert rows(tmp_path)[-1]["restarts"] == 1
+    assert products.found == stepped & shapes == (set() if is_lean else shapes)
+
+
+def test_the_laptop_recipe_has_the_papers_protocol():
+    mini, paper = (parse_config(["--config", recipe]) for recipe in ("paper_mini", "paper_130m"))
+    same = ["method", "optim", "restart_init", "optimizer_reset", "prune_ratio", "min_lr_ratio"]
+    for name in [*same, "lr_scheduler_type", "new_schedule_after_warm_start", "weight_decay"]:
+        assert getattr(mini, name) == getattr(paper, name), name
+    for name in ("warm_start_steps", "warmup_steps"):
+        assert getattr(mini, name) / mini.max_steps == getattr(paper, name) / paper.max_steps
 
 
 @pytest.fixture
