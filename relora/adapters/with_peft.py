@@ -47,6 +47,9 @@ def needs_peft(adapter: Adapter, layout: Layout) -> str | None:
 
 def load_model(folder: Path, layout: Layout) -> Any:
     """The model in fp32, with the class, vocabulary and labels of the output."""
+    import transformers  # which a streamed merge does without
+
+    transformers.logging.disable_progress_bar()  # --verify loads four times
     cls, wanted = type(layout.model), layout.model.config
     config = type(wanted).from_pretrained(folder)
     relabel = config.num_labels != wanted.num_labels

@@ -64,8 +64,12 @@ def _sets(value: Any, flag: str, split_flag: str) -> Options:
     options: Options = {}
     for own in each:
         options |= own
-    if any(own.get("_is_chat") and "chat_template" not in own for own in each):
-        problems += ["alpaca beside another template"] * (options.get("chat_template") == "alpaca")
+    has_chats = any(own.get("_is_chat") and "chat_template" not in own for own in each)
+    if has_chats and options.get("chat_template") == "alpaca":
+        problems.append(
+            "type: alpaca beside chats, since one template serves all datasets "
+            "(remove that line, and its records take the chats' template)"
+        )
     for name in options:
         must_all_agree = name in (split_flag, "max_train_samples", "dataset_revision")
         if len({own.get(name) for own in each if must_all_agree or name in own}) > 1:

@@ -156,6 +156,14 @@ def test_a_flag_can_make_a_baseline_of_a_relora_file(axolotl):
     assert axolotl(NEW_KEYS, "--method lora").method == "lora"
 
 
+def test_instructions_beside_chats_are_refused_with_a_remedy_that_works(axolotl):
+    chats = {"path": "a/chats", "type": "chat_template"}
+    with pytest.raises(UserError, match=r"type: alpaca beside chats.*remove that line"):
+        axolotl(datasets=[{"path": "a/tasks", "type": "alpaca"}, chats])
+    config = axolotl(datasets=[{"path": "a/tasks"}, chats])
+    assert (config.dataset, config.chat_template) == (["a/tasks", "a/chats"], None)
+
+
 def test_all_that_cannot_be_honoured_is_reported_at_once(axolotl):
     datasets = [{"path": "a/b", "type": "oasst", "train_on_eos": "last"}]
     with pytest.raises(UserError) as error:
