@@ -12,6 +12,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # unless relora
 
 import train_relora
 from relora.loss import predict
+from relora.methods.tuners import is_adalora, orthogonality_penalty
 from relora.run.checkpoint import TrainState
 
 WEIGHT = 1e-2
@@ -22,7 +23,12 @@ def compute_losses(state: TrainState, batch: dict[str, torch.Tensor]) -> dict[st
     assert prediction.logits is not None
     # A sum over the tokens, as the loss is. It is logged under its name, and evaluation has none.
     z_loss = WEIGHT * prediction.logits.logsumexp(-1).square().sum()
-    return {"loss": prediction.loss, "z_loss": z_loss}
+    losses = {"loss": prediction.loss, "z_loss": z_loss}
+    if prediction.router_loss is not None:
+        losses["router_loss"] = prediction.router_loss * prediction.count
+    if is_adalora(peft_model := state.weights.wrapper):
+        losses["orthogonality_loss"] = orthogonality_penalty(peft_model) * prediction.count
+    return losses
 
 
 if __name__ == "__main__":

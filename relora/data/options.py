@@ -54,7 +54,9 @@ class DataOptions:
         None, "other tokens of the vocabulary for these roles, as eos_token=TOKEN"
     )
     train_on_prompts: bool = option(False, "train on whole examples, not only the responses")
-    max_length: int | None = option(None, "the most tokens in a row")
+    max_length: int | None = option(
+        None, "the most tokens in a row (default: the model's positions, at most 1024)"
+    )
     drop_long_examples: bool = option(False, "drop longer examples instead of cutting them")
     packing: bool | None = option(
         None, "fill each row from several records (default: true for plain text, else false)"

@@ -56,6 +56,11 @@ def translate(in_file: Settings, flags: Settings, own: Collection[str]) -> Setti
     messages = [
         text for n, (text, unless) in enumerate(problems) if n >= count or unless not in second
     ]
+    if "method" in first and second.keys() & {"_galore", "_restarts"}:  # these vary its method
+        method, where = first.pop("method")
+        first["_adapter"] = Setting("lora" if word(method) == "relora" else word(method), where)
+    for layer in (first, second):
+        messages += _against_method(layer)
     replaced = set().union(*(group for group in _ALTERNATIVES if group & second.keys()))
     settings = {name: first[name] for name in first if name not in replaced} | second
 
@@ -123,6 +128,16 @@ def _layer(
                 continue
             result[name] = Setting(new, where)
     return result
+
+
+def _against_method(layer: Settings) -> list[str]:
+    """Another tool's switch for a method, beside our --method, which says otherwise."""
+    method = layer.get("method")
+    return [
+        f"{layer[name].where} contradicts {method.where}."
+        for name, means in (("_galore", "galore"), ("_restarts", "relora"))
+        if method and name in layer and layer[name].value != (word(method.value) == means)
+    ]
 
 
 def _rule(key: str, own: Collection[str], is_axolotl: bool) -> Rule | None:

@@ -86,10 +86,6 @@ def export(
         record_finish(run, progress)
 
 
-def evaluate_saved(plan: Plan, source: SavedModel | None, accelerator: Accelerator) -> float:
-    return saved_losses(plan, source, accelerator)[0]
-
-
 def saved_losses(
     plan: Plan, source: SavedModel | None, accelerator: Accelerator
 ) -> tuple[float, dict[str, float]]:

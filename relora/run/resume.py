@@ -126,6 +126,7 @@ def _check_same_run(checkpoint: Checkpoint, config: Config, changed: list[str]) 
     saved = checkpoint.manifest.options
     longer = config.max_steps is not None and config.max_steps > saved["max_steps"]
     changed += run_differences(saved | {"max_steps": config.max_steps} if longer else saved, config)
+    changed += differences(saved, vars(config), ["rules_version"])  # which decides more than tokens
     if config.dtype != "float32" and checkpoint.manifest.step < (config.max_steps or 0):
         changed += differences({"rounding": "nearest"} | saved, vars(config), ["rounding"])
     if changed:

@@ -23,7 +23,7 @@ from relora.run.results import saved_losses
 from relora.run.resume import find_start, first_manifest
 from relora.run.saving import Checkpoints
 from relora.run.summary import memory_table, summarise, warn_if_too_large
-from relora.saved import CONFIG, METRICS
+from relora.saved import CONFIG, METRICS, Checkpoint, SavedModel
 from relora.terminal import say
 
 
@@ -37,10 +37,7 @@ def locked_folder(config: Config, accelerator: Accelerator) -> Iterator[None]:
 
 def plan_run(config: Config, accelerator: Accelerator) -> tuple[Plan, Checkpoints]:
     """Find where to go on from, prepare the data and print the summary. Loads no weights."""
-    check_trackers(config)
-    source, checkpoint = on_main(accelerator, lambda: find_start(config))
-    on_main(accelerator, lambda: check_folder_is_free(config, checkpoint))
-    plan = make_plan(config, source, checkpoint, accelerator.num_processes)
+    plan, source, checkpoint = _checked_plan(config, accelerator)
     summary = summarise(plan, accelerator.num_processes, accelerator.device.type)
     progress = on_main(accelerator, lambda: first_manifest(plan, source, checkpoint))
     if checkpoint is None:
@@ -53,13 +50,19 @@ def plan_run(config: Config, accelerator: Accelerator) -> tuple[Plan, Checkpoint
 
 
 def print_plan(config: Config, accelerator: Accelerator) -> None:
-    check_trackers(config)
     on_main(accelerator, lambda: check_folder_is_not_foreign(config))
-    source, checkpoint = on_main(accelerator, lambda: find_start(config))
-    on_main(accelerator, lambda: check_folder_is_free(config, checkpoint))
-    plan = make_plan(config, source, checkpoint, accelerator.num_processes)
+    plan, *_ = _checked_plan(config, accelerator)
     summary = summarise(plan, accelerator.num_processes, accelerator.device.type)
     say(summary, "", memory_table(plan), "", plan.data.examples(plan.tokenizer))
+
+
+def _checked_plan(
+    config: Config, accelerator: Accelerator
+) -> tuple[Plan, SavedModel | None, Checkpoint | None]:
+    check_trackers(config)
+    source, checkpoint = on_main(accelerator, lambda: find_start(config))
+    on_main(accelerator, lambda: check_folder_is_free(config, checkpoint))
+    return make_plan(config, source, checkpoint, accelerator.num_processes), source, checkpoint
 
 
 def evaluate_only(config: Config, accelerator: Accelerator) -> None:

@@ -6,7 +6,19 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
-from tiny import ROOT, arguments, assert_identical, eval_losses, load, logits, losses, rows, train
+from tiny import (
+    ROOT,
+    arguments,
+    assert_identical,
+    eval_losses,
+    load,
+    logits,
+    losses,
+    rows,
+    save_base,
+    tiny_model,
+    train,
+)
 from transformers import AutoModelForSequenceClassification
 
 import train_relora
@@ -34,7 +46,7 @@ def fork(monkeypatch, fine_tuning):
 
     def run(name, folder, **options):
         monkeypatch.setattr(
-            sys, "argv", [name, *arguments(output_dir=folder, **fine_tuning, **options)]
+            sys, "argv", [name, *arguments(output_dir=folder, **fine_tuning | options)]
         )
         example(name, "__main__")
         return folder
@@ -90,6 +102,12 @@ def test_z_loss_is_trained_and_logged_apart_and_not_evaluated(tmp_path, fine_tun
     assert losses(run)[0] == pytest.approx(losses(plain)[0], abs=1e-5)
     assert eval_losses(run)[0] == eval_losses(plain)[0]
     assert rows(run)[0]["grad_norm"] != pytest.approx(rows(plain)[0]["grad_norm"], rel=1e-4)
+
+
+def test_z_loss_keeps_the_experts_balanced(tmp_path, corpus, fork):
+    base = save_base(tmp_path / "base", corpus, tiny_model("mixtral"))
+    options = {"model_name_or_path": base, "router_aux_loss_coef": 0.1, "max_steps": 1}
+    assert rows(fork("z_loss", tmp_path / "run", **options))[0]["router_loss"] > 0
 
 
 def test_growing_cycles_move_the_dips_the_marks_and_the_replay(tmp_path, fork):

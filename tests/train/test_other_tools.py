@@ -259,6 +259,10 @@ def test_an_axolotl_file_trains_and_its_config_yaml_repeats_the_run(tmp_path, ba
             --max_train_samples 500 --double_quantization --dtype bfloat16 --lora_plus_ratio 16""",
         ),
         ("--tuner_type lora --relora_steps 7", "--method relora"),
+        ("--config demo --use_galore true", "--method galore"),
+        ("--config demo --relora false", "--method lora"),
+        ("--config small_lora --relora true", "--method relora"),
+        ("--config small_full --relora false", "--method full"),
         (
             "--tuner_type vera --vera_rank 9 --vera_d_initial 0.2",
             "--method vera --tuner_options r=9 d_initial=0.2",
@@ -275,6 +279,8 @@ def test_flags_of_other_tools(theirs, ours):
     [
         ("--lr 1 --learning_rate 2", "--lr contradicts --learning_rate"),
         ("--relora 5 --cycle_length 7 --scheduler cosine_restarts", "cycle_length must be"),
+        ("--method relora --use_galore", "--use_galore contradicts --method"),
+        ("--method lora --relora 5", "--relora contradicts --method"),
         ("--lr fast", "--lr must be a number"),
         ("--bf16 perhaps", "true or false"),
         ("--train_scaling --label_smoothing_factor 0.1", "train_scaling.*label_smoothing"),

@@ -90,6 +90,14 @@ def test_a_run_that_trained_on_its_evaluation_files_goes_on_with_a_warning(capsy
     assert losses(Path("old")) == losses(Path("again")) != losses(Path("new"))
 
 
+def test_a_run_cannot_change_its_rules_on_the_way(capsys):
+    trainer("fine_tuning", "--output_dir run --save_steps 5")
+    flags = "--output_dir again --resume_from_checkpoint run/checkpoint-5 --rules_version 1"
+    with pytest.raises(SystemExit):
+        trainer("fine_tuning", f"{flags} --rounding stochastic")
+    assert "--rules_version was 2, now 1" in capsys.readouterr().err
+
+
 def test_a_run_whose_tokens_are_corrected_goes_on_with_a_warning(capsys):
     """Format 1 left out an `input` beside a `prompt`, as if the file had none."""
     records = [{"prompt": f"the {n}", "output": "red fox"} for n in range(30)]
