@@ -26,7 +26,7 @@ def colours_for(runs: Sequence[History]) -> dict[str, str]:
 
 
 def draw_curves(runs: Sequence[History], path: Path) -> None:
-    figure = Figure(figsize=(11, 5.2), layout="constrained")
+    figure = Figure(figsize=(11, 5.7), layout="constrained")
     axes = figure.subplot_mosaic(
         [["loss", "end"], ["lr", "end"]], width_ratios=[2, 1], height_ratios=[2.2, 1]
     )
@@ -54,7 +54,7 @@ def draw_curves(runs: Sequence[History], path: Path) -> None:
         loss.set_ylim(min(settled) - margin, max(settled) + margin)
     loss.set(ylabel="training loss", title="Training; | marks a restart")
     loss.tick_params(labelbottom=False)
-    _legend(loss, lines, loc="upper right", ncols=1 + len(colours) // 7)
+    _legend(figure, lines, loc="outside lower center", ncols=4)
     rate.set(xlabel="step", ylabel="learning rate")
 
     for place, (label, colour) in enumerate(colours.items()):
@@ -98,7 +98,7 @@ def draw_spectra(spectra: dict[str, Spectra], colours: dict[str, str], path: Pat
 def draw_ranks(
     ranks: dict[str, list[dict[int, float]]], colours: dict[str, str], path: Path
 ) -> None:
-    figure = Figure(figsize=(7, 4), layout="constrained")
+    figure = Figure(figsize=(8.5, 4), layout="constrained")
     panel, lines = figure.subplots(), {}
     for label, series in ranks.items():
         steps, each = _common_series(series)
@@ -106,13 +106,13 @@ def draw_ranks(
     panel.set(title="Rank of the total update, at each checkpoint", xlabel="step", ylim=(0, None))
     panel.set(ylabel="mean over the middle block's matrices")
     panel.grid(alpha=0.25)
-    _legend(panel, lines, loc="upper left", ncols=1 + len(lines) // 5)
+    _legend(figure, lines, loc="outside right center")
     _save(figure, path)
 
 
-def _legend(panel: Axes, lines: dict[str, Line2D], **placing: Any) -> None:
+def _legend(owner: Axes | Figure, lines: dict[str, Line2D], **placing: Any) -> None:
     """Left to itself, matplotlib hides a label that starts with `_`, and typesets one with `$`."""
-    legend = panel.legend(lines.values(), ["label"] * len(lines), frameon=False, **placing)
+    legend = owner.legend(lines.values(), ["label"] * len(lines), frameon=False, **placing)
     for text, label in zip(legend.get_texts(), lines, strict=True):
         text.set(text=label, parse_math=False)
 
