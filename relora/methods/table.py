@@ -91,7 +91,6 @@ def ignored_options(config: Config) -> list[str]:
         "prune_ratio": config.optimizer_reset in ("magnitude", "random"),
         "relora_warmup_steps": method.restarts or warms_up_again,
         "new_schedule_after_warm_start": warms_up_again,
-        "ema_steps": config.ema_decay,
         "gradient_batch_size": config.lora_init == "lora_ga" or cycle_init(config) == "gradient",
         "decay_steps": config.lr_scheduler_type == "warmup_stable_decay",
         "min_lr_ratio": config.lr_scheduler_type != "constant",

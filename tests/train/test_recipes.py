@@ -36,10 +36,14 @@ def test_each_recipe_is_found_by_name_and_has_no_idle_option(path, capsys):
     assert "no effect" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("flags", ["--ema_steps 5", "--new_schedule_after_warm_start"])
-def test_an_option_that_needs_another_is_named_as_idle(flags, capsys):
-    check_options(parse_config(f"--config small_full {flags}".split()))
-    assert f"no effect on this run (--method full): {flags.split()[0]}." in capsys.readouterr().err
+def test_a_second_schedule_with_no_second_phase_is_named_as_idle(capsys):
+    check_options(parse_config(["--config", "small_full", "--new_schedule_after_warm_start"]))
+    assert "(--method full): --new_schedule_after_warm_start." in capsys.readouterr().err
+
+
+def test_defaults_that_a_run_fills_in_are_not_named_as_idle(tmp_path, fine_tuning, capsys):
+    train(tmp_path, **fine_tuning, dry_run=True)
+    assert "no effect" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
