@@ -52,8 +52,22 @@ def copy_companions(companions: dict[str, Path | str], output: Path) -> None:
             shutil.copyfile(source, output / name)
 
 
-def restore_tokenizer(base: Path, folder: Path) -> None:
-    """Put the base's files in place of the same tokenizer as saved anew, but for its template."""
+def restore_tokenizer(base: Path, folder: Path, trust_remote_code: bool = False) -> None:
+    """Put the base's files, which older tools read, in place of the same tokenizer as saved anew.
+
+    The template stays the folder's. A tokenizer that differs stays too, and ends generation.
+    """
+    from relora.data.options import DataOptions
+    from relora.data.tokenizer import load_tokenizer  # which imports transformers
+
+    try:
+        ours, its = (load_tokenizer(DataOptions(), f, 0, trust_remote_code) for f in (folder, base))
+    except UserError:  # the base may have no tokenizer
+        return
+    if ours.eos_token_id not in (None, its.eos_token_id):
+        _stop_also_at(ours.eos_token_id, folder)
+    if (ours.get_vocab(), ours.special_tokens_map) != (its.get_vocab(), its.special_tokens_map):
+        return
     for path in [path for path in folder.iterdir() if _is(_TOKENIZER, path.name)]:
         path.unlink()
     copy_companions({p.name: p for p in base.iterdir() if _is(_TOKENIZER, p.name)}, folder)
@@ -76,6 +90,15 @@ def count_tokens(files: dict[str, Path | str]) -> int:
     ids += [*read("added_tokens.json").values()]
     ids += read("tokenizer_config.json").get("added_tokens_decoder") or ()
     return max((int(number) + 1 for number in ids if str(number).isdigit()), default=0)
+
+
+def _stop_also_at(token: int, folder: Path) -> None:
+    path = folder / "generation_config.json"
+    settings = read_json(path) if path.is_file() else {}
+    stops = settings.get("eos_token_id")
+    stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
+    settings["eos_token_id"] = list(dict.fromkeys([*stops, token]))
+    path.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
 
 def _is(pattern: str, name: str) -> bool:

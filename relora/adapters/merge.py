@@ -5,13 +5,19 @@ import os
 import shutil
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from relora.adapters import with_peft
-from relora.adapters.companions import copy_companions, count_tokens, find_companions
+from relora.adapters.companions import (
+    copy_companions,
+    count_tokens,
+    find_companions,
+    restore_tokenizer,
+)
 from relora.adapters.layout import Layout, find_layout
 from relora.adapters.peft_format import write_peft
 from relora.adapters.plain import Adapter
@@ -22,7 +28,7 @@ from relora.adapters.verify import verify as verify_output
 from relora.adapters.writer import set_dtype, write_plain_model
 from relora.errors import UserError, warn
 from relora.files import atomic_folder
-from relora.hub import base_entries, is_model_file, read_json
+from relora.hub import base_entries, is_model_file, model_folder, read_json
 from relora.saved import MANIFEST, is_run_folder
 from relora.shards import MAX_SHARD_SIZE, Specs, map_weights
 
@@ -84,6 +90,8 @@ def merge(
         config = _output_config(layout, plan, dtype)
         totals = write_plain_model(staging, config, specs, tasks(), rounding, max_shard_size)
         copy_companions(files, staging)
+        if alone and _has_its_bases_tokenizer(alone[-1]):
+            restore_tokenizer(base, staging, trust_remote_code)
         report = [
             f"wrote {output} ({_size(specs) / 1e6:,.1f} MB)",
             f"weights changed: {len(totals.changed)} of {len(specs)} tensors",
@@ -113,6 +121,9 @@ def convert(adapter: Adapter, base: str | None, output: Path) -> str:
     with atomic_folder(output, _earlier_model) as staging:
         write_peft(adapter, staging)
         copy_companions(find_companions(adapter.companions), staging)
+        if base and _has_its_bases_tokenizer(adapter):
+            with suppress(UserError):  # a conversion does not need the base
+                restore_tokenizer(model_folder(base, weights=False), staging)
     return f"wrote {output}: a PEFT adapter on {len(adapter.updates)} modules"
 
 
@@ -134,6 +145,12 @@ def check_output(output: Path, inputs: list[Path], overwrite: bool) -> Path:
     if place.exists() and any(place.iterdir()) and not overwrite:
         raise UserError(f"{output} is not empty. Pass --overwrite to replace the model in it.")
     return place
+
+
+def _has_its_bases_tokenizer(adapter: Adapter) -> bool:
+    """True of our checkpoints, unless their run was given another."""
+    manifests = [read_json(file) for folder in adapter.companions for file in folder.glob(MANIFEST)]
+    return any(found.get("options", {}).get("tokenizer", "") is None for found in manifests)
 
 
 def _earlier_model(folder: Path) -> list[Path]:

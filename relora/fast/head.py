@@ -84,7 +84,8 @@ def chunked_loss(
     rows = hidden.flatten(0, 1).index_select(0, positions)
     rows = rows.to(compute_dtype(rows))
     learns = torch.is_grad_enabled()
-    return _ChunkedLoss.apply(rows, head.weight, head.bias, targets, learns).view(1, 1, 1)
+    loss = _ChunkedLoss.apply(rows, head.weight, head.bias, targets, learns)
+    return loss.view(1, 1, 1).clone()  # FSDP warns of an output that is a view
 
 
 class _ChunkedLoss(torch.autograd.Function):

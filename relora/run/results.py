@@ -16,7 +16,6 @@ from relora.adapters.companions import copy_companions, find_companions, restore
 from relora.adapters.peft_format import read_peft, write_peft
 from relora.adapters.stream import Totals
 from relora.config import Config
-from relora.data.tokenizer import load_tokenizer
 from relora.errors import UserError, explain_out_of_memory
 from relora.export import write_adapter, write_model
 from relora.hub import base_entries, holds_weights, model_folder
@@ -166,19 +165,11 @@ def _copy_base_files(config: Config, state: Manifest, folder: Path) -> None:
         return
     with suppress(UserError):
         base = model_folder(state.base, weights=False)
-        with suppress(UserError):  # the base may have no tokenizer
-            ours, theirs = (
-                load_tokenizer(config, f, 0, config.trust_remote_code) for f in (folder, base)
-            )
-            is_same = (ours.get_vocab(), ours.special_tokens_map) == (
-                theirs.get_vocab(),
-                theirs.special_tokens_map,
-            )
-            if is_same and not config.tokenizer:
-                restore_tokenizer(base, folder)
         files = find_companions([base, folder])
         files |= {file.name: file for file in base.glob("generation_config.json")}
         copy_companions({n: f for n, f in files.items() if f != folder / n}, folder)
+        if not config.tokenizer:
+            restore_tokenizer(base, folder, config.trust_remote_code)
 
 
 def export_dtype(config: Config, state: Manifest) -> torch.dtype:

@@ -88,6 +88,12 @@ def test_also_under_autocast_and_checkpointing(monkeypatch, kind, precision, che
     assert_matches_the_models_own_loss(adapted(kind), batch(5, 15), precision, checkpointing)
 
 
+def test_the_loss_is_no_view_which_fsdp_would_warn_of():
+    targets = torch.arange(2)
+    loss = head.chunked_loss(torch.nn.Linear(4, 5), targets, targets, torch.ones(1, 2, 4))
+    assert loss._base is None
+
+
 def test_a_head_with_a_bias():
     model = adapted("llama")
     model.lm_head.bias = torch.nn.Parameter(torch.randn(VOCAB))

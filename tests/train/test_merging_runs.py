@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 from tiny import save_base, tiny_model, train, weights
+from transformers import AutoTokenizer, GenerationConfig
 
 import merge_lora
 
@@ -50,3 +51,22 @@ def test_the_base_must_be_the_one_that_was_trained_on(tmp_path, base, corpus, fi
     copy = shutil.copytree(base, tmp_path / "copy")
     found = merged(tuned, tmp_path / "merged", "--base", copy)
     torch.testing.assert_close(found, weights(tuned / "final"))
+
+
+@pytest.mark.parametrize("end_token", [None, "e"])
+def test_every_output_has_the_bases_tokenizer_unless_the_run_changed_it(
+    tmp_path, base, corpus, end_token
+):
+    base = shutil.copytree(base, tmp_path / "base")
+    original = (base / "tokenizer.json").read_text() + "\n\n"  # which saving it anew would drop
+    (base / "tokenizer.json").write_text(original)
+    roles = end_token and f"eos_token={end_token}"
+    run = train(tmp_path / "run", model_name_or_path=base, dataset=corpus, special_tokens=roles)
+    merged(run, tmp_path / "merged")
+    merge_lora.main(f"--adapter {run} --to_peft --rank 2 --output_dir {tmp_path / 'low'}".split())
+    for folder in (run / "final", run / "adapter", tmp_path / "merged", tmp_path / "low"):
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        assert tokenizer.eos_token == (end_token or "<|endoftext|>")
+        if end_token:
+            assert tokenizer.eos_token_id in GenerationConfig.from_pretrained(folder).eos_token_id
+        assert ((folder / "tokenizer.json").read_text() == original) == (end_token is None)
