@@ -55,7 +55,8 @@ def copy_companions(companions: dict[str, Path | str], output: Path) -> None:
 def restore_tokenizer(base: Path, folder: Path, trust_remote_code: bool = False) -> None:
     """Put the base's files, which older tools read, in place of the same tokenizer as saved anew.
 
-    The template stays the folder's. A tokenizer that differs stays too, and ends generation.
+    The template stays the folder's. So does a tokenizer that differs, and `generate` is told of its
+    end token.
     """
     from relora.data.options import DataOptions
     from relora.data.tokenizer import load_tokenizer  # which imports transformers
@@ -65,7 +66,7 @@ def restore_tokenizer(base: Path, folder: Path, trust_remote_code: bool = False)
     except UserError:  # the base may have no tokenizer
         return
     if ours.eos_token_id not in (None, its.eos_token_id):
-        _stop_also_at(ours.eos_token_id, folder)
+        _stop_also_at(ours.eos_token_id, base, folder)
     if (ours.get_vocab(), ours.special_tokens_map) != (its.get_vocab(), its.special_tokens_map):
         return
     for path in [path for path in folder.iterdir() if _is(_TOKENIZER, path.name)]:
@@ -92,9 +93,9 @@ def count_tokens(files: dict[str, Path | str]) -> int:
     return max((int(number) + 1 for number in ids if str(number).isdigit()), default=0)
 
 
-def _stop_also_at(token: int, folder: Path) -> None:
+def _stop_also_at(token: int, base: Path, folder: Path) -> None:
     path = folder / "generation_config.json"
-    settings = read_json(path) if path.is_file() else {}
+    settings = next((read_json(p) for p in (path, base / path.name) if p.is_file()), {})
     stops = settings.get("eos_token_id")
     stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
     settings["eos_token_id"] = list(dict.fromkeys([*stops, token]))
