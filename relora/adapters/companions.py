@@ -6,6 +6,7 @@ import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from relora.errors import UserError, warn
 from relora.hub import read_json
@@ -52,31 +53,25 @@ def copy_companions(companions: dict[str, Path | str], output: Path) -> None:
             shutil.copyfile(source, output / name)
 
 
-def restore_tokenizer(base: Path, folder: Path, trust_remote_code: bool = False) -> None:
-    """Put the base's files, which older tools read, in place of the same tokenizer as saved anew.
+def finish_tokenizer(
+    run_options: dict[str, Any], base: Path, folder: Path, trust_remote_code: bool = False
+) -> None:
+    """In a run's output, stop `generate` at the end token that the run trained with.
 
-    The template stays the folder's. So does a tokenizer that differs, and `generate` is told of its
-    end token.
+    A tokenizer that is still the base's gets the base's files, which older tools read.
     """
     from relora.data.options import DataOptions
     from relora.data.tokenizer import load_tokenizer  # which imports transformers
 
-    try:
-        ours, its = (load_tokenizer(DataOptions(), f, 0, trust_remote_code) for f in (folder, base))
-    except UserError:  # the base may have no tokenizer
-        return
-    if ours.eos_token_id not in (None, its.eos_token_id):
-        _stop_also_at(ours.eos_token_id, base, folder)
-    if (ours.get_vocab(), ours.special_tokens_map) != (its.get_vocab(), its.special_tokens_map):
-        return
-    for path in [path for path in folder.iterdir() if _is(_TOKENIZER, path.name)]:
-        path.unlink()
-    copy_companions({p.name: p for p in base.iterdir() if _is(_TOKENIZER, p.name)}, folder)
-    template, settings = folder / "chat_template.jinja", folder / "tokenizer_config.json"
-    embedded = _embedded_template(find_companions([base]))
-    if embedded and template.is_file() and embedded != template.read_text("utf-8"):
-        changed = read_json(settings) | {"chat_template": template.read_text("utf-8")}
-        settings.write_text(json.dumps(changed, indent=2) + "\n", encoding="utf-8")
+    with suppress(UserError):  # the base may have no tokenizer
+        ours = load_tokenizer(DataOptions(), folder, 0, trust_remote_code)
+        if run_options.get("tokenizer") or run_options.get("special_tokens"):
+            _stop_also_at(ours.eos_token_id, base, folder)
+        if not run_options.get("tokenizer"):
+            its = load_tokenizer(DataOptions(), base, 0, trust_remote_code)
+            same_roles = ours.special_tokens_map == its.special_tokens_map
+            if same_roles and ours.get_vocab() == its.get_vocab():
+                _restore_tokenizer(base, folder)
 
 
 def count_tokens(files: dict[str, Path | str]) -> int:
@@ -93,13 +88,26 @@ def count_tokens(files: dict[str, Path | str]) -> int:
     return max((int(number) + 1 for number in ids if str(number).isdigit()), default=0)
 
 
-def _stop_also_at(token: int, base: Path, folder: Path) -> None:
+def _restore_tokenizer(base: Path, folder: Path) -> None:
+    """The template stays the folder's."""
+    for path in [path for path in folder.iterdir() if _is(_TOKENIZER, path.name)]:
+        path.unlink()
+    copy_companions({p.name: p for p in base.iterdir() if _is(_TOKENIZER, p.name)}, folder)
+    template, settings = folder / "chat_template.jinja", folder / "tokenizer_config.json"
+    embedded = _embedded_template(find_companions([base]))
+    if embedded and template.is_file() and embedded != template.read_text("utf-8"):
+        changed = read_json(settings) | {"chat_template": template.read_text("utf-8")}
+        settings.write_text(json.dumps(changed, indent=2) + "\n", encoding="utf-8")
+
+
+def _stop_also_at(token: int | None, base: Path, folder: Path) -> None:
     path = folder / "generation_config.json"
     settings = next((read_json(p) for p in (path, base / path.name) if p.is_file()), {})
-    stops = settings.get("eos_token_id")
+    stops = settings.get("eos_token_id", read_json(base / "config.json").get("eos_token_id"))
     stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
-    settings["eos_token_id"] = list(dict.fromkeys([*stops, token]))
-    path.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+    if token not in (None, *stops):
+        settings["eos_token_id"] = [*stops, token]
+        path.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
 
 def _is(pattern: str, name: str) -> bool:

@@ -16,7 +16,7 @@ from relora.adapters.companions import (
     copy_companions,
     count_tokens,
     find_companions,
-    restore_tokenizer,
+    finish_tokenizer,
 )
 from relora.adapters.layout import Layout, find_layout
 from relora.adapters.peft_format import write_peft
@@ -90,8 +90,8 @@ def merge(
         config = _output_config(layout, plan, dtype)
         totals = write_plain_model(staging, config, specs, tasks(), rounding, max_shard_size)
         copy_companions(files, staging)
-        if alone and _has_its_bases_tokenizer(alone[-1]):
-            restore_tokenizer(base, staging, trust_remote_code)
+        if options := _run_options(alone[-1].companions if alone else [base, base.parent]):
+            finish_tokenizer(options, base, staging, trust_remote_code)
         report = [
             f"wrote {output} ({_size(specs) / 1e6:,.1f} MB)",
             f"weights changed: {len(totals.changed)} of {len(specs)} tensors",
@@ -121,9 +121,9 @@ def convert(adapter: Adapter, base: str | None, output: Path) -> str:
     with atomic_folder(output, _earlier_model) as staging:
         write_peft(adapter, staging)
         copy_companions(find_companions(adapter.companions), staging)
-        if base and _has_its_bases_tokenizer(adapter):
+        if base and (options := _run_options(adapter.companions)):
             with suppress(UserError):  # a conversion does not need the base
-                restore_tokenizer(model_folder(base, weights=False), staging)
+                finish_tokenizer(options, model_folder(base, weights=False), staging)
     return f"wrote {output}: a PEFT adapter on {len(adapter.updates)} modules"
 
 
@@ -147,10 +147,10 @@ def check_output(output: Path, inputs: list[Path], overwrite: bool) -> Path:
     return place
 
 
-def _has_its_bases_tokenizer(adapter: Adapter) -> bool:
-    """True of our checkpoints, unless their run was given another."""
-    manifests = [read_json(file) for folder in adapter.companions for file in folder.glob(MANIFEST)]
-    return any(found.get("options", {}).get("tokenizer", "") is None for found in manifests)
+def _run_options(folders: list[Path]) -> dict[str, Any]:
+    """Empty unless one of the folders is a checkpoint of ours."""
+    manifests = (read_json(file) for folder in folders for file in folder.glob(MANIFEST))
+    return next((manifest.get("options", {}) for manifest in manifests), {})
 
 
 def _earlier_model(folder: Path) -> list[Path]:

@@ -12,7 +12,7 @@ from accelerate import Accelerator
 from transformers import PreTrainedTokenizerBase
 
 from relora.adapters.closest import closest, pretrained_base
-from relora.adapters.companions import copy_companions, find_companions, restore_tokenizer
+from relora.adapters.companions import copy_companions, find_companions, finish_tokenizer
 from relora.adapters.peft_format import read_peft, write_peft
 from relora.adapters.stream import Totals
 from relora.config import Config
@@ -168,8 +168,7 @@ def _copy_base_files(config: Config, state: Manifest, folder: Path) -> None:
         files = find_companions([base, folder])
         files |= {file.name: file for file in base.glob("generation_config.json")}
         copy_companions({n: f for n, f in files.items() if f != folder / n}, folder)
-        if not config.tokenizer:
-            restore_tokenizer(base, folder, config.trust_remote_code)
+        finish_tokenizer(vars(config), base, folder, config.trust_remote_code)
 
 
 def export_dtype(config: Config, state: Manifest) -> torch.dtype:

@@ -70,3 +70,15 @@ def test_every_output_has_the_bases_tokenizer_unless_the_run_changed_it(
         if end_token:
             assert tokenizer.eos_token_id in GenerationConfig.from_pretrained(folder).eos_token_id
         assert ((folder / "tokenizer.json").read_text() == original) == (end_token is None)
+
+
+@pytest.mark.parametrize("method", ["relora", "full"])
+def test_generation_stops_at_the_end_token_of_another_tokenizer(tmp_path, base, corpus, method):
+    tokenizer = AutoTokenizer.from_pretrained(base, eos_token="e")
+    tokenizer.save_pretrained(tmp_path / "chat")
+    options = {"model_name_or_path": base, "tokenizer": tmp_path / "chat", "method": method}
+    run = train(tmp_path / "run", dataset=corpus, **options)
+    merged(run, tmp_path / "merged")
+    for folder in (run / "final", tmp_path / "merged"):
+        assert AutoTokenizer.from_pretrained(folder).eos_token == "e"
+        assert tokenizer.eos_token_id in GenerationConfig.from_pretrained(folder).eos_token_id
