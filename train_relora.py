@@ -25,7 +25,6 @@ from relora.loss import autocast, held_out_losses, predict
 from relora.methods.inits import start_cycle, start_first_cycle
 from relora.methods.table import cycle_init
 from relora.methods.tuners import is_adalora, orthogonality_penalty
-from relora.moved import moved_to_compat
 from relora.optim import build_optimizer, set_learning_rate, trained_parameters
 from relora.reset import reset_optimizer
 from relora.restart import merge_and_reinit, named_factors
@@ -40,8 +39,6 @@ from relora.run.setup import evaluate_only, locked_folder, plan_run, print_plan
 from relora.run.stopping import count_nonfinite, exit_early, must_stop, stop_requests
 from relora.seeds import seed_dropout
 from relora.weights.average import MovingAverage
-
-__getattr__ = moved_to_compat(__name__)  # what forks of the first release import from here
 
 
 def compute_losses(state: TrainState, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -36,6 +36,7 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
         key: Setting(value, f"{recipe}, line {line}: {key}")
         for key, (line, value) in (read_settings(recipe) if recipe else {}).items()
     }
+    in_file.pop("rules_version", None)  # which a run of format 2 wrote into its config.yaml
     given = {key: Setting(value, f"--{key}") for key, value in flags.items()}
     settings = translate(in_file, given, _TYPES)
     values = {

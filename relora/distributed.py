@@ -21,10 +21,7 @@ from relora.config import Config
 from relora.device import runs_on_cpu, set_up_kernels, with_device_defaults
 from relora.errors import UserError, warn
 from relora.fast.cpu import return_freed_memory, use_all_cores
-from relora.moved import moved_to_compat
 from relora.sharded import whole
-
-__getattr__ = moved_to_compat(__name__)
 
 _Result = TypeVar("_Result")
 _WAITS = itertools.count()

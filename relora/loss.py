@@ -22,11 +22,8 @@ from relora.errors import explain_out_of_memory
 from relora.fast.compiling import uncompiled
 from relora.fast.head import can_skip_logits, forward_without_logits
 from relora.fast.packed import example_boundaries
-from relora.moved import moved_to_compat
 from relora.router import router_weight
 from relora.run.plan import Plan
-
-__getattr__ = moved_to_compat(__name__)
 
 IGNORED = -100
 

@@ -14,10 +14,7 @@ from relora.config import Config
 from relora.fast.cpu import Float32Muon
 from relora.methods.galore import GaLore
 from relora.methods.table import cycle_init
-from relora.moved import moved_to_compat
 from relora.restart import factors, lora_layers
-
-__getattr__ = moved_to_compat(__name__)
 
 Groups = list[dict[str, Any]]  # each has its `params`, `lr` and `weight_decay`
 

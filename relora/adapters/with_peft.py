@@ -152,10 +152,3 @@ def _asking_peft(action: str, mend: str) -> Iterator[None]:
 
 def _fingerprint(tensor: torch.Tensor) -> bytes:
     return hashlib.sha1(tensor.detach().contiguous().numpy().tobytes()).digest()
-
-
-def verify(*args: Any, **kwargs: Any) -> str:
-    """Released under this name, and now in verify.py."""
-    from relora.adapters.verify import verify
-
-    return verify(*args, **kwargs)

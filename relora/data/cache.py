@@ -44,10 +44,6 @@ def cached(options: DataOptions, kind: str, key: Any, build: Callable[[Path], ob
     return folder
 
 
-def find_cached(options: DataOptions, kind: str, key: Any) -> Path | None:
-    return folder if _is_whole(folder := _folder(options, kind, key)) else None
-
-
 def _folder(options: DataOptions, kind: str, key: Any) -> Path:
     return Path(options.cache_dir).expanduser() / kind / digest([_VERSION, key]) / "content"
 

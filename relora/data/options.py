@@ -9,8 +9,6 @@ from relora.errors import UserError, warn
 from relora.option import option
 from relora.textfile import read_text
 
-NEWEST_RULES = 2
-
 
 @dataclass
 class DataOptions:
@@ -68,12 +66,6 @@ class DataOptions:
     cache_dir: str = option(
         lambda: os.environ.get("RELORA_CACHE") or "~/.cache/relora",
         "where tokens are kept (default: $RELORA_CACHE, else ~/.cache/relora)",
-    )
-    rules_version: int | None = option(
-        None,
-        "1 repeats the first release where later ones correct it; see docs/checkpoints.md "
-        "(default: the newest, or a resumed run's own)",
-        within=f"[1, {NEWEST_RULES}]",
     )
 
     def check_data_options(self) -> None:

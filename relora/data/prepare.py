@@ -31,7 +31,6 @@ class Data:
     _notes: dict[str, str]
     eval_sources: dict[str, AnyRows] = field(default_factory=dict)  # if there are several
     end_token: str | None = None  # of the responses, if there are any
-    may_be_corrected: bool = False  # whether the first release may have made other tokens
 
     @property
     def packs_examples(self) -> bool:
@@ -116,15 +115,12 @@ def prepare_data(
         notes,
         dict(zip(names, sources, strict=True)) if sources[1:] else {},
         encoder.chat.end_token if counts["train"]["chats"] else None,
-        any(part.may_be_corrected for part in every),
     )
 
 
 def _evaluation_groups(names: list[str], encoder: Encoder, options: DataOptions) -> Groups:
     sources = [open_source(name, options, options.eval_split) for name in names]
     limit = options.max_eval_samples
-    if options.rules_version == 1 and not any(source.mapped for source in sources):
-        return [[tokenise(names, sources, encoder, options, limit)]]
     groups = []
     for number, (name, source) in enumerate(zip(names, sources, strict=True)):
         share = limit and max(1, len(range(number, limit, len(names))))

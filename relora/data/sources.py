@@ -19,7 +19,6 @@ from relora.data.located_records import (
     read_python,
     read_token_files,
 )
-from relora.data.located_records import located as located  # released from here
 from relora.data.megatron import TokenFile, open_token_file
 from relora.data.options import DataOptions
 from relora.data.records import Text
@@ -131,17 +130,9 @@ def _training_files(name: str, found: list[Path], options: DataOptions) -> list[
         file for other in names for file in paths.evaluation_files(other, options.eval_split)
     ]
     held_out = set(map(paths.identity, reserved))
-    if options.rules_version == 1:  # it did not look into folders
-        reserved = [path for other in names for path in paths.find_paths(other)]
     files = paths.data_files(name, found, split, reserved)
     leaked = [file for file in files if paths.identity(file) in held_out]
     if not leaked or name in names or Path(name).expanduser().is_file():
-        return files
-    if options.rules_version == 1:
-        paths.warn_once(
-            f"this run goes on training on {len(leaked)} evaluation file(s), such as {leaked[0]}, "
-            "so its held-out loss is too low. A new run leaves them out."
-        )
         return files
     paths.warn_once(f"{name} is left out of training: all its files are in --eval_dataset.")
     return []

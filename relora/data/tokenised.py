@@ -13,14 +13,13 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from relora.data.cache import cached, digest, find_cached
+from relora.data.cache import cached, digest
 from relora.data.encode import Encoder
 from relora.data.journal import Journal
 from relora.data.megatron import mapped_rows
 from relora.data.options import DataOptions
 from relora.data.overlap import index_records
 from relora.data.packing import make_rows
-from relora.data.paths import file_format
 from relora.data.rows import Rows, open_rows, write_rows
 from relora.data.sources import Source, read_sources
 from relora.errors import UserError, warn
@@ -36,8 +35,6 @@ class Tokenised:
     counts: Counter[str]
     folder: Path | None  # in the cache
     is_partial: bool = False
-    # Whether the first release may have made other tokens of the same files.
-    may_be_corrected: bool = False
 
 
 def map_in_place(
@@ -98,19 +95,11 @@ def tokenise(
             )
         (folder / "facts.json").write_text(json.dumps({**facts, "counts": counts}))
 
-    def read(folder: Path) -> Tokenised:
-        facts = json.loads((folder / "facts.json").read_text())
-        rows, counts = open_rows(folder, facts["packs_examples"], window), Counter(facts["counts"])
-        has_table = any(file_format(file) == "tsv" for source in sources for file in source.files)
-        is_plain = not (counts["chats"] or counts["empty"] or has_table or options.text_column)
-        return Tokenised(rows, facts["hash"], counts, folder, len(rows) == limit, not is_plain)
-
     key = [[source.identity(options) for source in sources], encoder.identity(), limit, window]
-    if found := find_cached(options, "tokens", key):  # as the first release has filled it
-        older = read(found)
-        if options.rules_version == 1 or not older.may_be_corrected:
-            return older
-    return read(cached(options, "tokens", [*key, encoder.chat.stop_tokens], build))
+    folder = cached(options, "tokens", [*key, encoder.chat.stop_tokens], build)
+    facts = json.loads((folder / "facts.json").read_text())
+    rows = open_rows(folder, facts["packs_examples"], window)
+    return Tokenised(rows, facts["hash"], Counter(facts["counts"]), folder, len(rows) == limit)
 
 
 def describe(counts: Counter[str]) -> str:

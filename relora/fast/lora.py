@@ -12,11 +12,9 @@ from relora.restart import ADAPTER, factors, is_transposed, magnitude
 from relora.weights.precision import FrozenLinear, compute_dtype
 
 
-def speed_up_lora(model: nn.Module, quick_masks: bool = False) -> None:
-    """With `quick_masks`, dropout on a CPU draws other masks than PyTorch's own would."""
+def speed_up_lora(model: nn.Module) -> None:
     for layer in linear_lora_layers(model).values():
         if magnitude(layer) is None:
-            vars(layer)["has_quick_masks"] = quick_masks
             layer.forward = MethodType(_forward, layer)  # a partial would compile once a layer
 
 
@@ -40,7 +38,7 @@ def _forward(layer: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Te
         result = result if base.bias is None else result + base.bias.to(rows.dtype)
     else:
         if drops and type(dropout) is nn.Dropout and not torch.compiler.is_compiling():
-            narrow = _DroppedProduct.apply(rows, a.to(rows.dtype), dropout.p, layer.has_quick_masks)
+            narrow = _DroppedProduct.apply(rows, a.to(rows.dtype), dropout.p)
         else:
             narrow = dropout(rows) @ a.to(rows.dtype).T
         result = base(rows).addmm_(narrow * scale, b.to(rows.dtype).T)
@@ -51,9 +49,9 @@ class _DroppedProduct(torch.autograd.Function):
     """dropout(x) @ A.T, which keeps a byte a number beside x, and no copy of x for each layer."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, a: torch.Tensor, p: float, quick: bool) -> torch.Tensor:
+    def forward(ctx: Any, x: torch.Tensor, a: torch.Tensor, p: float) -> torch.Tensor:
         ctx.gain = 1 / (1 - p) if p < 1 else 0
-        if quick and x.device.type == "cpu":  # whose draws are slow, so each serves four numbers
+        if x.device.type == "cpu":  # whose draws are slow, so each serves four numbers
             bits = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
             lowest = min(round(p * 2**16), 2**16 - 1) - 2**15
             is_kept = (bits.view(torch.int16)[: x.numel()] >= lowest).view(x.shape)
@@ -68,7 +66,7 @@ class _DroppedProduct(torch.autograd.Function):
         (x, a, is_kept), dy = ctx.saved_tensors, dy * ctx.gain
         mask = _as_numbers(is_kept, x.dtype)
         dx = (dy @ a).mul_(mask) if ctx.needs_input_grad[0] else None
-        return dx, dy.T @ mask.mul_(x), None, None
+        return dx, dy.T @ mask.mul_(x), None
 
 
 def _as_numbers(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -111,8 +111,7 @@ def separate_experts(
     model: PreTrainedModel, selection: Selection, config: Config, inherited: Iterable[str] = ()
 ) -> None:
     """Make layers of the fused experts that are adapted or quantized."""
-    quantizes = config.quantize and config.rules_version != 1
-    quantized = set(stack_names(model)) - selection.trained if quantizes else ()
+    quantized = set(stack_names(model)) - selection.trained if config.quantize else ()
     make_stacks(model, [*selection.adapted, *inherited, *quantized])
 
 
@@ -137,7 +136,7 @@ def _add_adapters(model: PreTrainedModel, method: Any, adapted: list[str], confi
     patterns = [name.replace(".", r"\.") for name in adapted if name not in stacks]
     adapters.target_modules = "|".join(patterns) or DUMMY_TARGET_MODULES
     try:
-        with warnings.catch_warnings(), _targets_as_given(model, config.rules_version != 1):
+        with warnings.catch_warnings(), _targets_as_given(model):
             warnings.filterwarnings("ignore", ".*(fan_in_fan_out|tie_word_embeddings)")
             wrapper = get_peft_model(model, adapters)
     except (ValueError, TypeError, NotImplementedError) as error:
@@ -148,10 +147,10 @@ def _add_adapters(model: PreTrainedModel, method: Any, adapted: list[str], confi
 
 
 @contextmanager
-def _targets_as_given(model: PreTrainedModel, enabled: bool) -> Iterator[None]:
+def _targets_as_given(model: PreTrainedModel) -> Iterator[None]:
     """For some types of model with experts, PEFT would cut each target down to its last word."""
     own = model.config
-    if enabled and any("xpert" in type(module).__name__ for module in model.modules()):
+    if any("xpert" in type(module).__name__ for module in model.modules()):
         model.config = copy.copy(own)
         model.config.model_type = "custom"
     try:

@@ -35,8 +35,7 @@ class Selection:
 
 def select_adapted(model: PreTrainedModel, config: Config) -> Selection:
     from_scratch = config.model_config is not None
-    names = config.target_modules, config.modules_to_save
-    return select_targets(model, *names, from_scratch, keep_unfit=config.rules_version == 1)
+    return select_targets(model, config.target_modules, config.modules_to_save, from_scratch)
 
 
 def select_unfrozen(model: PreTrainedModel, config: Config) -> Selection:
@@ -65,7 +64,6 @@ def select_targets(
     target_modules: list[str] | None,
     modules_to_save: list[str] | None,
     from_scratch: bool,
-    keep_unfit: bool = False,
 ) -> Selection:
     """A module named by both flags is trained in full, and so is a norm among the targets."""
     saved = []
@@ -86,9 +84,7 @@ def select_targets(
                 "embeddings take adapters. To train it in full, name it in --modules_to_save."
             )
         saved += norms
-        adapted += (
-            _fit(model, adaptable) if pattern == "all-linear" and not keep_unfit else adaptable
-        )
+        adapted += _fit(model, adaptable) if pattern == "all-linear" else adaptable
     wanted = set(adapted) - set(saved) - parameters_of(model, saved)
     adapted = [
         name for name in [*dict(model.named_modules()), *stack_names(model)] if name in wanted

@@ -59,15 +59,14 @@ def tuner_config(model: PreTrainedModel, adapted: list[str], config: Config) -> 
         # AdaLoRA
         **{"total_step": steps, "tinit": steps // 10, "tfinal": max(1, steps // 5)},
     }
-    if config.rules_version != 1:  # such as the key of VeRA's frozen projections
-        seeds = [name for name in fields if re.search("(^|_)(seed|prng_key)$", name)]
-        defaults |= dict.fromkeys(seeds, derive_seed("tuner", config.seed) % 2**31)
+    # Such as the key of VeRA's frozen projections.
+    seeds = [name for name in fields if re.search("(^|_)(seed|prng_key)$", name)]
+    defaults |= dict.fromkeys(seeds, derive_seed("tuner", config.seed) % 2**31)
     options = {name: v for name, v in defaults.items() if name in fields and v is not None}
     options |= _user_options(config, {name: field.default for name, field in fields.items()})
     try:
         tuner = kind(**options)
-        # Under the first rules, the trial's own seed went on to decide the real init.
-        with torch.random.fork_rng(devices=[], enabled=config.rules_version != 1):
+        with torch.random.fork_rng(devices=[]):
             _try_on_one_layer(tuner, layers[0], config)
     except UserError:
         raise

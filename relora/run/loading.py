@@ -64,7 +64,7 @@ def load_weights(
     torch.manual_seed(derive_seed("adapters", config.seed))
     weights.wrapper = make_trainable(model, method, selection, config)
     is_bf16 = (config.mixed_precision, config.dtype) == ("bf16", "bfloat16")
-    gather_as = torch.bfloat16 if is_bf16 and config.rules_version != 1 else None
+    gather_as = torch.bfloat16 if is_bf16 else None
     shard = sharder(accelerator, config.fsdp_within_node, gather_as) if config.fsdp else None
     place(weights, config, device, shard)
     if not base_lasts and not config.eval_only:

@@ -5,14 +5,12 @@ import dataclasses
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from relora.checks import check_length
 from relora.config import Config
 from relora.data.batches import StepBatch, step_batch
-from relora.data.options import NEWEST_RULES
 from relora.data.prepare import Data, prepare_data
 from relora.data.tokenizer import load_tokenizer
 from relora.device import runs_on_cpu
@@ -55,7 +53,7 @@ class Plan:
     @property
     def widths(self) -> list[int]:
         """At most 16, since a GPU's attention makes a plan for each new shape. A CPU pads less."""
-        if runs_on_cpu() or self.config.rules_version == 1:
+        if runs_on_cpu():
             return []
         longest = self.config.max_length or 0
         step = 64 * math.ceil(longest / (16 * 64))
@@ -97,17 +95,11 @@ def make_plan(
     resumed = checkpoint.manifest.options if checkpoint and config.resume_from_checkpoint else {}
     one_pass = config.per_device_train_batch_size * world_size
     batch_size = config.total_batch_size or resumed.get("total_batch_size", one_pass)
-    own_rules = resumed.get("rules_version", 1) if is_resumed(config, checkpoint) else NEWEST_RULES
     config = dataclasses.replace(
         config,
         total_batch_size=batch_size,
         max_length=_max_length(config, text_config),
-        rules_version=config.rules_version or own_rules,
-    )
-    own_rounding: Any = resumed.get("rounding") if is_resumed(config, checkpoint) else None
-    default_rounding: Any = "nearest" if config.rules_version == 1 else "stochastic"
-    config = dataclasses.replace(
-        config, rounding=config.rounding or own_rounding or default_rounding
+        rounding=config.rounding or resumed.get("rounding") or "stochastic",
     )
 
     folder = _tokenizer_folder(config, source, checkpoint, model_files)
@@ -135,8 +127,6 @@ def make_plan(
     data = prepare_data(config, tokenizer, text_config.vocab_size, rows_needed, stops)
     rows = (config.num_train_epochs or 1) * len(data.train)
     max_steps = config.max_steps or math.ceil(rows / batch_size)
-    if resumed and config.rules_version == 1 and data.may_be_corrected and not config.max_steps:
-        max_steps = max(max_steps, resumed["max_steps"])  # a correction may leave fewer rows
     config = _in_steps(config, max_steps, len(data.train) / batch_size)
     schedule = schedule_of(config, max_steps)
     if not config.eval_only:

@@ -48,7 +48,7 @@ def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> P
     if plan.data.packs_examples:
         with probing():
             check_examples_are_isolated(model)
-            if config.fast_paths and not config.attn_implementation and config.rules_version != 1:
+            if config.fast_paths and not config.attn_implementation:
                 attend_by_example(model)
     if config.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
@@ -60,7 +60,7 @@ def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> P
     if config.fast_paths:
         with probing():
             skip_logits_if_possible(model, device)
-        speed_up_lora(model, quick_masks=config.rules_version != 1)
+        speed_up_lora(model)
         if device.type == "cpu" and not config.fsdp:
             reuse_freed_memory()
     if config.compile:  # the compiler fuses and recomputes activations by itself

@@ -31,8 +31,6 @@ def probe(model: Any, config: Config, device: torch.device) -> list[str]:
         output.logits[:, : _LENGTH // 2].float().square().mean().backward()
     except Exception as error:  # whatever the architecture's own code raises
         cause = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
-        if config.rules_version == 1:  # a run that has trained before
-            return []
         raise UserError(f"this {kind} model fails on a few tokens of text ({cause}).") from error
     finally:
         hook.remove()
@@ -43,10 +41,9 @@ def probe(model: Any, config: Config, device: torch.device) -> list[str]:
     sizes = [part.float().norm(dim=1) for part in rows if len(part) == _LENGTH]
     looks_ahead = any(size[_LENGTH // 2 :].sum() > 1e-4 * size.sum() for size in sizes)
     if looks_ahead or output.logits.shape[:2] != ids.shape:
-        message = f"this {kind} model is not causal: a token's prediction depends on later tokens."
-        if config.rules_version != 1:
-            raise UserError(message)
-        warn(message)
+        raise UserError(
+            f"this {kind} model is not causal: a token's prediction depends on later tokens."
+        )
 
     unreached = [n for n, p in model.named_parameters() if p.requires_grad and p.grad is None]
     model.zero_grad()

@@ -77,15 +77,7 @@ def first_manifest(
     data = []
     if saved.data_fingerprint != plan.data.fingerprint:
         causes = differences(saved.options, options, [*_DATA_OPTIONS, "tokenizer"])
-        may_be_corrected = config.rules_version == 1 and plan.data.may_be_corrected
-        if may_be_corrected and not causes and is_resumed(config, checkpoint):
-            warn(
-                "the data's tokens differ from those that this run began with. Unless the files "
-                "have changed, that is because this release corrects how chats, fields and tables "
-                "are read. The run goes on with the new tokens, and its losses will differ."
-            )
-        else:
-            data = [f"the data's tokens ({', '.join(causes) or 'the files have changed'})"]
+        data = [f"the data's tokens ({', '.join(causes) or 'the files have changed'})"]
     if not is_resumed(config, checkpoint):
         if changed:
             raise UserError(f"{checkpoint.folder} is a warm start of another model: {changed[0]}.")
@@ -114,7 +106,7 @@ def run_differences(saved: dict[str, Any], config: Config) -> list[str]:
 
 
 def differences(saved: dict[str, Any], options: dict[str, Any], names: list[str]) -> list[str]:
-    saved = dataclasses.asdict(Config(rules_version=1)) | saved  # format 1 knew fewer options
+    saved = dataclasses.asdict(Config()) | saved  # format 1 knew fewer options
     return [
         f"--{name} was {saved[name]}, now {options[name]}"
         for name in names
@@ -126,7 +118,6 @@ def _check_same_run(checkpoint: Checkpoint, config: Config, changed: list[str]) 
     saved = checkpoint.manifest.options
     longer = config.max_steps is not None and config.max_steps > saved["max_steps"]
     changed += run_differences(saved | {"max_steps": config.max_steps} if longer else saved, config)
-    changed += differences(saved, vars(config), ["rules_version"])  # which decides more than tokens
     if config.dtype != "float32" and checkpoint.manifest.step < (config.max_steps or 0):
         changed += differences({"rounding": "nearest"} | saved, vars(config), ["rounding"])
     if changed:

@@ -83,8 +83,6 @@ def summarise(plan: Plan, world_size: int, device: str) -> str:
             n for n, p in model.named_parameters() if not p.requires_grad and ".base_layer" not in n
         ]
         adapted = [name for name, m in model.named_modules() if isinstance(m, BaseTunerLayer)]
-        if extra := set(adapted) - set(selection.adapted):
-            warn(f"by --rules_version 1, {min(extra)} is adapted too, though it is no target.")
         parts = {
             "adapted": adapted,
             "trained in full": sorted(selection.trained),

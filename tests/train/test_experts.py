@@ -129,17 +129,8 @@ def test_only_the_named_layer_changes(tmp_path, moe, target):
     ]
 
 
-def test_the_first_rules_go_on_adapting_every_layer_and_say_so(tmp_path, moe, capsys):
-    run = train(
-        tmp_path, **moe("qwen3_moe"), target_modules="layers.1.self_attn.q_proj", rules_version=1
-    )
-    assert len(changed(moe("qwen3_moe"), run)) == 2
-    assert "layers.0.self_attn.q_proj is adapted too" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(("rules", "stacks"), [(None, 4), (1, 0)])
 def test_quantize_covers_experts_without_adapters_and_the_share_is_true(
-    tmp_path, moe, monkeypatch, capsys, rules, stacks
+    tmp_path, moe, monkeypatch, capsys
 ):
     base, found, export = moe("mixtral", torch.bfloat16), [], train_relora.export
 
@@ -148,11 +139,11 @@ def test_quantize_covers_experts_without_adapters_and_the_share_is_true(
         export(state, *rest)
 
     monkeypatch.setattr(train_relora, "export", look)
-    run = train(tmp_path, **base, quantize="nf4", rules_version=rules)
-    assert len(found) == stacks
+    run = train(tmp_path, **base, quantize="nf4")
+    assert len(found) == 4
     assert all("self_attn" in name for name in changed(base, run))
     sizes = {name: t.numel() for name, t in weights(base["model_name_or_path"]).items()}
-    kinds = "self_attn|experts" if stacks else "self_attn"
+    kinds = "self_attn|experts"
     share = sum(n for name, n in sizes.items() if re.search(kinds, name)) / sum(sizes.values())
     assert f"frozen weights in nf4 ({share:.0%} of them" in capsys.readouterr().out
 

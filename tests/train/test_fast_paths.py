@@ -207,7 +207,7 @@ def test_quick_masks_drop_their_share_evenly_and_have_dropouts_gradients(p):
 
     def product(factor):
         torch.manual_seed(0)
-        return _DroppedProduct.apply(x, factor, p, True)
+        return _DroppedProduct.apply(x, factor, p)
 
     is_kept = product(torch.eye(65)) != 0
     for lane in range(4):  # of the four numbers that one draw serves

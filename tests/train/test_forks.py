@@ -1,7 +1,6 @@
 """What people who edit the script rely on."""
 
 import re
-import runpy
 import shutil
 import sys
 from pathlib import Path
@@ -25,28 +24,6 @@ import train_relora
 from relora import optim
 from relora.fast.lora import speed_up_lora
 from relora.restart import lora_layers
-
-RELEASED = Path(__file__).with_name("released_script.py")  # the first release's, unchanged
-
-
-@pytest.mark.parametrize("options", [{}, {"quantize": "nf4", "restart_init": "gradient"}], ids=str)
-def test_the_first_releases_script_trains_as_todays_does(tmp_path, pretraining, options):
-    today = train(tmp_path / "today", **pretraining, **options, save_steps=5)
-    released = runpy.run_path(str(RELEASED))["main"]
-    released(arguments(output_dir=tmp_path / "fork", **pretraining, **options))
-    assert_identical(tmp_path / "fork", today)
-    resume = {"resume_from_checkpoint": today / "checkpoint-5"}
-    released(arguments(output_dir=tmp_path / "resumed", **pretraining, **options, **resume))
-    assert_identical(tmp_path / "resumed", today)
-
-
-def test_the_released_functions_still_drive_a_run(tmp_path, fine_tuning):
-    config = train_relora.parse_config(arguments(output_dir=tmp_path / "fork", **fine_tuning))
-    with train_relora.open_run(config) as run:
-        learner = run.start_phase(run.plan.phases[0])
-        train_relora.train(run, learner, 7)
-        train_relora.finish(run, learner)
-    assert_identical(tmp_path / "fork", train(tmp_path / "today", **fine_tuning))
 
 
 class Learning(torch.optim.SGD):
@@ -93,8 +70,7 @@ def test_hooks_inside_a_fast_layer_fire(fast):
 
 
 @pytest.mark.parametrize("method", ["loha", "lokr", "vera", "fourierft"])
-@pytest.mark.parametrize("rules", [None, 1])
-def test_the_seed_decides_a_tuners_init(tmp_path, fine_tuning, monkeypatch, method, rules):
+def test_the_seed_decides_a_tuners_init(tmp_path, fine_tuning, monkeypatch, method):
     starts = []
 
     def stop(end, state, *_):
@@ -107,10 +83,10 @@ def test_the_seed_decides_a_tuners_init(tmp_path, fine_tuning, monkeypatch, meth
     options = {"tuner_options": "n_frequency=50"} if method == "fourierft" else {}
     for number, seed in enumerate([1, 1, 2]):
         with pytest.raises(StopIteration):
-            settings = {"method": method, "seed": seed, "rules_version": rules}
+            settings = {"method": method, "seed": seed}
             train(tmp_path / str(number), **fine_tuning, **options, **settings)
     assert torch.equal(starts[0], starts[1])
-    assert torch.equal(starts[0], starts[2]) == (rules == 1)
+    assert not torch.equal(starts[0], starts[2])
 
 
 @pytest.mark.slow

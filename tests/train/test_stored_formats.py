@@ -3,8 +3,6 @@
 Each run went to step 9. Its metrics are whole; of its checkpoints, step 5's is kept.
 """
 
-import dataclasses
-import json
 import re
 import shutil
 from pathlib import Path
@@ -15,8 +13,6 @@ from tiny import eval_losses, losses
 import merge_lora
 import plot_runs
 import train_relora
-from relora.data import paths
-from relora.saved import Manifest, write_manifest
 
 STORED = Path(__file__).with_name("format_1")
 
@@ -66,54 +62,6 @@ def test_a_checkpoint_of_format_2_resumes_from_its_dense_history():
 def test_stored_metrics_are_plotted(capsys):
     plot_runs.main(["fine_tuning", "pretraining", "--no_spectra"])
     assert capsys.readouterr().out.count("  9  ") == 2
-
-
-def test_a_run_that_trained_on_its_evaluation_files_goes_on_with_a_warning(capsys):
-    """Format 1 read all of corpus/, so its tokens are those of the two files in one."""
-    lines = Path("corpus.jsonl").read_text().splitlines(keepends=True)
-    Path("corpus/z").mkdir(parents=True)
-    Path("corpus/a.jsonl").write_text("".join(lines[:50]))
-    Path("corpus/z/b.jsonl").write_text("".join(lines[50:]))
-    flags = "--dataset corpus --eval_dataset corpus/z --save_steps 5"
-    trainer("fine_tuning", f"{flags} --output_dir old --rules_version 1")
-    manifest = json.loads(Path("old/checkpoint-5/checkpoint.json").read_text())
-    del manifest["options"]["rules_version"]
-    Path("old/checkpoint-5/checkpoint.json").unlink()
-    fields = {field.name: manifest[field.name] for field in dataclasses.fields(Manifest)}
-    write_manifest(Path("old/checkpoint-5"), Manifest(**fields))
-    paths.warn_once.cache_clear()
-    capsys.readouterr()
-
-    trainer("fine_tuning", f"{flags} --output_dir again --resume_from_checkpoint old/checkpoint-5")
-    assert "goes on training on 1 evaluation file" in capsys.readouterr().err
-    trainer("fine_tuning", f"{flags} --output_dir new")
-    assert losses(Path("old")) == losses(Path("again")) != losses(Path("new"))
-
-
-def test_a_run_cannot_change_its_rules_on_the_way(capsys):
-    trainer("fine_tuning", "--output_dir run --save_steps 5")
-    flags = "--output_dir again --resume_from_checkpoint run/checkpoint-5 --rules_version 1"
-    with pytest.raises(SystemExit):
-        trainer("fine_tuning", f"{flags} --rounding stochastic")
-    assert "--rules_version was 2, now 1" in capsys.readouterr().err
-
-
-def test_a_run_whose_tokens_are_corrected_goes_on_with_a_warning(capsys):
-    """Format 1 left out an `input` beside a `prompt`, as if the file had none."""
-    records = [{"prompt": f"the {n}", "output": "red fox"} for n in range(30)]
-    Path("pairs.json").write_text(json.dumps(records))
-    flags = "--dataset pairs.json --max_length 60 --save_steps 5"
-    for version in (1, 2):
-        trainer("fine_tuning", f"{flags} --output_dir old{version} --rules_version {version}")
-    Path("pairs.json").write_text(json.dumps([record | {"input": "x"} for record in records]))
-
-    trainer("fine_tuning", f"{flags} --output_dir again --resume_from_checkpoint old1/checkpoint-5")
-    assert "goes on with the new tokens" in capsys.readouterr().err
-    assert losses(Path("again"))[:5] == losses(Path("old1"))[:5] and len(losses(Path("again"))) == 9
-    with pytest.raises(SystemExit):
-        trainer(
-            "fine_tuning", f"{flags} --output_dir new --resume_from_checkpoint old2/checkpoint-5"
-        )
 
 
 def test_a_run_keeps_its_own_values_when_its_shipped_recipe_has_changed(monkeypatch, capsys):
