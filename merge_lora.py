@@ -10,6 +10,7 @@ import torch
 
 from relora.adapters.closest import closest, needs_base, pretrained_base
 from relora.adapters.locate import read_adapter, resolve_adapter
+from relora.adapters.low_rank import for_serving
 from relora.adapters.merge import check_output, convert, merge
 from relora.adapters.nemo_base import is_nemo_model, merge_into_nemo
 from relora.adapters.plain import Adapter
@@ -126,7 +127,11 @@ def main(argv: list[str] | None = None) -> None:
             say(_lower_rank(args, adapters[0] if adapters else None, named[0], output))
             return
         if args.to_peft:
-            say(convert(adapters[0], args.base, output))
+            if adapters[0].peft_folder:
+                raise UserError(
+                    f"{paths[0]} is a PEFT adapter already. Leave out --to_peft, or add --rank."
+                )
+            say(convert(for_serving(adapters[0]), args.base, output))
             return
         base = _find_base(args.base, list(filter(None, named)))
         check_output(args.output_dir, [base], args.overwrite)

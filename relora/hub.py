@@ -83,8 +83,8 @@ def weight_files(folder: Path, prefix: str = "") -> list[Path]:
     return files
 
 
-def holds_weights(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _WEIGHTS)
+def holds_weights(folder: Path, prefix: str | tuple[str, ...] = "") -> bool:
+    return any((folder / name).is_file() for name in _WEIGHTS if name.startswith(prefix))
 
 
 def is_model_file(name: str) -> bool:

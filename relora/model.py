@@ -14,7 +14,8 @@ from accelerate import init_empty_weights
 from torch import nn
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from relora.adapters.layout import Layout, layout_of
+from relora.adapters.layout import Layout, build_config, layout_of
+from relora.adapters.model_config import changed_config
 from relora.errors import UserError, warn
 from relora.hub import read_json
 from relora.origin import Origin, origin_of, written_config
@@ -23,11 +24,19 @@ from relora.shards import Unfused, map_weights
 from relora.weights.ties import untie_parameters
 
 
-def read_model_config(path: Path, trust_remote_code: bool) -> PreTrainedConfig:
+def read_model_config(
+    path: Path, trust_remote_code: bool, changes: dict[str, Any] | None = None
+) -> PreTrainedConfig:
+    """`changes` is the `model_config` of an adapter on this model."""
     if path.is_dir() and not (path / "config.json").is_file():
         raise UserError(f"{path} has no config.json. Pass the folder of a transformers model.")
+    entries = changed_config(
+        read_json(path / "config.json" if path.is_dir() else path), changes or {}
+    )
     try:
         config = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
+        if changes:
+            config = build_config(type(config), entries, path)
     except Exception as error:  # config classes validate with many error types
         if "trust_remote_code" in str(error):
             raise UserError(
@@ -71,13 +80,16 @@ def outline(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTra
 
 
 def load_model(
-    folder: Path, trust_remote_code: bool = False, read_experts: bool = True
+    folder: Path,
+    trust_remote_code: bool = False,
+    read_experts: bool = True,
+    changes: dict[str, Any] | None = None,
 ) -> PreTrainedModel:
     """The weights stay in their files, read-only and in their stored type, until placed.
 
     Fusing experts would copy them all. Without `read_experts`, that too is left to `place`.
     """
-    empty = outline(read_model_config(folder, trust_remote_code), trust_remote_code)
+    empty = outline(read_model_config(folder, trust_remote_code, changes), trust_remote_code)
     # Some models' init code writes into small tensors as they load, and mapped ones are read-only.
     tensors = {name: t if t.ndim > 1 else t.clone() for name, t in map_weights(folder).items()}
     layout = layout_of(empty, {}, tensors)
@@ -106,7 +118,7 @@ def load_model(
         )
     if unused := report["unexpected_keys"]:
         warn(f"{len(unused)} tensors in {folder} are not used in training, such as {min(unused)}.")
-    config = read_json(folder / "config.json")
+    config = changed_config(read_json(folder / "config.json"), changes or {})
     model.origin = Origin(config, written_config(model), layout.stored_as, beside)
     if unread:  # an export undoes the conversions that loading has made, and these are to come
         model._weight_conversions = layout.conversions

@@ -16,7 +16,7 @@ from typing import Any
 
 from relora.digests import digest_as_written
 from relora.errors import UserError, warn
-from relora.hub import at_revision, model_folder, read_json, weight_files
+from relora.hub import at_revision, holds_weights, model_folder, read_json, weight_files
 
 FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
@@ -173,7 +173,8 @@ def find_model(name: str) -> SavedModel:
         return find_model(str(folder / "final"))
     if (folder / MANIFEST).is_file():
         return checkpoint_model(open_checkpoint(folder))
-    if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+    has_adapter = (folder / "adapter_config.json").is_file()
+    if has_adapter and not holds_weights(model_folder(name), ("model", "pytorch_model")):
         config = read_json(folder / "adapter_config.json")
         if not (base := config.get("base_model_name_or_path")):
             raise UserError(f"{folder}/adapter_config.json has no base_model_name_or_path. Add it.")

@@ -8,7 +8,7 @@ import torch
 
 from relora.adapters import with_peft
 from relora.adapters.layout import find_layout
-from relora.adapters.low_rank import Share, closest_adapter, closest_factors
+from relora.adapters.low_rank import Share, closest_adapter, closest_factors, for_serving
 from relora.adapters.plain import Adapter, Update
 from relora.adapters.plan import find_changes
 from relora.adapters.stacks import name_parameters
@@ -105,4 +105,4 @@ def _from_models(
     if not found.updates:
         raise UserError(f"no linear layer differs from that of {base}, so no adapter is needed.")
     options = peft_options(found, base, before) | {"fan_in_fan_out": has_conv1d}
-    return replace(found, config=options), share
+    return for_serving(replace(found, config=options)), share

@@ -131,15 +131,20 @@ def _class_names(config: dict[str, Any], adapters: list[Adapter]) -> Iterator[st
     return filter(None, dict.fromkeys([*first, *own, *last, "AutoModel"]))
 
 
+def build_config(cls: Any, config: dict[str, Any], folder: Path) -> Any:
+    """What transformers would read from `folder`, if its config.json held `config`."""
+    with tempfile.TemporaryDirectory() as scratch:  # only a file is decoded, such as its Infinity
+        (Path(scratch) / "config.json").write_text(json.dumps(config), encoding="utf-8")
+        return cls.from_pretrained(scratch, name_or_path=str(folder))
+
+
 def _inspect(
     folder: Path, config: dict[str, Any], stored: dict[str, torch.Tensor], cls: Any, trust: bool
 ) -> Layout:
     import transformers
 
     found = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
-    with tempfile.TemporaryDirectory() as scratch:  # only a file is decoded, such as its Infinity
-        (Path(scratch) / "config.json").write_text(json.dumps(config), encoding="utf-8")
-        built = type(found).from_pretrained(scratch, name_or_path=str(folder))
+    built = build_config(type(found), config, folder)
     cls = getattr(transformers, cls) if isinstance(cls, str) else cls
     with torch.device("meta"):
         is_auto = hasattr(cls, "from_config")

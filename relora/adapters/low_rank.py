@@ -3,8 +3,11 @@
 from dataclasses import dataclass, replace
 
 import torch
+from torch.nn.functional import pad
 
 from relora.adapters.plain import Adapter, Update
+
+_NEGLIGIBLE = 1e-7  # of the largest singular value: float32's own rounding
 
 
 @dataclass
@@ -47,23 +50,30 @@ def at_most_full_rank(update: Update) -> Update:
     return _with_factors(update, *as_factors(product(update.A, update.B, update.experts)))
 
 
+def for_serving(adapter: Adapter) -> Adapter:
+    """The same updates with one rank and one scale, in factors that bf16 holds well.
+
+    Servers read neither a rank nor an alpha for each layer, and round the factors as they load.
+    """
+    updates = {module: _balanced(update) for module, update in adapter.updates.items()}
+    rank = max((len(update.A) for update in updates.values()), default=0)
+    for module, update in updates.items():
+        if missing := rank - len(update.A):
+            a, b = (
+                pad(update.A.flatten(1), (0, 0, 0, missing)),
+                pad(update.B.flatten(1), (0, missing)),
+            )
+            updates[module] = _with_factors(update, a, b)
+    return replace(adapter, updates=updates, peft_folder=None)
+
+
 def closest_adapter(adapter: Adapter, rank: int) -> tuple[Adapter, Share]:
-    """With one scale for all layers, since servers read no other."""
-    share, scale = Share(), next((u.scale for u in adapter.updates.values() if u.scale), 1.0)
-    updates = {}
+    share, updates = Share(), {}
     for module, update in adapter.updates.items():
-        ratio = update.scale / scale
-        bias = None if update.bias is None else ratio * update.bias.float()
-        update = replace(update, B=ratio * update.B.float(), scale=scale, bias=bias)
-        a, b = _by_expert(update.A, update.B, update.experts)
-        # B @ A = left @ core @ right.T, with orthonormal sides: only the core needs an SVD.
-        (left, b), (right, a) = torch.linalg.qr(b), torch.linalg.qr(a.mT)
-        u, values, v = torch.linalg.svd(b @ a.mT, full_matrices=False)
-        share.add(values.square(), rank)
-        roots = values[:, :rank, None].sqrt()
-        factors = _joined(roots * v[:, :rank] @ right.mT, left @ u[..., :rank] * roots.mT)
-        updates[module] = _with_factors(update, *factors)
-    return replace(adapter, updates=updates, peft_folder=None), share
+        a, b, squares = _singular_factors(update)
+        share.add(squares * update.scale**2, rank)
+        updates[module] = _with_factors(update, *_joined(a[:, :rank], b[..., :rank]))
+    return for_serving(replace(adapter, updates=updates)), share
 
 
 def closest_factors(
@@ -80,8 +90,44 @@ def closest_factors(
     return _joined(top.mT, matrices @ top) if is_tall else _joined(top.mT @ matrices, top)
 
 
-def _by_expert(a: torch.Tensor, b: torch.Tensor, experts: int) -> tuple[torch.Tensor, torch.Tensor]:
-    a, b, count = a.flatten(1).float(), b.flatten(1).float(), experts or 1
+def _balanced(update: Update) -> Update:
+    """With a scale of 1, no needless rank, and factors of equal size in which nothing cancels."""
+    if len(update.A) >= full_rank(update.A, update.B, update.experts):
+        # An identity is as good as singular vectors here, and far quicker to come by.
+        a, b = _by_expert(update.A.cpu(), update.B.cpu(), update.experts, torch.float64)
+        a, b = as_factors((b @ a).float())
+    else:
+        a, b, squares = _singular_factors(update)
+        is_needed = squares > _NEGLIGIBLE**2 * squares[:, :1]
+        rank = max(1, int(is_needed.sum(1).max()))
+        a, b = _joined(a[:, :rank], b[..., :rank])
+    b = update.scale * b
+    if a.any() and b.any():  # a power of two changes no digit, and keeps both in fp16's range
+        gain = 2 ** (b.norm() / a.norm()).sqrt().log2().round()
+        a, b = a * gain, b / gain
+    bias = None if update.bias is None else update.scale * update.bias.float()
+    return replace(_with_factors(update, a, b), scale=1.0, bias=bias)
+
+
+def _singular_factors(update: Update) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """By expert, B @ A as `sqrt(S) V^T` and `U sqrt(S)`, and its squared singular values.
+
+    In float64, since the factors may be far larger than their product.
+    """
+    a, b = _by_expert(update.A.cpu(), update.B.cpu(), update.experts, torch.float64)
+    basis, triangle = torch.linalg.qr(a.mT)
+    b = b @ triangle.mT
+    vectors = torch.linalg.eigh(b.mT @ b).eigenvectors.flip(-1)
+    a, b = (basis @ vectors).mT, b @ vectors
+    values = b.norm(dim=1, keepdim=True)
+    roots = values.sqrt().clamp(min=1e-30)
+    return (a * roots.mT).float(), (b / roots).float(), values[:, 0].square()
+
+
+def _by_expert(
+    a: torch.Tensor, b: torch.Tensor, experts: int, dtype: torch.dtype = torch.float32
+) -> tuple[torch.Tensor, torch.Tensor]:
+    a, b, count = a.flatten(1).to(dtype), b.flatten(1).to(dtype), experts or 1
     return a.unflatten(1, (count, -1)).transpose(0, 1), b.unflatten(0, (count, -1))
 
 

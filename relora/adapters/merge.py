@@ -112,10 +112,6 @@ def merge(
 
 def convert(adapter: Adapter, base: str | None, output: Path) -> str:
     """Replace the model in `output` with the adapter in PEFT's format, and return a report."""
-    if adapter.peft_folder:
-        raise UserError(
-            f"{adapter.peft_folder} is a PEFT adapter already. Leave out --to_peft, or add --rank."
-        )
     if base:
         adapter.config |= base_entries(base)
     with atomic_folder(output, _earlier_model) as staging:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from relora.adapters.model_config import read_beside
 from relora.adapters.plain import Adapter, Update
 from relora.errors import UserError, warn
 from relora.hub import read_json
@@ -62,6 +63,7 @@ def read_peft(folder: Path, mapped: bool = False) -> Adapter:
             config, {key: tensor if mapped else tensor.clone() for key, tensor in tensors.items()}
         )
     adapter.peft_folder, adapter.companions = folder, [folder]
+    adapter.model_config = read_beside(folder)
     adapter.is_amended = hides_dora or bool(trained)
     adapter.unread = [file for file in others if file not in trained]
     for file in adapter.unread:

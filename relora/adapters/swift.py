@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from relora.adapters.model_config import read_beside
 from relora.adapters.peft_format import from_peft_keys
 from relora.adapters.plain import Adapter
 from relora.errors import UserError, warn
@@ -33,6 +34,7 @@ def read_swift(folder: Path) -> Adapter:
     )
     adapter.config = {key: value for key, value in adapter.config.items() if not own.fullmatch(key)}
     adapter.companions = [extra_states.parent, folder]
+    adapter.model_config = read_beside(extra_states.parent) | read_beside(folder)
     return adapter
 
 
