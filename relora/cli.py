@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import re
-import shlex
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,7 +10,8 @@ from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from relora.config import Config
-from relora.dialects.translate import Setting, translate
+from relora.dialects.rules import thousands_hint
+from relora.dialects.translate import Setting, takes_list, translate
 from relora.errors import ArgumentParser, UserError, did_you_mean, warn
 from relora.recipe import find_model_config, find_recipe, flat, is_shipped, read_settings
 from relora.saved import options_to_resume
@@ -30,8 +30,12 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
     argv = list(sys.argv[1:] if argv is None else argv) or ["--config", "demo"]
     namespace, unknown = _parser().parse_known_args(argv)
     flags = vars(namespace) | _other_flags(unknown)
-    name = flags.pop("config", None) or flags.pop("training_config", None)
-    recipe = find_recipe(str(name)) if name else None
+    names = flags.pop("config", [])
+    if "training_config" in flags:
+        names.append(str(flags.pop("training_config")))
+    if len(set(names)) > 1:
+        raise UserError(f"a run has one recipe, not {' and '.join(names)}. Put them in one file.")
+    recipe = find_recipe(names[0]) if names else None
     in_file = {
         key: Setting(value, f"{recipe}, line {line}: {key}")
         for key, (line, value) in (read_settings(recipe) if recipe else {}).items()
@@ -74,18 +78,6 @@ def _as_it_began(config: Config, given_by_flags: set[str]) -> Config:
     return dataclasses.replace(config, **kept)
 
 
-class _LastWins(argparse.Action):
-    """Other tools add up a repeated list flag, so its user may not expect a replacement."""
-
-    def __call__(self, _: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
-        if (earlier := getattr(namespace, self.dest, values)) != values:
-            warn(
-                f"{flag} {shlex.join(values)} replaces {flag} {shlex.join(earlier)}. "
-                f"To use both, write {flag} {shlex.join([*earlier, *values])}"
-            )
-        setattr(namespace, self.dest, values)
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = ArgumentParser(
         description="Train a causal language model with ReLoRA. With no arguments, run the demo.",
@@ -95,6 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument(
         "--config",
+        action="append",
         metavar="RECIPE",
         help="a shipped recipe's name, or a YAML file of ours or Axolotl's",
     )
@@ -109,7 +102,7 @@ def _parser() -> argparse.ArgumentParser:
                 *dict.fromkeys([f"--{option.name}", f"--{option.name.replace('_', '-')}"]),
                 metavar="|".join(get_args(kind)) or kind.__name__.upper(),
                 help=(option.metadata["help"] + shown).replace("%", "%%"),
-                action=_LastWins if is_list else "store",
+                action="extend" if is_list else "store",
                 nargs="+" if is_list else "?" if kind is bool else None,
                 const="true" if kind is bool else None,
             )
@@ -118,11 +111,14 @@ def _parser() -> argparse.ArgumentParser:
 
 def _other_flags(words: list[str]) -> dict[str, Any]:
     """Those that are not ours, which may be another tool's. One with no value is true."""
+    own_lists = [name for name in _TYPES if _describe(name)[1]]
     values: dict[str, list[str]] = {}
     for word in words:
         if re.match("--?[a-zA-Z]", word):
-            name, has_value, value = word.lstrip("-").partition("=")
-            last = values[name.replace("-", "_")] = [value] if has_value else []
+            flag, has_value, value = word.lstrip("-").partition("=")
+            name = flag.replace("-", "_")
+            earlier = values.get(name, []) if takes_list(name, own_lists) else []
+            last = values[name] = [*earlier, value] if has_value else earlier
         elif values:
             last.append(word)
         else:
@@ -147,6 +143,9 @@ def _convert(name: str, text: Any, where: str) -> Any:
         raise UserError(f"{where} takes one value, not a list.")
     if optional and text.lower() in ("none", "null"):
         return None
+    is_count = kind is int or name == "val_set_size"
+    if is_count and (hint := thousands_hint(text)):
+        raise UserError(f"{where} {text} is ambiguous as a count. {hint}.")
     return _scalar(kind, text, where)
 
 
@@ -165,15 +164,10 @@ def _scalar(kind: Any, text: str, where: str) -> Any:
         int: (_whole_number, "a whole number"),
     }
     read, expected = readers[kind]
-    is_grouped = kind is int and re.fullmatch(r"[1-9]\d{0,2}([.,]\d{3})+", word)
-    hint = f" For thousands, write {re.sub('[.,]', '', word)}." if is_grouped else ""
     try:
-        value = read(word)
+        return read(word)
     except (KeyError, ValueError):
-        raise UserError(f"{where} must be {expected}, not {text!r}.{hint}") from None
-    if is_grouped:
-        warn(f"{where} is {word}, which is read as {value}.{hint}")
-    return value
+        raise UserError(f"{where} must be {expected}, not {text!r}.") from None
 
 
 def _whole_number(text: str) -> int:

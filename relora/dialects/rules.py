@@ -39,6 +39,19 @@ def number(value: Any) -> float:
         raise Unsupported("it must be a number") from None
 
 
+def thousands_hint(value: Any) -> str:
+    """Empty unless the digits are grouped, as in 10.000, which is ten or ten thousand."""
+    if not re.fullmatch(r"\+?0*[1-9]\d{0,2}([.,]\d{3})+", word(value)):
+        return ""
+    return f"For thousands, write {re.sub('[.,]', '', word(value))}"
+
+
+def count(value: Any) -> float:
+    if hint := thousands_hint(value):
+        raise Unsupported(f"{value} is ambiguous as a count. {hint}")
+    return number(value)
+
+
 def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 

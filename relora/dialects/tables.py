@@ -10,6 +10,7 @@ from relora.dialects.rules import (
     Rule,
     Unsupported,
     choice,
+    count,
     each,
     is_off,
     is_on,
@@ -85,7 +86,7 @@ def _tuner(option: str) -> Rule:
 
 def _relora(value: Any) -> Options:
     """Axolotl's is a switch, and the authors' is the length of a cycle."""
-    if word(value).isdigit() and int(value):
+    if word(value)[:1].isdigit() and count(value):
         return {"_restarts": True, "_adapter": "lora", "relora_steps": value}
     return {"_restarts": is_on(value)}
 
@@ -109,7 +110,7 @@ def _special_tokens(value: Any) -> Options:
 
 
 def _anneal(value: Any) -> Options:
-    return {"relora_anneal_steps": "0" if number(value) == 1 else value}  # its 1 changes no rate
+    return {"relora_anneal_steps": "0" if count(value) == 1 else value}  # its 1 changes no rate
 
 
 # Our own keys, which other tools give other values.

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from relora.dialects import tables
-from relora.dialects.rules import Options, Rule, Unsupported, is_off, number, word
+from relora.dialects.rules import Options, Rule, Unsupported, count, is_off, number, word
 from relora.errors import UserError, did_you_mean, warn
 
 # A flag for one of these replaces the file's value for the others.
@@ -29,6 +29,10 @@ _ADDED_UP = (
     "freeze_modules",
     "trainable_modules",
 )
+# These add up when flags give them under several names. In a file, that is a contradiction.
+_ADDED_UP_IN_FLAGS = ("dataset", "eval_dataset", "modules_to_save", "rank_pattern", "alpha_pattern")
+# Other tools' settings whose rule is a function of a list.
+_LISTS = ("datasets", "test_datasets", "pretraining_dataset", "tokens", "eot_tokens")
 _OF_RELORA = {"relora_warmup_steps", "prune_ratio"}
 _OF_LORA = {"lora_r", "lora_dropout"}
 
@@ -51,10 +55,10 @@ def translate(in_file: Settings, flags: Settings, own: Collection[str]) -> Setti
     problems: list[tuple[str, str]] = []  # each with the option that would settle it
     idle: list[str] = []
     first = _layer(in_file, own, is_axolotl, problems, idle)
-    count = len(problems)
+    of_file = len(problems)
     second = _layer(flags, own, False, problems, idle)
     messages = [
-        text for n, (text, unless) in enumerate(problems) if n >= count or unless not in second
+        text for n, (text, unless) in enumerate(problems) if n >= of_file or unless not in second
     ]
     if "method" in first and second.keys() & {"_galore", "_restarts"}:  # these vary its method
         method, where = first.pop("method")
@@ -82,6 +86,11 @@ def translate(in_file: Settings, flags: Settings, own: Collection[str]) -> Setti
     }
 
 
+def takes_list(key: str, own_lists: Collection[str]) -> bool:
+    """Whether another tool's flag stands for a list option, and so adds up when it is repeated."""
+    return key in _LISTS or _rule(key, (), is_axolotl=False) in own_lists
+
+
 def _layer(
     given: Settings,
     own: Collection[str],
@@ -90,6 +99,7 @@ def _layer(
     idle: list[str],
 ) -> Settings:
     result: Settings = {}
+    joined = set[str]()
     for key, (value, where) in given.items():
         rule = _rule(key, own, is_axolotl)
         if rule is None and not (is_axolotl and value is None):
@@ -110,14 +120,10 @@ def _layer(
         idle += [] if options or key in own or is_default else [key]
         for name, new in options.items():
             old = result.get(name)
-            if old and name in _ADDED_UP:
-                new = [
-                    *dict.fromkeys(
-                        item
-                        for v in (old.value, new)
-                        for item in ([v] if isinstance(v, str) else v)
-                    )
-                ]
+            is_flag = where.startswith("--")
+            if old and (name in _ADDED_UP or (is_flag and name in _ADDED_UP_IN_FLAGS)):
+                new = [*dict.fromkeys([*_items(old.value), *_items(new)])]
+                joined.add(name)
             elif (
                 old
                 and old.value != new
@@ -127,7 +133,13 @@ def _layer(
             elif old and old.value == "alpaca":  # that type of dataset has a prompt of its own
                 continue
             result[name] = Setting(new, where)
+    if "dataset" in joined and result.keys() & {"dataset_weights", "max_train_samples"}:
+        problems.append(("with weights or a cap, name every source by --dataset.", ""))
     return result
+
+
+def _items(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
 
 
 def _against_method(layer: Settings) -> list[str]:
@@ -192,10 +204,10 @@ def _settle(options: Options, tool: str) -> None:
     rows = options.get("_rows_a_process")
     if "_accumulation" in options:
         size = options.get("per_device_train_batch_size", 1 if tool == "Axolotl" else 8)
-        rows = number(size) * number(options["_accumulation"])
+        rows = count(size) * count(options["_accumulation"])
     if rows is not None:
-        total = number(rows) * processes
-        if number(options.setdefault("total_batch_size", f"{total:.12g}")) != total:
+        total = count(rows) * processes
+        if count(options.setdefault("total_batch_size", f"{total:.12g}")) != total:
             raise Unsupported(
                 f"gradient accumulation makes a step of {total:g} rows, not --total_batch_size"
             )
@@ -234,7 +246,7 @@ def _settle_method(options: Options, tool: str) -> None:
             and options.get("method", "relora") == "relora"
         ):
             options["relora_steps"] = cycle
-        elif period is None or number(period) != number(cycle):
+        elif period is None or count(period) != count(cycle):
             raise Unsupported(
                 "cycle_length must be that of --relora, with --scheduler cosine_restarts: "
                 "the rate dips at the restarts, and nowhere else"

@@ -48,6 +48,62 @@ def test_booleans(words, value):
     assert parse_config(["--packing", *words]).packing is value
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--max_steps 1.000",
+        "--save_steps 1,000",
+        "--val_set_size 1.000",
+        "--gradient_accumulation_steps 1.000",
+        "--gradient_accumulation_steps 2 --per_device_train_batch_size 1.000",
+        "--relora 1.000",
+        "--cycle_length 1.000 --relora 1",
+    ],
+)
+def test_a_count_with_grouped_thousands_is_refused(flags):
+    with pytest.raises(UserError, match="write 1000"):
+        parse_config(flags.split())
+
+
+def test_a_dot_is_a_decimal_point_in_what_is_no_count(tmp_path):
+    config = from_recipe(tmp_path, "lora_r: 8.0\nlora_alpha: 16.000\nval_set_size: 0.100")
+    assert (config.lora_r, config.lora_alpha, config.val_set_size) == (8, 16, 0.1)
+    with pytest.raises(UserError, match=r"line 1: max_steps 10\.000 .* write 10000"):
+        from_recipe(tmp_path, "max_steps: 10.000")
+
+
+@pytest.mark.parametrize(
+    ("flags", "name"),
+    [
+        ("--dataset a --dataset b c", "dataset"),
+        ("--dataset a --train_file b --train_file=c", "dataset"),
+        ("--val_dataset a b --val_dataset c", "eval_dataset"),
+        ("--eval-dataset a --eval_dataset b --validation_file c", "eval_dataset"),
+        ("--lora_target_modules a --lora_target_modules b c", "target_modules"),
+        ("--modules_to_save a b --lora_modules_to_save c", "modules_to_save"),
+    ],
+)
+def test_a_repeated_list_flag_adds_up_and_replaces_the_recipes(tmp_path, flags, name):
+    assert getattr(from_recipe(tmp_path, f"{name}: z", *flags.split()), name) == ["a", "b", "c"]
+
+
+def test_of_a_repeated_single_flag_the_last_counts():
+    config = parse_config(["--lr", "1", "--lr", "2", "--seed", "3", "--seed", "4"])
+    assert (config.learning_rate, config.seed) == (2, 4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--config demo --config finetune", "one recipe"),
+        ("--train_file a --dataset b --dataset_weights 1 2", "every source by --dataset"),
+    ],
+)
+def test_repeats_that_cannot_add_up_are_refused(flags, message):
+    with pytest.raises(UserError, match=message):
+        parse_config(flags.split())
+
+
 def test_yamls_surprises_are_read_as_meant(tmp_path):
     recipe = "learning_rate: 1e-4\nmixed_precision: no\nquantize: None\noptimizer_reset: None\n"
     config = from_recipe(tmp_path, recipe + "max_steps: 10_000\ntarget_modules: q_proj\nseed:")

@@ -13,7 +13,6 @@ import pytest
 import torch
 from tiny import ROOT, arguments, losses, snapshot, train
 
-from relora.cli import parse_config
 from relora.config import Config
 from relora.errors import UserError, explain_out_of_memory
 from relora.terminal import printable
@@ -94,21 +93,6 @@ def test_no_huge_number_ends_in_a_traceback(tmp_path, fine_tuning, name):
         assert stop.code == 2 or str(stop.code).startswith("error:")
     else:
         assert (tmp_path / "final").is_dir()
-
-
-def test_a_dot_between_thousands_is_warned_of(tmp_path, capsys):
-    (tmp_path / "a.yaml").write_text("max_steps: 10.000\nlora_r: 8.0\nlora_alpha: 16.000\n")
-    assert parse_config(["--config", str(tmp_path / "a.yaml")]).max_steps == 10
-    (warning,) = capsys.readouterr().err.splitlines()
-    assert warning.endswith("max_steps is 10.000, which is read as 10. For thousands, write 10000.")
-    with pytest.raises(UserError, match="write 1500"):
-        parse_config(["--max_steps", "1.500"])
-
-
-def test_a_repeated_list_flag_wins_with_a_warning(capsys):
-    assert parse_config(["--dataset", "a", "--dataset", "b c"]).dataset == ["b c"]
-    warning = capsys.readouterr().err
-    assert "replaces --dataset a" in warning and "write --dataset a 'b c'" in warning
 
 
 @pytest.mark.parametrize(
