@@ -28,6 +28,7 @@ from relora.methods.tuners import is_adalora, orthogonality_penalty
 from relora.optim import build_optimizer, set_learning_rate, trained_parameters
 from relora.reset import reset_optimizer
 from relora.restart import merge_and_reinit, named_factors
+from relora.run import stopping
 from relora.run.checkpoint import TrainState
 from relora.run.loading import load_weights
 from relora.run.monitor import Monitor
@@ -36,7 +37,7 @@ from relora.run.preparation import ddp_options, loss_on_sample, prepare_model
 from relora.run.results import export, report_result
 from relora.run.saving import Checkpoints
 from relora.run.setup import evaluate_only, locked_folder, plan_run, print_plan
-from relora.run.stopping import count_nonfinite, exit_early, must_stop, stop_requests
+from relora.run.stopping import count_nonfinite
 from relora.seeds import seed_dropout
 from relora.weights.average import MovingAverage
 
@@ -102,7 +103,7 @@ def train_phase(
     checkpoints: Checkpoints,
     accelerator: Accelerator,
     monitor: Monitor,
-    signals: list[int],
+    stop: stopping.StopRequests,
 ) -> None:
     """Train up to step `end`. The warm start and every method use this one loop."""
     config, schedule, progress = plan.config, plan.schedule, checkpoints.progress
@@ -115,15 +116,20 @@ def train_phase(
                 restart_adapters(state, plan, progress.step)
             progress.restarts += 1
 
-    def evaluate() -> None:
-        loss, by_source = held_out_losses(state.weights.model, plan, accelerator)
-        progress.eval_loss = loss if math.isfinite(loss) else None
-        monitor.log_evaluation(loss, by_source)
+    def evaluate_if_due() -> None:
+        is_ranked = config.keep_best_checkpoint and schedule.is_due(
+            progress.step, config.save_steps
+        )
+        if progress.step == 0 or schedule.is_due(progress.step, config.eval_steps) or is_ranked:
+            stoppable = stopping.Stoppable(state.weights.model, stop)
+            loss, by_source = held_out_losses(stoppable, plan, accelerator)
+            progress.eval_loss = loss if math.isfinite(loss) else None
+            monitor.log_evaluation(loss, by_source)
 
-    if progress.step == 0:
-        evaluate()
     if progress.restarts < schedule.restarts_done(progress.step):
         restart_if_due()  # a finished run that is extended owes the restart after its last step
+    if progress.eval_loss is None:
+        evaluate_if_due()  # the first evaluation, or one that a stop has cut short
 
     batch = plan.batch(progress.step, rank, world_size)
     for step in range(progress.step, end):
@@ -132,6 +138,7 @@ def train_phase(
 
         losses: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(()))
         for number, micro_batch in enumerate(batch.micro_batches, 1):
+            stop.check(number)  # nothing has changed yet, so a stop drops the step under way
             seed_dropout(config.seed, step, rank, number)
             with ExitStack() as until_backward:
                 if number < len(batch.micro_batches):
@@ -150,8 +157,9 @@ def train_phase(
         # The next batch is made while the device works. Then comes the step's only wait for it.
         tokens, batch = batch.tokens, plan.batch(step + 1, rank, world_size)
         stops, grad_norm, *totals = sum_over_ranks(
-            accelerator, len(signals), norm * (rank == 0), *losses.values()
+            accelerator, len(stop.signals), norm * (rank == 0), *losses.values()
         )
+        stop.share(stops)
         row = {"step": step + 1, **dict(zip(losses, totals, strict=True))}
         row |= {"lr": lr, "grad_norm": grad_norm}  # the gradients are there until zero_grad
 
@@ -170,18 +178,22 @@ def train_phase(
         monitor.count_step(time.perf_counter() - began)
         if schedule.is_due(progress.step, config.logging_steps) or not is_finite:
             monitor.log_step(row, state.weights.model, skipped=not is_finite)
-        saves = schedule.is_due(progress.step, config.save_steps)
-        ranks_checkpoint = saves and config.keep_best_checkpoint
-        if schedule.is_due(progress.step, config.eval_steps) or ranks_checkpoint:
-            evaluate()
+        evaluate_if_due()
         if progress.step == config.warm_start_steps:
             checkpoints.save(state, as_warm_start=True)
-        stopping = must_stop(progress, config, was_asked=stops > 0)
-        if saves or stopping:
+        if progress.nonfinite_steps >= config.max_nonfinite_steps:
+            checkpoints.save(state)
+            stopping.exit_after_skipped_steps(progress, accelerator)
+        if schedule.is_due(progress.step, config.save_steps):
             checkpoints.save(state)
             checkpoints.retire()
-        if stopping:
-            exit_early(progress, config, signals, accelerator)
+
+
+def save_unsaved_steps(state: TrainState, plan: Plan, checkpoints: Checkpoints) -> None:
+    step, newest = checkpoints.progress.step, checkpoints.newest
+    if step > (newest.manifest.step if newest else 0):
+        checkpoints.save(state, as_warm_start=step == plan.config.warm_start_steps)
+        checkpoints.retire()
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -205,8 +217,12 @@ def main(argv: Sequence[str] | None = None) -> None:
             if monitor is None:  # the folder changes only once a model has loaded
                 checkpoints.prepare_folder()
                 monitor = cleanup.enter_context(Monitor(plan, checkpoints.progress, accelerator))
-                signals = cleanup.enter_context(stop_requests())
-            train_phase(phase.end, state, plan, checkpoints, accelerator, monitor, signals)
+                stop = cleanup.enter_context(stopping.stop_requests(accelerator))
+            try:
+                train_phase(phase.end, state, plan, checkpoints, accelerator, monitor, stop)
+            except stopping.Stopped:
+                save_unsaved_steps(state, plan, checkpoints)
+                stop.exit(checkpoints.progress.step)
             if phase == plan.phases[-1]:
                 export(state, plan, checkpoints, accelerator, monitor)
             del state

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # sbatch launch/slurm.sbatch --config RECIPE --output_dir SHARED_FOLDER [--fsdp] [flags]
 #
-# On pre-emption (SIGTERM), and ten minutes before the time limit (SIGUSR1), the trainer finishes
-# its step and saves. The requeued job goes on from that checkpoint.
+# On pre-emption (SIGTERM), and ten minutes before the time limit (SIGUSR1), the trainer saves
+# its finished steps. The requeued job goes on from that checkpoint.
 #SBATCH --job-name=relora
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1

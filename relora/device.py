@@ -2,17 +2,16 @@
 
 import dataclasses
 import os
-import re
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-import psutil
 import torch
 import yaml
 
 from relora.config import AUTOCAST_TYPES, Config
 from relora.errors import UserError
+from relora.launcher import launcher_flag
 from relora.saved import options_to_resume
 
 
@@ -40,6 +39,7 @@ def with_device_defaults(config: Config) -> Config:
         config,
         mixed_precision=precision or "no",  # type: ignore[arg-type]
         dtype=config.dtype or saved.get("dtype", dtype),
+        total_batch_size=config.total_batch_size if saved else _with_launchers_accumulation(config),
         ema_steps=config.ema_steps or (saved.get("ema_steps", 1) if saved else ema_steps),
     )
 
@@ -70,11 +70,29 @@ def _launchers_precision() -> str | None:
     precision = os.environ.get("ACCELERATE_MIXED_PRECISION")
     if precision != "no":
         return precision
-    with suppress(psutil.Error, OSError, yaml.YAMLError, AttributeError):
-        command = " ".join(psutil.Process().parent().cmdline())
-        if re.search(r"--mixed.precision[ =]no\b", command):
-            return "no"
-        if given := re.search(r"--config.file[ =](\S+)", command):
-            stated = yaml.safe_load(Path(given[1]).read_bytes()).get("mixed_precision")
+    if launcher_flag("mixed_precision") == "no":
+        return "no"
+    if config_file := launcher_flag("config_file"):
+        with suppress(OSError, yaml.YAMLError, AttributeError):
+            stated = yaml.safe_load(Path(config_file).read_bytes()).get("mixed_precision")
             return None if stated is None else "no"
     return None
+
+
+def _with_launchers_accumulation(config: Config) -> int | None:
+    """The rows in a step. `accelerate launch` exports its flag only to DeepSpeed."""
+    exported = os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS")
+    passes = launcher_flag("gradient_accumulation_steps") or exported or "1"
+    if passes in ("1", "auto"):
+        return config.total_batch_size
+    setting = f"the launcher's gradient accumulation of {passes}"
+    if not passes.isdecimal():
+        raise UserError(f"{setting} must be a whole number, in digits alone.")
+    processes = int(os.environ.get("WORLD_SIZE", 1))
+    rows = int(passes) * config.per_device_train_batch_size * processes
+    if config.total_batch_size not in (None, rows):
+        raise UserError(
+            f"{setting} makes a step of {rows} rows, and the run's own options one of "
+            f"{config.total_batch_size}. Leave out one of the two."
+        )
+    return rows

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -21,10 +22,12 @@ from relora.config import Config
 from relora.device import runs_on_cpu, set_up_kernels, with_device_defaults
 from relora.errors import UserError, warn
 from relora.fast.cpu import return_freed_memory, use_all_cores
+from relora.launcher import launcher_flag
 from relora.sharded import whole
 
 _Result = TypeVar("_Result")
-_WAITS = itertools.count()
+_WAITS, _DECISIONS = itertools.count(), itertools.count()
+_LAST_DECISIONS: dict[int, str] = defaultdict(str)
 
 # An Accelerate FSDP config's options as its launcher passes them, and the values that describe
 # what happens here. None: any value.
@@ -48,13 +51,7 @@ def launched(config: Config) -> Iterator[Config]:
 
     The process group that an `Accelerator` opens inside this block is closed at its end.
     """
-    if _is_set("ACCELERATE_USE_DEEPSPEED"):
-        raise UserError(
-            "DeepSpeed is not supported: it undoes a restart's changes to the adapters. "
-            "Use FSDP instead (launch/fsdp.yaml, or --fsdp)."
-        )
-    if os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1") != "1":
-        warn("the launcher's gradient_accumulation_steps is ignored: set --total_batch_size.")
+    _check_launcher(config)
     config = with_device_defaults(_with_launcher_fsdp(config))
     check_options(config)
     set_up_kernels(config)
@@ -115,6 +112,20 @@ def wait_for_main(job: Accelerator | PartialState) -> None:
         store.set(key, "") if job.is_main_process else store.wait([key], timedelta(days=7))
 
 
+def first_rank_decides(accelerator: Accelerator, place: int, wish: bool) -> bool:
+    """Every rank gets the `wish` of the one that came first. None waits for another or a device.
+
+    A collective must lie between two calls with the same `place`.
+    """
+    if accelerator.num_processes == 1:
+        return wish
+    store = distributed.group.WORLD.get_group_store()  # type: ignore[union-attr]
+    proposal = f"{next(_DECISIONS)} {wish}"
+    decision = store.compare_set(f"relora/decision/{place}", _LAST_DECISIONS[place], proposal)
+    _LAST_DECISIONS[place] = decision.decode()
+    return decision.endswith(b"True")
+
+
 def sum_over_ranks(accelerator: Accelerator, *values: torch.Tensor | float) -> list[float]:
     """One collective and one wait for the device, however many values there are."""
     dtype = torch.float32 if accelerator.device.type == "mps" else torch.float64
@@ -145,6 +156,25 @@ def sharder(
         return fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
 
     return shard
+
+
+def _check_launcher(config: Config) -> None:
+    if _is_set("ACCELERATE_USE_DEEPSPEED"):
+        raise UserError(
+            "DeepSpeed is not supported: it undoes a restart's changes to the adapters. "
+            "Use FSDP instead (launch/fsdp.yaml, or --fsdp)."
+        )
+    if _is_set("ACCELERATE_USE_MEGATRON_LM") or _is_set("ACCELERATE_USE_PARALLELISM_CONFIG"):
+        raise UserError(
+            "the launcher's Megatron-LM and parallelism configs are not supported: each process "
+            "trains on rows of its own. Use FSDP instead (launch/fsdp.yaml, or --fsdp)."
+        )
+    clipping = launcher_flag("gradient_clipping")
+    if clipping and float(clipping) != config.max_grad_norm:
+        raise UserError(
+            f"the launcher's --gradient_clipping {clipping} reaches only DeepSpeed. "
+            f"Give the script --max_grad_norm {clipping}."
+        )
 
 
 def _with_launcher_fsdp(config: Config) -> Config:

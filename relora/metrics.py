@@ -5,23 +5,29 @@ import importlib.util
 import json
 import math
 import os
+import queue
 import sys
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from accelerate.tracking import GeneralTracker, TensorBoardTracker, WandBTracker
 from tqdm import tqdm
 
 from relora.config import Config
-from relora.errors import UserError
+from relora.errors import UserError, warn
 from relora.files import explain_full_disk
 from relora.terminal import printable
 
 # The first name that matches counts.
 _PEAK_TERAFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989}
 _PEAK_TERAFLOPS |= {"A100": 312, "L40S": 362}
+_SECONDS_TO_FINISH = 20
 
 
 def check_trackers(config: Config) -> None:
@@ -49,8 +55,6 @@ def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "win32":
-        import psutil
-
         return psutil.Process().memory_info().peak_wset
     import resource
 
@@ -71,7 +75,8 @@ class Metrics:
 
     def __init__(self, config: Config, path: Path, step: int, run_id: str) -> None:
         self._path, self._max_steps = path, config.max_steps or 0
-        self._trackers = _start_trackers(config, path.parent, step, run_id)
+        trackers = _start_trackers(config, path.parent, step, run_id)
+        self._mirrors = [_Mirror(tracker) for tracker in trackers]
         self._first_step, self._began = step, time.monotonic()
         self._bar = tqdm(
             total=self._max_steps,
@@ -92,8 +97,8 @@ class Metrics:
     def log(self, row: dict[str, Any]) -> None:
         append_row(self._path, row)
         step = row["step"]
-        for tracker in self._trackers:
-            tracker.log({key: value for key, value in row.items() if key != "step"}, step=step)
+        for mirror in self._mirrors:
+            mirror.rows.put(row)
         if "loss" in row:
             status = f"loss {row['loss']:.4f}, {row['tokens_per_second']:,.0f} tokens/s"
             self._bar.set_postfix_str(status)
@@ -106,8 +111,48 @@ class Metrics:
 
     def close(self) -> None:
         self._bar.close()
-        for tracker in self._trackers:
-            tracker.finish()
+        for mirror in self._mirrors:
+            mirror.close()
+
+
+class _Mirror:
+    """Feeds a tracker from a thread of its own, so that the run goes on if it fails or hangs."""
+
+    def __init__(self, tracker: GeneralTracker) -> None:
+        self.rows: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._tracker, self._has_failed = tracker, False
+        self._thread = threading.Thread(target=self._feed, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self.rows.put(None)
+        self._thread.join(_SECONDS_TO_FINISH)
+        if self._thread.is_alive():
+            self._report(f"no answer in {_SECONDS_TO_FINISH} seconds")
+            for child in psutil.Process().children():
+                with suppress(psutil.Error):
+                    if child.name() == f"{self._tracker.name}-core":  # wandb waits for it at exit
+                        child.kill()
+
+    def _feed(self) -> None:
+        for row in iter(self.rows.get, None):
+            values = {key: value for key, value in row.items() if key != "step"}
+            with self._reporting_errors():
+                self._tracker.log(values, step=row["step"])
+        with self._reporting_errors():
+            self._tracker.finish()
+
+    @contextmanager
+    def _reporting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # each tracker has its own types
+            self._report(repr(error))
+
+    def _report(self, cause: str) -> None:
+        if not self._has_failed:
+            warn(f"{self._tracker.name} has failed ({cause}). metrics.jsonl has every row.")
+        self._has_failed = True
 
 
 def _start_trackers(config: Config, folder: Path, step: int, run_id: str) -> list[GeneralTracker]:

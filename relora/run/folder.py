@@ -2,11 +2,13 @@
 
 import dataclasses
 import itertools
+import json
 import os
 import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -167,7 +169,9 @@ def retire_checkpoints(
 ) -> None:
     """Call this after a save: the newest checkpoint, which always stays, is then a good one."""
     checkpoints = ownership.own_checkpoints(folder, run_id) if limit else []
-    best = min(checkpoints, key=_held_out_loss, default=None) if keep_best else None
+    best = (
+        min(checkpoints, key=partial(_held_out_loss, folder), default=None) if keep_best else None
+    )
     for path in (old.folder for old in checkpoints[: -(limit or 1)] if old != best):
         own = ownership.checkpoint_files(path)
         if set(path.rglob("*")) <= {*own, *(file.parent for file in own)}:
@@ -192,6 +196,10 @@ def _set_aside(folder: Path, paths: list[Path]) -> Path:
     return aside
 
 
-def _held_out_loss(checkpoint: Checkpoint) -> float:
+def _held_out_loss(folder: Path, checkpoint: Checkpoint) -> float:
     loss = checkpoint.manifest.eval_loss
+    if loss is None:  # an evaluation that a stop cut short is logged after the resume
+        rows = map(json.loads, (folder / METRICS).read_text("utf-8").splitlines())
+        logged = {row["step"]: row["eval_loss"] for row in rows if "eval_loss" in row}
+        loss = logged.get(checkpoint.manifest.step)
     return float("inf") if loss is None else loss

@@ -1,44 +1,146 @@
-"""Ending a run early, after a whole step and a save: on a signal, or when it diverges."""
+"""Ending a run early, with a checkpoint of its finished steps: on a signal, or when it diverges."""
 
+import itertools
 import math
+import os
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import NoReturn
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
 
+import psutil
 import torch
 from accelerate import Accelerator
+from torch import distributed, nn
 
-from relora.config import Config
+from relora.distributed import first_rank_decides
+from relora.launcher import launcher_process
 from relora.saved import Manifest
 from relora.terminal import discard_blocked_output, say
 
+_SECONDS_BEFORE_PAUSE = 3  # `accelerate launch` kills a single process 5 seconds after a signal
+
+
+class Stopped(Exception):
+    """Raised on every rank before the same forward pass. The weights are a finished step's."""
+
+
+@dataclass
+class StopRequests:
+    accelerator: Accelerator
+    launcher: psutil.Process | None
+    signals: list[int] = field(default_factory=list)  # that this rank has received
+
+    def check(self, pass_number: int) -> None:
+        """Call this before each forward pass of a step or of an evaluation."""
+        if self.launcher and self.launcher.pid != os.getppid():  # a signal has ended it alone
+            self.signals.append(signal.SIGTERM)
+        try:
+            stops = first_rank_decides(self.accelerator, pass_number, bool(self.signals))
+        except distributed.DistError:  # the launcher has died, and with it the ranks' store
+            stops = True
+        if stops:
+            raise Stopped
+
+    def share(self, signals_on_all_ranks: float) -> None:
+        """A signal to one rank stops them all, also if that rank never comes first."""
+        if signals_on_all_ranks:
+            self.signals.append(signal.SIGTERM)
+
+    def exit(self, step: int) -> NoReturn:
+        say(f"\nStopped at step {step}. Go on with --resume_from_checkpoint auto.")
+        self.accelerator.wait_for_everyone()
+        raise SystemExit(128 + (self.signals or [signal.SIGTERM])[0])
+
+
+class Stoppable(nn.Module):
+    """A model to evaluate, which checks for a stop before each batch. It wraps as DDP does."""
+
+    def __init__(self, module: nn.Module, stop: StopRequests) -> None:
+        super().__init__()
+        self.module, self._stop, self._passes = module, stop, itertools.count(1)
+
+    def forward(self, **inputs: Any) -> Any:
+        self._stop.check(next(self._passes))
+        return self.module(**inputs)
+
 
 @contextmanager
-def stop_requests() -> Iterator[list[int]]:
-    """Yields the list of the signals received so far. A second Ctrl-C interrupts at once."""
-    received: list[int] = []
+def stop_requests(accelerator: Accelerator) -> Iterator[StopRequests]:
+    """Inside this block a signal is only noted. A second Ctrl-C interrupts at once."""
+    stop = StopRequests(accelerator, launcher_process())
 
     def note(number: int, _frame: object) -> None:
-        if number == signal.SIGINT and number in received:
+        if number == signal.SIGINT and number in stop.signals:
             raise KeyboardInterrupt
-        received.append(number)
+        stop.signals.append(number)
         discard_blocked_output()
         with suppress(OSError, RuntimeError):  # the stream may be closed, or in mid-write
-            print("\nStopping after this step, with a checkpoint.", file=sys.stderr, flush=True)
+            print("\nStopping, with a checkpoint.", file=sys.stderr, flush=True)
 
-    may_handle = threading.current_thread() is threading.main_thread()
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # not nohup
-        numbers.append(signal.SIGHUP)
-    previous = {number: signal.signal(number, note) for number in numbers if may_handle}
+    with ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            restore.enter_context(handling_stop_signals(note))
+            # The launcher of several processes holds their store, so it must keep running.
+            if stop.launcher and "LOCAL_RANK" not in os.environ:
+                restore.enter_context(_pausing_after_signal(stop.launcher))
+        yield stop
+
+
+@contextmanager
+def handling_stop_signals(handler: Any) -> Iterator[None]:
+    previous = {number: signal.signal(number, handler) for number in _stop_signals()}
     try:
-        yield received
+        yield
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        for number, old_handler in previous.items():
+            signal.signal(number, old_handler)
+
+
+def _stop_signals() -> list[int]:
+    """Those that terminals and schedulers send."""
+    numbers: list[int] = [signal.SIGINT, signal.SIGTERM]
+    if sys.platform != "win32":
+        numbers += [signal.SIGUSR1, signal.SIGUSR2]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # not under nohup
+            numbers.append(signal.SIGHUP)
+    return numbers
+
+
+@contextmanager
+def _pausing_after_signal(launcher: psutil.Process) -> Iterator[None]:
+    """Suspend the launcher shortly before it would kill this process, until the block ends.
+
+    A thread does it, since Python runs no signal handler during a long backward pass.
+    """
+    reader, writer = socket.socketpair()
+    has_ended = threading.Event()
+
+    def pause() -> None:
+        while reader.recv(1)[0] not in _stop_signals():  # each signal writes its number
+            pass
+        if not has_ended.wait(_SECONDS_BEFORE_PAUSE):
+            with suppress(psutil.Error):
+                launcher.suspend()
+                has_ended.wait()
+                launcher.resume()
+
+    writer.setblocking(False)
+    previous = signal.set_wakeup_fd(writer.fileno())
+    thread = threading.Thread(target=pause, daemon=True)
+    thread.start()
+    with reader, writer:
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(previous)
+            has_ended.set()
+            writer.send(bytes([signal.SIGTERM]))  # wakes the thread
+            thread.join()
 
 
 def count_nonfinite(
@@ -51,24 +153,12 @@ def count_nonfinite(
         progress.nonfinite_steps += 1
 
 
-def must_stop(progress: Manifest, config: Config, was_asked: bool) -> bool:
-    has_diverged = progress.nonfinite_steps >= config.max_nonfinite_steps
-    return has_diverged or (was_asked and progress.step != config.max_steps)
-
-
-def exit_early(
-    progress: Manifest, config: Config, signals: list[int], accelerator: Accelerator
-) -> NoReturn:
-    """After the save that `must_stop` has called for."""
-    if progress.nonfinite_steps >= config.max_nonfinite_steps:
-        exit_diverged(
-            f"{progress.nonfinite_steps} steps in a row had a non-finite loss or gradient. Their "
-            f"updates were skipped, and checkpoint-{progress.step} holds the state before them",
-            accelerator,
-        )
-    say(f"\nStopped at step {progress.step}. Go on with --resume_from_checkpoint auto.")
-    accelerator.wait_for_everyone()
-    raise SystemExit(128 + (signals or [signal.SIGTERM])[0])
+def exit_after_skipped_steps(progress: Manifest, accelerator: Accelerator) -> NoReturn:
+    exit_diverged(
+        f"{progress.nonfinite_steps} steps in a row had a non-finite loss or gradient. Their "
+        f"updates were skipped, and checkpoint-{progress.step} holds the state before them",
+        accelerator,
+    )
 
 
 def exit_diverged(cause: str, accelerator: Accelerator) -> NoReturn:

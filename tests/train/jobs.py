@@ -43,7 +43,9 @@ def restart(state, plan, step):
 
 
 def seed_dropout(seed, step, *rest):
-    if rank == 1 and step + 1 == job.get("signal_at"):
+    """Rank 1 is signalled in the step's last pass, or with `mid_step` both are in its first."""
+    is_due = rest == (rank, 1) if job.get("mid_step") else rest == (1, 2)
+    if is_due and step + 1 == job.get("signal_at"):
         os.kill(os.getpid(), job.get("signal", signal.SIGTERM))
     real_seed_dropout(seed, step, *rest)
 

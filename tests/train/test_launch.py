@@ -13,8 +13,11 @@ import pytest
 from accelerate.commands.config.config_args import load_config_from_file
 from tiny import ROOT, arguments, assert_alike, free_port, losses, run_process, train
 
+from relora.saved import open_checkpoint
+
 LAUNCH = ROOT / "launch"
 SCRIPT = ROOT / "train_relora.py"
+ACCUMULATION = "ACCELERATE_GRADIENT_ACCUMULATION_STEPS"
 
 
 def accelerate(config, *flags, port=None):
@@ -88,6 +91,9 @@ def test_two_launchers_train_together_as_two_nodes(tmp_path, pretraining, alone)
         ({"ACCELERATE_USE_DEEPSPEED": "true"}, {}, "Use FSDP instead"),
         ({"ACCELERATE_USE_FSDP": "true"}, {"quantize": "nf4"}, "--dtype bfloat16"),
         ({}, {"fsdp": True, "optim": "adamw_8bit"}, "Use --optim adamw"),
+        ({"ACCELERATE_USE_PARALLELISM_CONFIG": "true"}, {}, "Use FSDP instead"),
+        ({ACCUMULATION: "3"}, {}, "a step of 12 rows, and the run's own options one of 4"),
+        ({ACCUMULATION: "1.000"}, {}, "must be a whole number"),
         ({"WORLD_SIZE": "2"}, {}, "each believes that it is alone"),
     ],
 )
@@ -97,6 +103,50 @@ def test_set_ups_that_cannot_work_are_refused(
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     assert advice in refused(tmp_path, **fine_tuning, **options)
+
+
+def test_the_launchers_accumulation_is_honoured_and_a_resumed_run_keeps_its_batch(
+    tmp_path, fine_tuning, monkeypatch
+):
+    settings = fine_tuning | {"method": "lora", "max_steps": 2, "save_steps": 1}
+    large = train(tmp_path / "large", **settings, total_batch_size=12)
+    monkeypatch.setenv(ACCUMULATION, "3")
+    assert losses(train(tmp_path / "run", **settings, total_batch_size=None)) == losses(large)
+    monkeypatch.setenv(ACCUMULATION, "2")
+    resume = {"resume_from_checkpoint": large / "checkpoint-1", "total_batch_size": None}
+    assert losses(train(tmp_path / "resumed", **settings, **resume)) == losses(large)
+
+
+# The launcher is signalled in the fourth pass, and the save then outlasts its 5 seconds.
+SLOW_SAVE = """
+import itertools, os, signal, time
+import train_relora
+from relora.run import saving
+compute, write, passes = train_relora.compute_losses, saving.write_checkpoint, itertools.count(1)
+def compute_losses(*arguments):
+    if next(passes) == 4:
+        os.kill(os.getppid(), signal.SIGTERM)
+        time.sleep(1)
+    return compute(*arguments)
+train_relora.compute_losses = compute_losses
+saving.write_checkpoint = lambda *arguments: time.sleep(5) or write(*arguments)
+train_relora.main()
+"""
+
+
+@pytest.mark.slow
+def test_the_launcher_lets_a_slow_save_finish_and_its_own_flag_sets_the_batch(
+    tmp_path, fine_tuning
+):
+    (script := tmp_path / "slow.py").write_text(SLOW_SAVE)
+    launcher = accelerate(LAUNCH / "cpu.yaml", "--gradient_accumulation_steps", 3)[:-1]
+    argv = arguments(output_dir=tmp_path / "run", **fine_tuning, total_batch_size=None)
+    done = run_process([*launcher, script, *argv])
+    assert done.returncode == 143, done.stderr
+    assert (
+        open_checkpoint(tmp_path / "run" / "checkpoint-1").manifest.options["total_batch_size"]
+        == 12
+    )
 
 
 SLURM_STAND_INS = {

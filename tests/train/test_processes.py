@@ -92,7 +92,10 @@ def two(folder, recipes, alone):
         resume = {"resume_from_checkpoint": folder / f"{kind}_stopped" / "checkpoint-5"}
         jobs += [(f"{kind}_noisy", options), (f"{kind}_stopped", options)]
         jobs += [(f"{kind}_resumed", options | resume)]
+        resume = {"resume_from_checkpoint": folder / f"{kind}_cut" / "checkpoint-7"}
+        jobs += [(f"{kind}_cut", options), (f"{kind}_cut_resumed", options | resume)]
         signals[f"{kind}_stopped"] = {"signal_at": 5}
+        signals[f"{kind}_cut"] = {"signal_at": 8, "mid_step": True}
     done = launch(folder, 2, jobs, **signals)
     assert done.returncode == 0, done.stderr
     return folder
@@ -154,6 +157,13 @@ def test_a_signal_to_one_rank_stops_both_and_the_resume_is_exact(two, kind):
     assert_identical(two / f"{kind}_resumed", two / f"{kind}_noisy")
 
 
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_both_ranks_drop_the_step_under_way_and_the_resume_is_exact(two, kind):
+    assert [report["status"] for report in reports(two, f"{kind}_cut")] == [143, 143]
+    assert len(losses(two / f"{kind}_cut")) == 7
+    assert_identical(two / f"{kind}_cut_resumed", two / f"{kind}_noisy")
+
+
 def test_bad_input_that_only_the_main_rank_sees_ends_every_rank(two):
     assert [report["status"] for report in reports(two, "bad_input")] == [2, 2]
 
@@ -204,6 +214,7 @@ def test_other_methods_on_two_processes_equal_one(tmp_path, fine_tuning):
 
 def test_when_a_rank_is_killed_the_job_ends_and_can_resume(tmp_path, pretraining):
     options = pretraining | FSDP | {"save_steps": 2, "resume_from_checkpoint": "auto"}
+    options |= UNEVEN
     killed = launch(tmp_path, 2, [("run", options)], run={"signal_at": 6, "signal": signal.SIGKILL})
     assert killed.returncode != 0
     done = launch(tmp_path, 2, [("run", options), ("straight", options)])

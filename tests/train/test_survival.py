@@ -4,6 +4,7 @@ import resource
 import shutil
 import signal
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,9 @@ from tiny import (
 from transformers import AutoTokenizer
 
 import train_relora
-from relora.run.folder import locked
+from relora import loss
+from relora.run.folder import locked, retire_checkpoints
+from relora.saved import numbered_checkpoints, open_checkpoint, write_manifest
 
 AUTO = {"resume_from_checkpoint": "auto", "save_steps": 2, "lora_dropout": 0.1}
 
@@ -114,24 +117,80 @@ def test_a_full_disk_leaves_the_last_checkpoint_intact(tmp_path, pretraining, re
     assert_identical(train(run, **pretraining, **AUTO), reference)
 
 
-@pytest.mark.parametrize(("number", "step"), [(signal.SIGTERM, 5), (signal.SIGINT, 1)])
-def test_a_signal_finishes_the_step_saves_and_exits(
+def signal_in_call(patch, module, name, call, number=signal.SIGTERM):
+    """Returns the list that counts the function's calls."""
+    real, calls = getattr(module, name), []
+
+    def signalled(*arguments, **options):
+        calls.append(name)
+        if len(calls) == call:
+            signal.raise_signal(number)
+        return real(*arguments, **options)
+
+    patch.setattr(module, name, signalled)
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("number", "step"), [(signal.SIGTERM, 5), (signal.SIGINT, 1), (signal.SIGUSR1, 2)]
+)
+def test_a_signal_in_a_steps_last_pass_finishes_it_saves_and_exits(
     tmp_path, pretraining, reference, monkeypatch, number, step
 ):
-    real_seed_dropout = train_relora.seed_dropout
-
-    def signalled(seed, completed, *rest):
-        if completed + 1 == step:
-            signal.raise_signal(number)
-        real_seed_dropout(seed, completed, *rest)
-
-    monkeypatch.setattr(train_relora, "seed_dropout", signalled)
+    signal_in_call(monkeypatch, train_relora, "compute_losses", step, number)
     handler = signal.getsignal(number)
     with pytest.raises(SystemExit) as stop:
         train(tmp_path, **pretraining, **AUTO)
     assert stop.value.code == 128 + number and signal.getsignal(number) == handler
     assert len(losses(tmp_path)) == step and (tmp_path / f"checkpoint-{step}").is_dir()
     assert_identical(train(tmp_path, **pretraining, **AUTO), reference)
+
+
+@pytest.fixture(scope="module")
+def many_passes(tmp_path_factory, pretraining):
+    """Four passes a step, and three in the evaluation after every second step."""
+    settings = pretraining | AUTO | {"per_device_train_batch_size": 1, "max_steps": 6}
+    settings |= {"eval_steps": 2, "val_set_size": 3, "save_steps": 0}
+    return settings, train(tmp_path_factory.mktemp("many_passes"), **settings)
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "call", "saved"),
+    [
+        (train_relora, "compute_losses", 2, []),
+        (train_relora, "compute_losses", 10, ["warm_start"]),
+        (train_relora, "compute_losses", 22, ["checkpoint-5", "warm_start"]),
+        (loss, "autocast", 5, ["warm_start"]),
+        (loss, "autocast", 8, ["checkpoint-4", "warm_start"]),
+        (loss, "autocast", 11, ["checkpoint-6", "warm_start"]),
+    ],
+    ids=["step 1", "step 3", "step 6", "evaluation 2", "evaluation 4", "last evaluation"],
+)
+def test_a_signal_cuts_a_step_or_an_evaluation_short(
+    tmp_path, many_passes, monkeypatch, module, name, call, saved
+):
+    settings, straight = many_passes
+    calls = signal_in_call(monkeypatch, module, name, call)
+    with pytest.raises(SystemExit, match="143"):
+        train(tmp_path, **settings)
+    assert len(calls) == call
+    assert sorted(path.name for path in tmp_path.iterdir() if path.is_dir()) == saved
+    assert_identical(train(tmp_path, **settings), straight)
+
+
+def test_the_best_checkpoint_is_kept_although_a_stop_cut_its_evaluation_short(
+    tmp_path, many_passes
+):
+    run = shutil.copytree(many_passes[1], tmp_path / "run")
+    shutil.copytree(run / "checkpoint-6", run / "checkpoint-8")
+    shutil.copytree(run / "checkpoint-6", run / "checkpoint-4")
+    for step, eval_loss in [(4, 9.0), (6, None), (8, 9.0)]:
+        folder = run / f"checkpoint-{step}"
+        manifest = replace(open_checkpoint(folder).manifest, step=step, eval_loss=eval_loss)
+        (folder / "checkpoint.json").unlink()
+        write_manifest(folder, manifest)
+    retire_checkpoints(run, limit=1, keep_best=True)
+    assert list(numbered_checkpoints(run)) == [6, 8]
 
 
 def test_two_runs_cannot_write_one_folder(tmp_path, fine_tuning, refused):

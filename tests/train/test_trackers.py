@@ -1,9 +1,13 @@
 import json
 import sys
+import threading
 
 import pytest
+from accelerate.tracking import TensorBoardTracker
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import losses, train
+
+from relora import metrics
 
 
 def wandb_history(path):
@@ -42,6 +46,28 @@ def test_trackers_mirror_the_metrics_and_continue_after_a_resume(
     assert [(row["_step"], row["loss"]) for row in history] == list(enumerate(losses(run), 1))
     events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss")
     assert [event.value for event in events] == pytest.approx(losses(run))
+
+
+@pytest.mark.parametrize("method", ["log", "finish"])
+@pytest.mark.parametrize("fault", ["raises", "hangs"])
+def test_a_broken_tracker_costs_the_run_nothing(
+    tmp_path, fine_tuning, monkeypatch, capsys, method, fault
+):
+    released = threading.Event()
+
+    def broken(*_, **__):
+        if fault == "raises":
+            raise ConnectionResetError
+        released.wait()
+
+    monkeypatch.setattr(TensorBoardTracker, method, broken)
+    monkeypatch.setattr(metrics, "_SECONDS_TO_FINISH", 0.2)
+    try:
+        train(tmp_path, **fine_tuning, report_to="tensorboard", max_steps=4)
+    finally:
+        released.set()
+    assert len(losses(tmp_path)) == 4 and (tmp_path / "checkpoint-4").is_dir()
+    assert capsys.readouterr().err.count("tensorboard has failed") == 1
 
 
 def test_trackers_are_off_by_default(tmp_path, fine_tuning):
