@@ -11,19 +11,20 @@ import os
 import shlex
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
-from itertools import takewhile
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from statistics import fmean
 
+import psutil
 import torch
 
 import plot_runs
-from relora.analysis.history import read_runs
+from relora.analysis.history import read_runs, shown
 from relora.cli import parse_config
 from relora.errors import ArgumentParser, UserError, exit_on_user_error
+from relora.run.stopping import handling_stop_signals
 from relora.saved import is_run_folder
 from relora.terminal import say
 
@@ -55,7 +56,9 @@ def parse_arguments(argv: Sequence[str] | None) -> tuple[argparse.Namespace, lis
     )
     parser.add_argument("recipe", help="a YAML file or a shipped recipe's name")
     parser.add_argument("--ablation", action="store_true", help="add the ablation's four rows")
-    parser.add_argument("--seeds", nargs="+", type=int, help="run each row with each of these")
+    parser.add_argument(
+        "--seeds", nargs="+", action="extend", type=int, help="run each row with each of these"
+    )
     parser.add_argument(
         "--jobs", type=int, help="rows side by side (default: one a GPU or core; 1 with a launcher)"
     )
@@ -64,40 +67,58 @@ def parse_arguments(argv: Sequence[str] | None) -> tuple[argparse.Namespace, lis
     return parser.parse_known_args(argv)
 
 
-def run_row(
-    launcher: list[str], flags: list[str], folder: Path, share: dict[str, str] | None = None
-) -> int:
+def start_row(
+    launcher: list[str], flags: list[str], folder: Path, share: dict[str, str]
+) -> subprocess.Popen:
     """`share` is an environment that confines it to a GPU or some cores. It then keeps a log."""
     flags = [*flags, "--output_dir", str(folder), "--resume_from_checkpoint", "auto"]
-    log = folder.with_name(f"{folder.name}.log")
-    say(
-        f"\n{folder.name}: {shlex.join([*launcher, TRAINER.name, *flags])}"
-        + f" &> {log}" * bool(share)
-    )
+    command = shlex.join([*launcher, TRAINER.name, *flags])
     with ExitStack() as files:
         output = None
         if share:
+            log = folder.with_name(f"{folder.name}.log")
             log.parent.mkdir(parents=True, exist_ok=True)
             output = files.enter_context(log.open("a"))
+            command += f" &> {log}"
+        say(f"\n{folder.name}: {command}")
         try:
-            process = subprocess.Popen(
-                [*launcher, TRAINER, *flags],
-                env=os.environ | (share or {}),
-                stdout=output,
-                stderr=output,
+            return subprocess.Popen(
+                [*launcher, TRAINER, *flags], env=os.environ | share, stdout=output, stderr=output
             )
         except OSError as error:
             raise UserError(f"cannot run --launcher {launcher[0]}: {error.strerror}.") from None
-    try:
-        return process.wait()
-    except KeyboardInterrupt:  # the trainer has it too, and is saving
-        return process.wait() or 130
 
 
-def has_diverged(run: Path) -> bool:
-    """Whether the last row of metrics is one that is not finite."""
-    metrics = run / "metrics.jsonl"
-    return metrics.is_file() and "null" in metrics.read_text("utf-8").rstrip().rpartition("\n")[2]
+def _stop_rows(rows: list[subprocess.Popen]) -> None:
+    """Ask the trainers to save and stop, and wait until they have."""
+    trainers = []
+    for row in rows:
+        with suppress(psutil.Error):
+            trainers += _trainers_under(psutil.Process(row.pid))
+    for trainer in trainers:
+        with suppress(psutil.Error):
+            trainer.terminate()
+    for row in rows:
+        row.wait()
+    for trainer in trainers:  # a launcher may end before its trainers do
+        with suppress(psutil.Error):
+            while trainer.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.1)
+
+
+def _trainers_under(process: psutil.Process) -> list[psutil.Process]:
+    """Not their launcher, which would kill them a few seconds after a signal, saved or not."""
+    found = []
+    for child in process.children():
+        with suppress(psutil.Error):
+            is_fork = child.cmdline() == process.cmdline()  # such as a worker that tokenises
+            if str(TRAINER) in child.cmdline() and not is_fork:
+                found += _trainers_under(child)
+    return found or [process]
+
+
+def _has_diverged(folder: Path) -> bool:
+    return is_run_folder(folder) and read_runs([folder], None)[0].final_perplexity == math.inf
 
 
 def _shares(jobs: int | None, rows: int) -> list[dict[str, str]]:
@@ -106,6 +127,8 @@ def _shares(jobs: int | None, rows: int) -> list[dict[str, str]]:
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(gpus)).split(",")[: len(gpus)]
     cores = torch.get_num_threads()
     count = min(rows, jobs or len(gpus) or (1 if torch.accelerator.is_available() else cores))
+    if count == 1:
+        return [{}]
     threads = {"OMP_NUM_THREADS": str(max(1, cores // count))}
     return [
         threads | ({"CUDA_VISIBLE_DEVICES": gpus[n % len(gpus)]} if gpus else {})
@@ -117,57 +140,57 @@ def _run_rows(
     rows: dict[Path, list[str]], launcher: list[str], shares: list[dict[str, str]]
 ) -> None:
     """A row waits for the one whose warm start it takes. After a failure, no other starts."""
-    free, started, failures = list(shares), dict[Path, Future](), list[int]()
+    waiting, free = list(rows), list(shares)
+    if len(shares) > 1:  # first the rows that others wait for, and last those that wait
+        waiting.sort(
+            key=lambda folder: (folder.name != "full", "--warm_start_from" in rows[folder])
+        )
+    running: dict[Path, tuple[subprocess.Popen, dict[str, str]]] = {}
+    failures: list[int] = []
+    signals: list[int] = []
 
-    def run(folder: Path, *share: dict[str, str]) -> None:
-        status = run_row(launcher, rows[folder], folder, *share)
-        if status == 1 and folder.name != "full" and has_diverged(folder):
+    def can_start(folder: Path) -> bool:
+        lacks_warm_start = (
+            "--warm_start_from" in rows[folder] and folder.with_name("full") in running
+        )
+        return bool(free) and not (failures or lacks_warm_start)
+
+    def finish(folder: Path) -> None:
+        process, share = running.pop(folder)
+        free.append(share)
+        status = process.returncode
+        if status == 1 and folder.name != "full" and _has_diverged(folder):
             say(f"{folder.name} has diverged, as one row of the ablation does in the paper.")
         elif status:
             failures.append(status)
-            say(
-                f"{folder.name} has stopped with status {status}."
-                + f" See {folder}.log" * len(share)
-            )
+            pointer = f" See {folder}.log" if share else ""
+            say(f"{folder.name} has stopped with status {status}.{pointer}")
 
-    def run_beside_others(folder: Path) -> None:
-        if "--warm_start_from" in rows[folder]:
-            started[folder.with_name("full")].result()
-        if not failures:
-            run(folder, share := free.pop())
-            free.append(share)
-
-    if len(shares) == 1:
-        for folder in takewhile(lambda _: not failures, rows):
-            run(folder)
-    else:
-        with ThreadPoolExecutor(len(shares)) as pool:
-            for folder in sorted(
-                rows, key=lambda f: (f.name != "full", "--warm_start_from" in rows[f])
-            ):
-                started[folder] = pool.submit(run_beside_others, folder)
-            try:
-                for future in started.values():
-                    future.result()
-            except KeyboardInterrupt:  # the trainers have it too, and are saving
-                failures.append(130)
-    if failures:
-        sys.exit(failures[0])
+    with handling_stop_signals(lambda number, _: signals.append(number)):
+        try:
+            while not signals and (running or (waiting and not failures)):
+                if waiting and can_start(waiting[0]):
+                    folder, share = waiting.pop(0), free.pop()
+                    running[folder] = start_row(launcher, rows[folder], folder, share), share
+                else:
+                    time.sleep(0.1)
+                for folder, (process, _) in list(running.items()):
+                    if process.poll() is not None:
+                        finish(folder)
+        finally:
+            _stop_rows([process for process, _ in running.values()])
+    if signals or failures:
+        sys.exit(128 + signals[0] if signals else failures[0])
 
 
 def _report(folders: list[Path], output_dir: Path) -> None:
     labels = [folder.name for folder in folders]
     plot_runs.main([*map(str, folders), "--labels", *labels, "--output_dir", str(output_dir)])
-    runs, table = (
-        read_runs(folders, labels),
-        [["row", "perplexity", "each seed", "the paper, 130M"]],
-    )
+    runs = read_runs(folders, labels)
+    table = [["row", "perplexity", "each seed", "the paper, 130M"]]
     for label in dict.fromkeys(labels):
-        own = [run for run in runs if run.label == label]
-        values = [
-            math.inf if has_diverged(run.folder) else run.last("eval_perplexity") for run in own
-        ]
-        cells = [f"{value:.2f}".replace("inf", "diverges") for value in (fmean(values), *values)]
+        values = [run.final_perplexity for run in runs if run.label == label]
+        cells = [shown(value) for value in (fmean(values), *values)]
         table.append([label, cells[0], ", ".join(cells[1:]), _PAPER.get(label, "")])
     say("")
     plot_runs.print_table(table)
@@ -194,8 +217,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 rows[own / name] = row
         jobs = args.jobs or (1 if args.launcher or config.dry_run else None)
         _run_rows(rows, launcher, _shares(jobs, len(rows)))
-        if finished := [row for row in rows if is_run_folder(row)]:
-            _report(finished, folder)
+        if begun := [row for row in rows if is_run_folder(row)]:
+            _report(begun, folder)
 
 
 if __name__ == "__main__":

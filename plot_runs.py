@@ -12,9 +12,9 @@ from relora.analysis.figures import colours_for, draw_curves, draw_ranks, draw_s
 from relora.analysis.history import (
     History,
     comparison_table,
+    mark_unlike,
     read_runs,
     seeds_table,
-    warn_if_unlike,
 )
 from relora.analysis.spectra import Spectra, rank_table, update_ranks, update_spectra
 from relora.errors import ArgumentParser, UserError, exit_on_user_error, explain_out_of_memory, warn
@@ -24,7 +24,9 @@ from relora.terminal import printable, say
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("runs", nargs="+", type=Path, help="the trainer's output folders")
-    parser.add_argument("--labels", nargs="+", help="one a run; runs that share one are averaged")
+    parser.add_argument(
+        "--labels", nargs="+", action="extend", help="one a run; runs that share one are averaged"
+    )
     parser.add_argument("--output_dir", type=Path, default=Path("plots"), help="default: plots")
     parser.add_argument("--no_spectra", action="store_true", help="read no weights")
     parser.add_argument(
@@ -64,11 +66,10 @@ def _ranks_by_label(runs: Sequence[History]) -> dict[str, list[dict[int, float]]
 def main(argv: Sequence[str] | None = None) -> None:
     with exit_on_user_error(), explain_out_of_memory("analysing the runs"):
         args = parse_arguments(argv)
-        runs = read_runs(args.runs, args.labels)
+        runs = mark_unlike(read_runs(args.runs, args.labels))
         print_table(comparison_table(runs))
         if (seeds := seeds_table(runs))[1:]:
             print_table(seeds)
-        warn_if_unlike(runs)
         pictures = [args.output_dir / "curves.png"]
         try:
             args.output_dir.mkdir(parents=True, exist_ok=True)

@@ -58,7 +58,7 @@ def draw_curves(runs: Sequence[History], path: Path) -> None:
     rate.set(xlabel="step", ylabel="learning rate")
 
     for place, (label, colour) in enumerate(colours.items()):
-        values = [run.last("eval_perplexity") for run in runs if run.label == label]
+        values = [run.final_perplexity for run in runs if run.label == label]
         end.plot(values, [place] * len(values), "o", color=colour, alpha=0.75)
         if math.isfinite(mean := float(np.mean(values))):
             above = {"xytext": (0, 8), "textcoords": "offset points", "ha": "center"}

@@ -7,7 +7,7 @@ import re
 import statistics
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from relora.hub import read_json
 from relora.methods.table import method_named
 from relora.run.plan import schedule_of
 from relora.saved import MANIFEST, is_run_folder, numbered_checkpoints
-from relora.terminal import printable
+from relora.terminal import printable, say
 from relora.textfile import read_text
 
 
@@ -36,6 +36,16 @@ class History:
 
     def last(self, key: str) -> float:
         return next(reversed(self.series(key).values()), math.nan)
+
+    @property
+    def final_perplexity(self) -> float:
+        """After the last step. Infinite if the run has diverged, and NaN if it is unfinished."""
+        final = self.series("eval_perplexity").get(self.config.max_steps or 0)
+        if final is not None:
+            return math.inf if math.isnan(final) else final
+        limit = self.config.max_nonfinite_steps
+        recent = [row for row in self.rows if "loss" in row][-limit:]
+        return math.inf if sum("skipped" in row for row in recent) == limit else math.nan
 
     def rates(self) -> dict[int, float]:
         """Of every step, as logged rows miss the dips; or those rows, if the schedule differs."""
@@ -95,12 +105,13 @@ def comparison_table(runs: Sequence[History]) -> list[list[str]]:
         late = [speed for step, speed in speeds.items() if step > run.config.warm_start_steps]
         step, total = max(run.series("eval_perplexity"), default=0), run.config.max_steps
         figures = [
-            (run.last("eval_perplexity"), ",.2f"),
             (run.last("trainable_parameters"), ",.0f"),
             (statistics.median(late or speeds.values() or [math.nan]), ",.0f"),
             (max(run.series("peak_memory").values(), default=math.nan) / 1e6, ",.0f"),
         ]
         cells = ["-" if math.isnan(value) else format(value, form) for value, form in figures]
+        has_diverged = run.final_perplexity == math.inf
+        cells.insert(0, shown(math.inf if has_diverged else run.last("eval_perplexity")))
         table.append([run.label, str(step) if step == total else f"{step} of {total}", *cells])
     return table
 
@@ -109,28 +120,51 @@ def seeds_table(runs: Sequence[History]) -> list[list[str]]:
     """For the labels that several runs share."""
     table = [["label", "runs", "mean perplexity", "least", "most"]]
     for label in dict.fromkeys(run.label for run in runs):
-        if len(values := [run.last("eval_perplexity") for run in runs if run.label == label]) > 1:
-            figures = statistics.fmean(values), min(values), max(values)
-            table.append([label, str(len(values)), *(f"{value:.2f}" for value in figures)])
+        if len(values := [run.final_perplexity for run in runs if run.label == label]) > 1:
+            mean = statistics.fmean(values)
+            ends = (mean, mean) if math.isnan(mean) else (min(values), max(values))
+            table.append([label, str(len(values)), *map(shown, (mean, *ends))])
     return table
 
 
-def warn_if_unlike(runs: Sequence[History]) -> None:
-    """A perplexity means nothing beside one of other tokens or other text."""
-    (vocabulary, data, options), *others = map(_evaluation_of, runs)
-    for run, (own_vocabulary, own_data, own_options) in zip(runs[1:], others, strict=True):
-        causes = [f"--{name}" for name, value in options.items() if own_options.get(name) != value]
-        if vocabulary and own_vocabulary and vocabulary != own_vocabulary:
-            causes = ["their tokenizers"]
-        elif data and data == own_data:
-            continue
-        elif not (causes or run.config.eval_dataset) and data and own_data:
-            causes = ["the tokens that rows were held out of"]
-        if causes:
-            warn(
-                f"the perplexities of {runs[0].label} and {run.label} cannot be compared: "
-                f"they differ in {', '.join(causes)}."
-            )
+def shown(perplexity: float) -> str:
+    if math.isnan(perplexity):
+        return "unfinished"
+    return "diverges" if math.isinf(perplexity) else f"{perplexity:.2f}"
+
+
+def mark_unlike(runs: Sequence[History]) -> list[History]:
+    """A perplexity means nothing beside one of other tokens or other text.
+
+    So where runs differ in those, each label names its held-out set, and no mean mixes two.
+    """
+    sets: list[History] = []  # the first run on each
+    marked = []
+    for run in runs:
+        causes = [_unlike_in(first, run) for first in sets]
+        if all(causes):
+            sets.append(run)
+            if causes:
+                say(
+                    f"The perplexities of {sets[0].label} and {run.label} cannot be compared: "
+                    f"they differ in {', '.join(causes[0])}."
+                )
+        number = [*causes, []].index([]) + 1
+        marked.append(replace(run, label=f"{run.label} [held-out set {number}]"))
+    return marked if len(sets) > 1 else list(runs)
+
+
+def _unlike_in(first: History, run: History) -> list[str]:
+    vocabulary, data, options = _evaluation_of(first)
+    own_vocabulary, own_data, own_options = _evaluation_of(run)
+    if vocabulary and own_vocabulary and vocabulary != own_vocabulary:
+        return ["their tokenizers"]
+    if data and data == own_data:
+        return []
+    causes = [f"--{name}" for name, value in options.items() if own_options.get(name) != value]
+    if not (causes or run.config.eval_dataset) and data and own_data:
+        return ["the tokens that rows were held out of"]
+    return causes
 
 
 def _evaluation_of(run: History) -> tuple[Any, str | None, dict[str, Any]]:

@@ -15,7 +15,7 @@ from relora.adapters.plain import Adapter
 from relora.analysis.history import History
 from relora.errors import UserError
 from relora.export import write_random_model
-from relora.hub import model_folder
+from relora.hub import at_revision, model_folder
 from relora.methods.targets import decoder_blocks
 from relora.model import load_model, outline, read_model_config
 from relora.saved import (
@@ -117,7 +117,10 @@ def _start_folder(run: History, scratch: Path) -> Path:
                 return folder
         raise UserError(f"its warm start is no longer in {config.warm_start_from or run.folder}.")
     if config.model_name_or_path:
-        return model_folder(find_model(config.model_name_or_path).base)
+        start = find_model(at_revision(config.model_name_or_path, config.model_revision))
+        if start.adapter:
+            raise UserError("it began from an adapter, whose update would count as its own.")
+        return model_folder(start.base)
     shape = read_model_config(run.folder / "final", config.trust_remote_code)
     write_random_model(outline(shape, config.trust_remote_code), config.seed, scratch / "init")
     return scratch / "init"

@@ -10,7 +10,7 @@ from matplotlib.text import Text
 from tiny import rows, train, weights
 
 import plot_runs
-from relora.analysis.history import read_runs
+from relora.analysis.history import read_runs, seeds_table
 from relora.analysis.spectra import update_ranks, update_spectra
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -76,7 +76,7 @@ def test_the_rate_is_drawn_at_every_step_unless_the_log_contradicts_it(runs):
 def test_runs_that_cannot_be_compared_are_named_and_seeds_are_summed_up(
     tmp_path, runs, fine_tuning, capsys
 ):
-    plot(tmp_path, runs / "relora", runs / "cold", "--labels", "a", "a", "--no_spectra")
+    plot(tmp_path, runs / "relora", runs / "cold", "--labels", "a", "--labels", "a", "--no_spectra")
     output = capsys.readouterr()
     assert "mean perplexity" in output.out and not output.err
     make_tokenizer(vocab_size=270).save_pretrained(tmp_path / "tokenizer")
@@ -85,8 +85,20 @@ def test_runs_that_cannot_be_compared_are_named_and_seeds_are_summed_up(
         ("their tokenizers", {"tokenizer": tmp_path / "tokenizer"}),
     ]:
         other = train(tmp_path / cause.strip("-"), **fine_tuning, **options, max_steps=1)
-        plot(tmp_path, runs / "tuned", other, "--no_spectra")
-        assert f"cannot be compared: they differ in {cause}." in capsys.readouterr().err
+        plot(tmp_path, runs / "tuned", other, "--labels", "a", "a", "--no_spectra")
+        shown = capsys.readouterr().out
+        assert f"cannot be compared: they differ in {cause}." in shown
+        assert "a [held-out set 2]" in shown and "mean perplexity" not in shown
+
+
+def test_no_mean_takes_in_an_unfinished_or_a_diverged_run(runs):
+    whole = history(runs / "relora")
+    begun = replace(whole, rows=whole.rows[:7])
+    skipped = [{"step": step, "loss": None, "skipped": True} for step in range(7, 12)]
+    diverged = replace(whole, rows=begun.rows + skipped)
+    assert seeds_table([whole, begun])[1][2:] == ["unfinished"] * 3
+    finished = f"{whole.last('eval_perplexity'):.2f}"
+    assert seeds_table([whole, diverged])[1][2:] == ["diverges", finished, "diverges"]
 
 
 def test_the_tables_and_pictures(tmp_path, runs, capsys):

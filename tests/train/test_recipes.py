@@ -1,8 +1,11 @@
 """The shipped recipes, and the script that runs a recipe's comparison."""
 
 import shlex
+import signal
+import subprocess
 import sys
 
+import psutil
 import pytest
 import torch
 from tiny import ROOT, arguments, assert_identical, eval_losses, losses, rows, train
@@ -135,15 +138,15 @@ def compare(tmp_path, pretraining, monkeypatch):
     def run(*flags, interrupted=None):
         started = []
 
-        def run_row(launcher, flags, folder):
+        def start_row(launcher, flags, folder, share):
             started.append(folder.name)
             if folder.name == interrupted:
-                return 143
+                return subprocess.Popen(["sh", "-c", "exit 143"])
             resume = ["--resume_from_checkpoint", "auto"]
             train_relora.main([*flags, "--output_dir", str(folder), *resume])
-            return 0
+            return subprocess.Popen(["true"])
 
-        monkeypatch.setattr(compare_methods, "run_row", run_row)
+        monkeypatch.setattr(compare_methods, "start_row", start_row)
         argv = arguments(output_dir=tmp_path / "runs", **pretraining)
         compare_methods.main([str(tmp_path / "tiny.yaml"), *argv, "--jobs", "1", *flags])
         return started
@@ -180,7 +183,7 @@ def test_rows_run_side_by_side_over_seeds_and_wait_for_their_warm_start(tmp_path
         "--output_dir",
         str(tmp_path),
     ]
-    compare_methods.main(["demo", *flags, "--seeds", "1", "2", "--jobs", "8"])
+    compare_methods.main(["demo", *flags, "--seeds", "1", "--seeds", "2", "--jobs", "8"])
     logs = {str(log.relative_to(tmp_path)): log.read_text() for log in tmp_path.rglob("*.log")}
     assert logs == {
         f"seed_{n}/{row}.log": f"{n} 1\n" for n in (1, 2) for row in compare_methods.BASELINES
@@ -188,6 +191,48 @@ def test_rows_run_side_by_side_over_seeds_and_wait_for_their_warm_start(tmp_path
     with pytest.raises(SystemExit, match="1"):  # the folders are there already
         compare_methods.main(["demo", *flags, "--seeds", "1", "--jobs", "2"])
     assert "full has stopped with status 1. See" in capfd.readouterr().out
+
+
+# A trainer that saves on SIGTERM. Once both rows are up, it signals the comparison, if asked to.
+STAND_IN = """
+import os, pathlib, signal, sys, time
+folder = pathlib.Path(sys.argv[sys.argv.index("--output_dir") + 1])
+def save(*_):
+    time.sleep(0.3)
+    (folder / "saved").write_text(str(os.getpid()))
+    sys.exit(143)
+signal.signal(signal.SIGTERM, save)
+folder.mkdir()
+if folder.name == "lora":
+    while not folder.with_name("full").exists():
+        time.sleep(0.01)
+    os.kill(int(sys.argv[1]), int(sys.argv[2]))
+time.sleep(60)
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
+def test_a_signal_to_the_comparison_makes_its_trainers_save_and_stop(tmp_path, number):
+    own = psutil.Process()
+    shell = ["sh", "-c", '"$@"; exit $?', "sh"]  # a launcher that passes no signal on
+    launcher = shlex.join([*shell, sys.executable, "-c", STAND_IN, str(own.pid), str(int(number))])
+    flags = ["--launcher", launcher, "--jobs", "2", "--output_dir", str(tmp_path)]
+    with pytest.raises(SystemExit, match=str(128 + number)):
+        compare_methods.main(["demo", *flags])
+    assert sorted(path.name for path in tmp_path.iterdir() if path.is_dir()) == ["full", "lora"]
+    for row in ("full", "lora"):
+        assert not psutil.pid_exists(int((tmp_path / row / "saved").read_text()))
+
+
+def test_an_error_of_the_comparisons_own_stops_its_trainers(tmp_path):
+    (tmp_path / "lora.log").mkdir()
+    launcher = shlex.join([sys.executable, "-c", "import time; time.sleep(60)"])
+    before = psutil.Process().children()
+    with pytest.raises(IsADirectoryError):
+        compare_methods.main(
+            ["demo", "--launcher", launcher, "--jobs", "2", "--output_dir", str(tmp_path)]
+        )
+    assert psutil.Process().children() == before
 
 
 def test_the_comparison_uses_the_launcher_and_names_one_that_is_missing(tmp_path, capfd):
