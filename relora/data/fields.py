@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -16,12 +17,17 @@ ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["user", "human"], "user"),
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model"], "assistant"),
-    **dict.fromkeys(["function_call", "tool_call"], "assistant"),
+    **dict.fromkeys(["function_call", "tool_call", "tool_use"], "assistant"),
     **dict.fromkeys(["tool", "observation", "function", "ipython"], "tool"),
-    **dict.fromkeys(["function_response", "tool_response"], "tool"),
+    **dict.fromkeys(["function_response", "tool_response", "tool_result"], "tool"),
 }
 _PROMPTS = ("instruction", "prompt", "question", "input")
 _RESPONSES = ("output", "completion", "response", "answer")
+# As JSON, databases and spreadsheets in several languages write them.
+_SWITCHES = {
+    **dict.fromkeys(["true", "t", "yes", "y", "on", "wahr", "vrai", "verdadero"], True),
+    **dict.fromkeys(["false", "f", "no", "n", "off", "falsch", "faux", "falso"], False),
+}
 # A list of turns, as a table's cell holds it.
 _LIST_IN_TEXT = re.compile(
     r"""\s*\[\s*\{(?=[^{}]*?["'](role|from|content|value)["']\s*:).*\}\s*\]\s*""", re.DOTALL
@@ -31,8 +37,10 @@ _LIST_IN_TEXT = re.compile(
 class Fields(dict[str, Any]):
     """A record's values by their plain names. It remembers which have been asked for."""
 
-    def __init__(self, raw: dict[str, Any]) -> None:
+    def __init__(self, raw: dict[str, Any], ignored: Iterable[str] = ()) -> None:
         super().__init__((plain_name(name), value) for name, value in raw.items())
+        for name in ignored:
+            self.pop(plain_name(name), None)
         self.used: set[str] = set()
 
     def take(self, name: str) -> Any:
@@ -73,7 +81,8 @@ def names_suffice(names: tuple[str, ...], options: DataOptions) -> bool:
 
 @lru_cache(maxsize=256)
 def plain_name(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().lower())
+    """In snake_case, from capitals, spaces, hyphens or camelCase."""
+    return re.sub(r"[\s-]+|(?<=[a-z]{2})(?=[A-Z][a-z]{2})", "_", name.strip()).lower()
 
 
 @lru_cache(maxsize=256)
@@ -137,6 +146,16 @@ def as_text(value: Any, name: str) -> str:
         half = ascii(value[error.start])
         raise UserError(f"{name} holds half a character, {half}. Remove it.") from None
     return value
+
+
+def as_switch(value: Any) -> bool | None:
+    """True or false, however it is spelled; None for any other value."""
+    if isinstance(value, str):
+        word = value.strip().lower()
+        if not re.fullmatch(r"[01]([.,]0+)?", word):
+            return _SWITCHES.get(word)
+        return word.startswith("1")
+    return bool(value) if value in (0, 1) else None
 
 
 def as_list(value: Any, name: str) -> list[Any]:

@@ -32,17 +32,8 @@ def located(where: str) -> Iterator[None]:
 
 
 def read_file(path: Path, options: DataOptions, progress: Progress) -> Iterator[Located]:
-    warnings: list[str] = []  # they go with a record, so that the cache keeps them
-    pieces = stream_text(path, progress, options.encoding, warnings.append)
-    for where, record in _read_records(path, pieces, options, progress):
-        if warnings:
-            record.notes.add(f"warning:{warnings.pop()}")
-        yield where, record
-
-
-def _read_records(
-    path: Path, pieces: Iterator[str], options: DataOptions, progress: Progress
-) -> Iterator[Located]:
+    pieces = stream_text(path, progress, options.encoding)
+    is_record = partial(names_suffice, options=options)
     kind = paths.file_format(path)
     rows: Iterable[_Numbered]
     if kind == "text" and options.packing is not False:
@@ -52,22 +43,10 @@ def _read_records(
     if kind == "text":
         rows = enumerate((line.rstrip("\n") for line in read_lines(path, pieces)), 1)
     elif kind == "json":
-        rows = _unwrap(read_json(path, pieces), options)
+        rows = read_json(path, pieces, is_record)
     else:
-        rows = read_table(path, pieces, partial(names_suffice, options=options), options.encoding)
+        rows = read_table(path, pieces, is_record, options.encoding)
     return _parse(f"{path}, line", rows, options)
-
-
-def _unwrap(rows: Iterable[_Numbered], options: DataOptions) -> Iterator[_Numbered]:
-    """Exports often wrap their records in an object, as in {"version": 1, "data": [...]}."""
-    for line, raw in rows:
-        is_wrapper = isinstance(raw, dict) and not names_suffice(tuple(raw), options)
-        lists = [value for value in raw.values() if isinstance(value, list)] if is_wrapper else []
-        first = lists[0][0] if len(lists) == 1 and lists[0] else None
-        if isinstance(first, dict) and names_suffice(tuple(first), options):
-            yield from ((f"{line}, item {n}", item) for n, item in enumerate(lists[0], 1))
-        else:
-            yield line, raw
 
 
 def _parse(unit: str, rows: Iterable[_Numbered], options: DataOptions) -> Iterator[Located]:

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from relora.data.paths import STDLIB, find_paths, has_dataset_card
 from relora.errors import UserError, warn
@@ -21,11 +22,14 @@ class DataOptions:
     dataset_weights: list[float] | None = option(
         None, "each source's share of the training rows (default: as their sizes)"
     )
+    train_on_test_files: bool = option(
+        False, "also train on files of --dataset that are named like evaluation data"
+    )
     max_train_samples: int | None = option(
         None, "the most records to take from each source", within="[1, 1e15]"
     )
     encoding: str | None = option(
-        None, "of the text files, such as cp1250 or gbk (default: Unicode, or else Windows-1252)"
+        None, "of the text files that are not Unicode, such as cp1252 or gbk"
     )
     eval_dataset: list[str] = option(
         list, "data to evaluate on (default: one row in 50 of --dataset is held out)"
@@ -44,6 +48,12 @@ class DataOptions:
     text_column: str | None = option(None, "the column of plain text, or of conversations")
     prompt_column: str | None = option(None, "the column of prompts")
     response_column: str | None = option(None, "the column of responses")
+    label_means: Literal["mark", "class"] | None = option(
+        None, "whether `label: 0` marks an example to leave out, or names a class"
+    )
+    ignore_fields: list[str] = option(
+        list, "fields of records and turns, or types of parts, to read as if they were absent"
+    )
     chat_template: str | None = option(
         None,
         "a Jinja template, its file, plain, alpaca or chatml (default: the tokenizer's)",
@@ -53,7 +63,7 @@ class DataOptions:
     )
     train_on_prompts: bool = option(False, "train on whole examples, not only the responses")
     max_length: int | None = option(
-        None, "the most tokens in a row (default: the model's positions, at most 1024)"
+        None, "the most tokens in a row (default: the longest example, and 1024 for running text)"
     )
     drop_long_examples: bool = option(False, "drop longer examples instead of cutting them")
     packing: bool | None = option(
@@ -93,11 +103,17 @@ class DataOptions:
             )
         found = [find_paths(name) for name in [*self.dataset, *self.eval_dataset] if name != STDLIB]
         if self.dataset_config and all(paths and not has_dataset_card(paths[0]) for paths in found):
-            warn("--dataset_config is ignored: only hub datasets have configurations.")
-        if self.dataset_split != "train" and all(paths and paths[0].is_file() for paths in found):
-            warn("--dataset_split is ignored: files have no splits.")
+            if any(paths[0].is_dir() for paths in found):
+                raise UserError(
+                    f"--dataset_config {self.dataset_config} cannot choose among the files of a "
+                    "plain folder. Name the subfolder to read, and give --dataset_config none."
+                )
+            warn("--dataset_config is ignored: the files are named one by one.")
         if self.dataset_revision and all(found):
-            warn("--dataset_revision is ignored: only hub datasets have revisions.")
+            raise UserError(
+                "--dataset_revision is only for hub datasets, and these are local. "
+                "Check out that revision yourself, and leave the flag out."
+            )
         if self.val_set_size and (self.eval_dataset or self.eval_split):
             warn("--val_set_size is ignored, since the evaluation data is given.")
         weights = self.dataset_weights

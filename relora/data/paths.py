@@ -3,9 +3,9 @@
 import functools
 import glob
 import itertools
-import os
 import re
 import sysconfig
+from collections.abc import Iterator
 from pathlib import Path
 
 from relora.errors import UserError, did_you_mean, warn
@@ -20,7 +20,13 @@ _FORMATS = {
     **{".csv": "csv", ".tsv": "tsv", ".parquet": "parquet"},
 }
 _ENDINGS = f"{', '.join(_FORMATS)}, .bin with its .idx; compressed: {', '.join(DECOMPRESSORS)}"
-_EVAL_WORDS = {"validation", "valid", "val", "dev", "eval", "test"}
+_NOTES = re.compile(r"readme.*|licen[cs]e(\.\w+)?", re.IGNORECASE)
+# What lies beside data and holds none. Any other unknown file may be data that would be lost.
+_NO_DATA = re.compile(
+    r".*\.(png|jpe?g|gif|svg|webp|py|pyc|ipynb|sh|sbatch|ya?ml|toml|ini|cfg|cff|jinja|log|out|err"
+    r"|lock|md5|sha\d+|crc|dvc|idx|bak|swp)|.*~|lock|_success|makefile|thumbs\.db|\w+sums|~\$.*",
+    re.IGNORECASE,
+)
 # Training a tokenizer and then tokenising meet the same files twice.
 warn_once = functools.cache(warn)
 
@@ -46,9 +52,8 @@ def find_paths(name: str) -> list[Path]:
         if not path.is_dir() and not file_format(path):
             raise UserError(f"{path} has no known ending ({_ENDINGS}). Convert or rename it.")
         return [path]
-    # Path.glob takes no absolute pattern, and would match hidden files.
-    if name.strip() and (matches := glob.glob(str(path), recursive=True)):  # noqa: PTH207
-        return sorted(map(Path, matches))
+    if name.strip() and (matches := _glob(path)):
+        return matches
     looks_local = path.parent.exists() or file_format(path)
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?", name) and not looks_local:
         return []
@@ -72,90 +77,105 @@ def has_dataset_card(path: Path) -> bool:
     return card.is_file() and bool(re.search(rb"(?m)^configs:", card.read_bytes()))
 
 
-def data_files(name: str, paths: list[Path], split: str | None, reserved: list[Path]) -> list[Path]:
-    """The data files among `paths` and below them, less those `reserved` for evaluation.
+def is_plain(name: str) -> bool:
+    """Whether `name` stands for files that are read one by one, and not through `datasets`."""
+    found = find_paths(name)
+    if len(found) == 1:
+        return not (is_saved_dataset(found[0]) or has_dataset_card(found[0]))
+    return bool(found)
 
-    Files that are passed over are named in a warning. If all are reserved, none is left out.
-    """
-    found = _files_below(name, paths)
-    files = _files_of_split(name, found, split)
-    held_out = set(map(identity, reserved))
-    files = [file for file in files if identity(file) not in held_out] or files
-    if left_out := sorted(found.keys() - {*files, *(file.with_suffix(".idx") for file in files)}):
-        warn_once(
-            f"{name}: {len(left_out)} of {len(found)} files are passed over, being of an unknown "
-            f"kind or for another split: {', '.join(found[file] for file in left_out[:5])}"
+
+def data_files(name: str) -> dict[Path, Path]:
+    """The data among `files_below`. Refuses to pass over a file that may be data too."""
+    found = files_below(name)
+    files = {file: label for file, label in found.items() if file_format(file)}
+    if not files:
+        raise UserError(f"{name} holds no file with a known ending ({_ENDINGS}).")
+    for file in found:
+        if file not in files and not _NO_DATA.fullmatch(file.name):
+            raise UserError(
+                f"{file} has no known ending ({_ENDINGS}). Convert it, or if it is no data, move "
+                "it or name the other files with a glob such as 'folder/**/*.jsonl'."
+            )
+    kinds = set(map(file_format, files))
+    if "megatron" in kinds and len(kinds) > 1:
+        raise UserError(
+            f"{name} holds both Megatron's tokens and text, from which they may have been made. "
+            "Name the files to read, with a glob such as 'folder/*.bin'."
         )
     return files
 
 
-def evaluation_files(name: str, split: str | None) -> list[Path]:
-    """The local files that an `--eval_dataset` argument stands for."""
-    paths = find_paths(name)
-    if len(paths) == 1 and (is_saved_dataset(paths[0]) or has_dataset_card(paths[0])):
-        return list(_files_below(name, paths))
-    return _files_of_split(name, _files_below(name, paths), split) if paths else []
+def files_below(name: str) -> dict[Path, Path]:
+    """Each file, with the part of its path that `name` does not spell out."""
+    argument, files = Path(name).expanduser(), []
+    for path in find_paths(name):
+        if path.is_dir():
+            files += [file for file in _walk(path) if not _NOTES.fullmatch(file.name)]
+        else:
+            files.append(path)
+    # What runs, merges and the cache write is no data, unless the argument itself points there.
+    is_output, named = functools.cache(_is_output), {argument, *argument.parents}
+    root, found = _before_wildcards(argument), {}
+    for file in files:
+        if file.is_dir() or any(map(is_output, {file, *file.parents} - named)):
+            continue
+        if file.exists():
+            found[file] = file.relative_to(root) if file.is_relative_to(root) else Path()
+        elif not _NO_DATA.fullmatch(file.name):
+            raise UserError(f"{file} is a broken link to {file.readlink()}. Mend or remove it.")
+    return found
 
 
 def named_for_evaluation(files: list[Path], split: str) -> list[Path]:
-    """Those whose name, or a folder that sets them apart, says `test`, `validation` or the like."""
-    paths = [file.absolute() for file in files]
-    shared = os.path.commonpath([path.parent for path in paths])
-    names = [str(path.relative_to(shared)) for path in paths]
-    is_apart = [_is_for_evaluation(name) and split not in _words(name) for name in names]
-    return list(itertools.compress(files, is_apart))
+    """None, since `splits.training_files` lets no such file through."""
+    return []
 
 
-def identity(file: Path) -> tuple[int, int]:
-    """The same for a file and every link to it."""
-    status = file.stat()
-    return status.st_dev, status.st_ino
+def _glob(pattern: Path) -> list[Path]:
+    if "**" not in pattern.parts:
+        # Path.glob takes no absolute pattern, and would match hidden files.
+        return sorted(map(Path, glob.glob(str(pattern))))  # noqa: PTH207
+    from fsspec.utils import glob_translate
+
+    # The standard library's ** would follow a loop of links.
+    wanted = re.compile(
+        glob_translate(re.sub(r"(?<=[^/])\*\*|\*\*(?=[^/])", "*", pattern.as_posix()))
+    )
+    root = _before_wildcards(pattern)
+    return [path for path in _walk(root) if wanted.match(path.as_posix())] if root.is_dir() else []
 
 
-def _files_below(name: str, paths: list[Path]) -> dict[Path, str]:
-    """Each file with its name inside its folder."""
-    found = {file: file.name for file in paths if not file.is_dir()}
-    for folder in filter(Path.is_dir, paths):
-        for file in sorted(filter(Path.is_file, folder.rglob("*"))):
-            inner = file.relative_to(folder)
-            if not any(part.lower().startswith((".", "readme")) for part in inner.parts):
-                found[file] = str(inner)
-    # What runs, merges and the cache write is no data, unless the argument itself points there.
-    is_output = functools.cache(_is_output)
-    named = {Path(name).expanduser(), *Path(name).expanduser().parents}
-    return {f: n for f, n in found.items() if not any(map(is_output, {f, *f.parents} - named))}
+def _before_wildcards(path: Path) -> Path:
+    if path.exists():
+        return path
+    return Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
+
+
+def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """All that is not hidden, in order. Links are followed, unless they lead back up."""
+    above = (*above, folder.resolve())
+    try:
+        entries = sorted(folder.iterdir())
+    except OSError as error:
+        raise UserError(f"{folder} cannot be read: {error.strerror}. Mend or move it.") from error
+    for entry in entries:
+        if entry.name.startswith((".", "lost+found")):
+            continue
+        if not entry.is_dir():
+            yield entry
+        elif not any(place.is_relative_to(entry.resolve()) for place in above):
+            yield entry
+            yield from _walk(entry, above)
 
 
 def _is_output(path: Path) -> bool:
-    is_cache_entry = path.name == "content" and (path / "sizes.json").is_file()
-    return is_run_output(path) or is_cache_entry or (path.is_dir() and holds_weights(path))
-
-
-def _files_of_split(name: str, found: dict[Path, str], split: str | None) -> list[Path]:
-    files = [file for file in found if file_format(file)]
-    # Tokens that lie beside text were most likely made from it.
-    files = [file for file in files if file_format(file) != "megatron"] or files
-    if not files:
-        raise UserError(f"{name} holds no file with a known ending ({_ENDINGS}).")
-    # A folder with train.jsonl and test.jsonl must not be trained on as a whole.
-    for_eval = [file for file in files if _is_for_evaluation(found[file])]
-    has_splits = for_eval and any("train" in _words(found[file]) for file in files)
-    if Path(name).expanduser().is_dir() and (has_splits or split not in ("train", None)):
-        if split == "train":
-            files = sorted(set(files) - set(for_eval))
-        else:
-            files = [file for file in files if split in _words(found[file])] if split else for_eval
-        if not files:
-            raise UserError(f"{name} has no file of the split {split}. Name the files instead.")
-    return files
-
-
-def _is_for_evaluation(name: str) -> bool:
-    return bool(_words(name) & _EVAL_WORDS) and "train" not in _words(name)
-
-
-def _words(name: str) -> set[str]:
-    return set(re.split("[^a-z]+", name.lower()))
+    if is_run_output(path):
+        return True
+    is_cache_entry = re.fullmatch("[0-9a-f]{32}", path.name) and (
+        (path / "content" / "sizes.json").is_file() or (path / "unfinished").is_dir()
+    )
+    return bool(is_cache_entry) or (path.is_dir() and holds_weights(path))
 
 
 def stdlib_files() -> list[Path]:

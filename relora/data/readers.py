@@ -7,12 +7,14 @@ as a missing value and names no line in its errors. These readers do none of tha
 import csv
 import json
 import re
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
 
 from relora.data.paths import warn_once
+from relora.data.splits import is_test_name
 from relora.errors import UserError
 from relora.textfile import stream_text
 
@@ -22,32 +24,81 @@ TOO_LARGE = f"a record has over {MAX_RECORD_CHARACTERS:,} characters. Split it i
 TOO_DEEP = f"a record is nested over {MAX_NESTING} levels deep. Flatten it."
 _NOT_SPACE = re.compile(r"\S")
 _LINES_ABOVE_HEADER = 20
+_IsRecord = Callable[
+    [tuple[str, ...]], bool
+]  # whether fields of these names are enough to train from
+_Numbered = tuple[int | str, Any]
 
 
-def read_json(path: Path, pieces: Iterator[str]) -> Iterator[tuple[int | str, Any]]:
-    """The items of an array, or one value after another as in JSON Lines, with their line."""
+class _TooLarge(UserError):
+    pass
+
+
+def read_json(path: Path, pieces: Iterator[str], is_record: _IsRecord) -> Iterator[_Numbered]:
+    """The items of an array, or one value after another as in JSON Lines, with their line.
+
+    Exports often wrap their records in an object, as in {"version": 1, "data": [...]}.
+    """
     scanner = _JsonScanner(path, pieces)
-    while scanner.peek():
-        if not scanner.take("["):
-            yield scanner.value()
+    while start := scanner.peek():
+        if start == "[":
+            yield from scanner.items()
             continue
-        for item in count(1):
-            if scanner.take("]"):
-                break
+        try:
             line, value = scanner.value()
-            yield f"{line}, item {item}", value
-            if not scanner.take(",") and scanner.peek() != "]":
-                raise UserError(
-                    f"{path}, line {scanner.line}: the JSON array lacks a comma or its closing "
-                    "bracket. Mend it, or fetch the file again if it was cut short."
-                )
+        except _TooLarge as error:
+            if start != "{":
+                raise
+            yield from _stream_wrapper(scanner, is_record, error)
+            continue
+        is_wrapper = isinstance(value, dict) and not is_record(tuple(value))
+        lists = [v for v in value.values() if isinstance(v, list) and v] if is_wrapper else []
+        lists = [items for items in lists if _is_one(items[0], is_record)]
+        if len(lists) == 1:
+            yield from ((f"{line}, item {n}", item) for n, item in enumerate(lists[0], 1))
+        else:
+            yield line, value
+
+
+def _stream_wrapper(
+    scanner: "_JsonScanner", is_record: _IsRecord, too_large: UserError
+) -> Iterator[_Numbered]:
+    """The one list of records in an object that is too large to decode at once."""
+    has_records = False
+    for _ in scanner.members("{", "}"):
+        line, key = scanner.value()
+        if not scanner.take(":"):
+            raise UserError(f"{scanner.path}, line {line}: a key lacks its colon. Mend it.")
+        if scanner.peek() != "[":
+            scanner.value()
+            continue
+        items = scanner.items()
+        first = next(items, None)
+        if first is None or not _is_one(first[1], is_record):
+            deque(items, maxlen=0)  # reads to the end of the list
+            continue
+        # A run may stop reading before a second list, so it must not begin with test data.
+        if has_records or is_test_name(str(key)):
+            raise UserError(
+                f"{scanner.path}, line {line}: {key} seems to be one of several splits. "
+                "Save each list of records in a file of its own, as an array."
+            )
+        has_records = True
+        yield first
+        yield from items
+    if not has_records:
+        raise too_large
+
+
+def _is_one(value: Any, is_record: _IsRecord) -> bool:
+    return isinstance(value, dict) and is_record(tuple(value))
 
 
 class _JsonScanner:
     """Decodes a value at a time, so that an array need not fit in memory."""
 
     def __init__(self, path: Path, pieces: Iterator[str]) -> None:
-        self._path, self._pieces = path, pieces
+        self.path, self._pieces = path, pieces
         self._text, self._position, self.line = "", 0, 1
         self._decode = json.JSONDecoder().raw_decode
 
@@ -64,30 +115,50 @@ class _JsonScanner:
         self._position += found
         return found
 
+    def members(self, opening: str, closing: str) -> Iterator[int]:
+        """Stops before each member of an array or an object, for the caller to read it."""
+        self.take(opening)
+        for number in count(1):
+            if self.take(closing):
+                return
+            yield number
+            if not self.take(",") and self.peek() != closing:
+                raise UserError(
+                    f"{self.path}, line {self.line}: the JSON lacks a comma or its closing "
+                    "bracket. Mend it, or fetch the file again if it was cut short."
+                )
+
+    def items(self) -> Iterator[_Numbered]:
+        for number in self.members("[", "]"):
+            line, value = self.value()
+            yield f"{line}, item {number}", value
+
     def value(self) -> tuple[int, Any]:
         self.peek()
+        if len(self._text) - self._position < 64:  # half a number would decode without an error
+            self._read_more()
         line = self.line
         while True:
             try:
                 value, end = self._decode(self._text, self._position)
             except RecursionError:
-                raise UserError(f"{self._path}, line {line}: {TOO_DEEP}") from None
+                raise UserError(f"{self.path}, line {line}: {TOO_DEEP}") from None
             except json.JSONDecodeError as error:
                 # An error at the very end of the text read so far may only mean that there is more.
                 unfinished = error.msg.startswith("Unterminated") or error.pos > len(error.doc) - 16
                 if unfinished and len(self._text) - self._position > MAX_RECORD_CHARACTERS:
-                    raise UserError(f"{self._path}, line {line}: {TOO_LARGE}") from None
+                    raise _TooLarge(f"{self.path}, line {line}: {TOO_LARGE}") from None
                 at = line + self._text.count("\n", self._position, error.pos)
                 if unfinished and self._read_more():
                     continue
                 raise UserError(
-                    f"{self._path}, line {line}: the record that starts here is not valid JSON "
+                    f"{self.path}, line {line}: the record that starts here is not valid JSON "
                     f"({error.msg.removesuffix(' at')}, line {at}). Mend or remove it."
                 ) from None
             except ValueError as error:
-                raise UserError(f"{self._path}, line {line}: {error}") from None
+                raise UserError(f"{self.path}, line {line}: {error}") from None
             if end - self._position > MAX_RECORD_CHARACTERS:
-                raise UserError(f"{self._path}, line {line}: {TOO_LARGE}")
+                raise _TooLarge(f"{self.path}, line {line}: {TOO_LARGE}")
             self._advance(end)
             return line, value
 
@@ -123,16 +194,21 @@ def read_lines(path: Path, pieces: Iterable[str]) -> Iterator[str]:
 def read_table(
     path: Path,
     pieces: Iterator[str],
-    is_header: Callable[[tuple[str, ...]], bool],
+    is_header: _IsRecord,
     encoding: str | None = None,
 ) -> Iterator[tuple[int, dict[str, str]]]:
-    """The rows of a CSV or TSV file. `is_header` says whether names are enough to train from."""
+    """The rows of a CSV or TSV file."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     lines = read_lines(path, pieces)
     head = list(islice(lines, _LINES_ABOVE_HEADER + 1))
     if not "".join(head).strip():
         return
     above, delimiter = _find_header(head, is_header)
+    if _are_rows(head[:above], head[above], delimiter):
+        raise UserError(
+            f"{path}: the header seems to be on line {above + 1}, below rows of the table. "
+            "Move it to the top, or remove the lines above it."
+        )
     if "".join(head[:above]).strip():
         warn_once(f"{path}: the header is on line {above + 1}; the lines above it are not read.")
     is_raw = delimiter == "\t" and _has_bare_quotes(path, encoding, head[above].count("\t"))
@@ -148,7 +224,10 @@ def read_table(
         header = next(reader)
         line = above + reader.line_num + 1
         # A repeated name gains spaces, so that it is refused only if that column is needed.
-        names = [name + " " * header[:i].count(name) for i, name in enumerate(header)]
+        names, seen = [], Counter[str]()
+        for name in header:
+            names.append(name + " " * seen[name])
+            seen[name] += 1
         for cells in reader:
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise UserError(
@@ -165,7 +244,7 @@ def read_table(
         ) from None
 
 
-def _find_header(head: list[str], is_header: Callable[[tuple[str, ...]], bool]) -> tuple[int, str]:
+def _find_header(head: list[str], is_header: _IsRecord) -> tuple[int, str]:
     """How many lines are above the header, and the delimiter."""
     candidates = []
     for above, line in enumerate(head):
@@ -179,10 +258,20 @@ def _find_header(head: list[str], is_header: Callable[[tuple[str, ...]], bool]) 
     return max(candidates, key=lambda candidate: candidate[0])[1:]
 
 
+def _are_rows(lines: list[str], header: str, delimiter: str) -> bool:
+    """Whether these lines all fill the header's columns, as a title or a note does not."""
+    width = len(next(csv.reader([header], delimiter=delimiter)))
+    rows = [cells for cells in csv.reader(lines, delimiter=delimiter) if any(cells)]
+    return bool(rows) and all(
+        len(cells) == width and len(list(filter(None, cells))) > 1 and not cells[0].startswith("#")
+        for cells in rows
+    )
+
+
 def _has_bare_quotes(path: Path, encoding: str | None, tabs: int) -> bool:
     """Spreadsheets quote the fields of a TSV file; most programs write quotes as plain text."""
     lines: list[str] = []  # those of the record at hand
-    pieces = stream_text(path, encoding=encoding, tell=len)
+    pieces = stream_text(path, encoding=encoding)
     kept = (lines.append(line) or line for line in read_lines(path, pieces))  # type: ignore[func-returns-value]
     reader, fused_at = csv.reader(kept, delimiter="\t", strict=True), 0
     try:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from relora.data.do_not_learn import is_mark, says_to_learn
 from relora.data.fields import (
     CONVERSATIONS,
     Fields,
@@ -20,19 +21,22 @@ from relora.data.fields import (
     turns_if_any,
 )
 from relora.data.options import DataOptions
-from relora.data.turns import MEDIA, is_false, is_zero, read_turn
+from relora.data.turns import add_to_response, read_tools, read_turns, refuse_media, role_of
 from relora.errors import UserError
 
 ALPACA_INPUT = "\n\n### Input:\n"
 _MAX_TURNS = 10_000
 _PIECE_CHARACTERS = 2**14
 _WORD_GAP = re.compile(r"(?<=\S) (?=\S)")
-_MEDIA_FIELDS = ("image", "images", "audio", "audios", "video", "videos")
+_TOKEN_MASKS = (
+    *("completion_mask", "assistant_masks", "assistant_mask", "response_mask", "loss_mask"),
+    *("label_mask", "labels_mask", "train_mask", "loss_weight", "loss_weights", "weights"),
+)
 
 
 @dataclass
 class _Noted:
-    # What the summary counts of a record: "unused:FIELD", "warning:MESSAGE" or a plain word.
+    # What the summary counts of a record: "unused:FIELD", or "marked" if it is left out.
     notes: set[str] = field(default_factory=set, compare=False, repr=False, kw_only=True)
 
 
@@ -85,6 +89,8 @@ def parse_record(raw: Any, options: DataOptions) -> Record:
     if not isinstance(raw, dict):
         raise UserError(f'a record must be an object such as {{"text": "..."}}, not {raw!r:.40}.')
     check_nesting(raw)
+    if ignored := set(map(plain_name, options.ignore_fields)):
+        raw = {name: value for name, value in raw.items() if plain_name(name) not in ignored}
     columns, fields = columns_of(raw, options), Fields(raw)
     names = list(map(plain_name, columns))
     fields.update(zip(names, map(raw.get, columns), strict=True))
@@ -95,47 +101,74 @@ def parse_record(raw: Any, options: DataOptions) -> Record:
     elif names == ["input_ids"]:
         record = _tokens(fields)
     elif names[0] in (*CONVERSATIONS, "chosen") and not options.text_column:
-        record = _conversation(as_list(value, names[0]), fields)
+        record = _conversation(as_list(value, names[0]), fields, options)
     elif isinstance(turns := turns_if_any(value, names[0]), list):
-        record = _conversation(turns, fields)
+        record = _conversation(turns, fields, options)
     else:
         record = Text(as_text(value, names[0]))
-    if any(is_filled(fields.take(name)) for name in _MEDIA_FIELDS):
-        record.notes.add(MEDIA)
+    if _is_marked(fields, options, isinstance(record, Chat)):
+        blanks: dict[type, Record] = {
+            Text: Text(""),
+            Chat: Chat([], [], []),
+            Tokens: Tokens([], np.zeros(0, bool)),
+        }
+        record = blanks[type(record)]
+        record.notes.add("marked")
+    elif isinstance(record, Chat):
+        refuse_media(fields.unused())
     record.notes.update(f"unused:{name[:40]}" for name in fields.unused())
     return record
 
 
+def _is_marked(fields: Fields, options: DataOptions, is_chat: bool) -> bool:
+    """Whether the record says that it is not to be learned."""
+    names = list(filter(is_mark, fields.unused()))
+    if "chosen" in fields.used:  # beside which `rejected` is an answer, even if it is "yes"
+        names = [name for name in names if name != "rejected"]
+    said = {name: says_to_learn(name, fields[name], options, is_chat) for name in names}
+    fields.used.update(name for name in names if said[name] is not None)
+    return False in said.values()
+
+
 def _tokens(fields: Fields) -> Tokens:
     ids = as_list(fields["input_ids"], "input_ids")
-    arrays = []
-    for name in ("input_ids", "labels", "attention_mask", "completion_mask"):
-        values = as_list(fields.take(name), name) or ([1] * len(ids) if "mask" in name else ids)
+    labels = as_list(fields.take("labels"), "labels") or ids
+    for name, values in (("input_ids", ids), ("labels", labels)):
         if len(values) != len(ids) or not set(map(type, values)) <= {int}:
             raise UserError(f"{name} must be a list of whole numbers, one for each token.")
-        arrays.append(np.array(values))
-    tokens, labels, _, in_completion = np.stack(arrays)[:, arrays[2] != 0]
-    if ((labels != tokens) & (labels != -100)).any():
+    is_present = _token_mask(fields, "attention_mask", len(ids))
+    trained = np.array(labels) != -100
+    if (is_present & trained & (np.array(labels) != np.array(ids))).any():
         raise UserError("each label must be its own token or -100: do not shift labels.")
-    return Tokens(tokens.tolist(), (labels != -100) & (in_completion != 0))
+    for name in _TOKEN_MASKS:
+        if isinstance(decoded(fields.get(name)), list):
+            trained &= _token_mask(fields, name, len(ids))
+    return Tokens(np.array(ids)[is_present].tolist(), trained[is_present])
 
 
-def _conversation(turns: list[Any], fields: Fields) -> Chat:
-    """A preference record's turns are the context of its chosen answer, unless they end in one."""
-    has_answer = turns and read_turn(turns[-1], set()).message["role"] == "assistant"
-    if has_answer or "chosen" in fields.used or not is_filled(fields.get("chosen")):
-        return _chat([], turns, fields)
-    return _chat(turns, _response(fields, "chosen"), fields)
+def _token_mask(fields: Fields, name: str, length: int) -> np.ndarray:
+    values = as_list(fields.take(name), name) or [1] * length
+    if len(values) != length or values.count(0) + values.count(1) != length:
+        raise UserError(
+            f"{name} must be a list with a 0 or a 1 for each token. "
+            f"Change it, or give --ignore_fields {name}."
+        )
+    return np.array(values, bool)
+
+
+def _conversation(turns: list[Any], fields: Fields, options: DataOptions) -> Chat:
+    """Turns that end in no answer are the context of one in another field, such as `chosen`."""
+    if not turns or role_of(turns[-1]) != "assistant":
+        for name in ("chosen", "completion", "response", "output"):
+            if name in fields.unused():
+                return _chat(turns, _response(fields, name), fields, options)
+    return _chat([], turns, fields, options)
 
 
 def _pair(fields: Fields, asked: str, answered: str, options: DataOptions) -> Chat:
     prompt, response = turns_if_any(fields[asked], asked), _response(fields, answered)
-    if (
-        answered == "chosen"
-        and response
-        and read_turn(response[0], set()).message["role"] != "assistant"
-    ):
-        return _chat([], response, fields)  # which repeats the prompt
+    if answered == "chosen" and response and role_of(response[0]) != "assistant":
+        return _chat([], response, fields, options)  # which repeats the prompt
     if not isinstance(prompt, list):
         parts = [as_text(prompt, asked)]
         is_task = asked in ("instruction", "question")
@@ -154,7 +187,7 @@ def _pair(fields: Fields, asked: str, answered: str, options: DataOptions) -> Ch
         joint = ALPACA_INPUT if options.chat_template == "alpaca" and parts[1:] else "\n\n"
         text = joint.join(filter(None, [parts[0], "\n\n".join(parts[1:])]))
         prompt = [{"role": "user", "content": text}]
-    return _chat(prompt, response, fields)
+    return _chat(prompt, response, fields, options)
 
 
 def _response(fields: Fields, name: str) -> list[Any]:
@@ -202,25 +235,18 @@ def _system(fields: Fields) -> list[Any]:
     return [{"role": "system", "content": value}]
 
 
-def _chat(context: list[Any], answers: list[Any], fields: Fields) -> Chat:
+def _chat(context: list[Any], answers: list[Any], fields: Fields, options: DataOptions) -> Chat:
     """A conversation in which the assistant's turns in `answers` are trained on."""
-    history, notes = _history(fields), set[str]()
+    history = _history(fields)
     if len(history) + len(context) + len(answers) > _MAX_TURNS:
         raise UserError(f"a conversation has over {_MAX_TURNS:,} turns. Split it into several.")
-    turns = [read_turn(turn, notes) for turn in context + answers]
+    given = read_turns(context, options)
+    answered = read_turns(add_to_response(answers, fields), options)
+    turns = given + answered
     has_system = bool(turns) and turns[0].message["role"] == "system"
     earlier = history if has_system or not turns else _system(fields) + history
-    turns[has_system:has_system] = [read_turn(turn, notes) for turn in earlier]
-    first = len(turns) - len(answers)
+    turns[has_system:has_system] = read_turns(earlier, options)
+    first = len(turns) - len(answered)
     responses = [index for index, turn in enumerate(turns) if index >= first and turn.is_trained]
-
-    marks = [name for name in ("label", "kto_tag", "train", "loss") if is_false(fields.get(name))]
-    fields.used |= {
-        *marks,
-        *(name for name in ("label", "kto_tag") if str(fields.get(name)).lower() == "true"),
-    }
-    if marks or is_zero(fields.take("loss_weight"), notes):
-        responses, notes = [], notes | {"marked"}
     untrained = {index: turns[index].untrained for index in responses if turns[index].untrained}
-    tools = list(map(decoded, as_list(fields.take("tools"), "tools")))
-    return Chat([turn.message for turn in turns], responses, tools, untrained, notes=notes)
+    return Chat([turn.message for turn in turns], responses, read_tools(fields, turns), untrained)

@@ -22,6 +22,7 @@ from relora.data.located_records import (
 from relora.data.megatron import TokenFile, open_token_file
 from relora.data.options import DataOptions
 from relora.data.records import Text
+from relora.data.splits import evaluation_files, training_files
 from relora.errors import UserError, warn
 
 _LARGE_BYTES = 10**9
@@ -44,27 +45,40 @@ class Source:
     def identity(self, options: DataOptions) -> list[Any]:
         """Changes when the records do, and not when the files are moved or copied."""
         columns = [options.text_column, options.prompt_column, options.response_column]
+        reading = [options.encoding, options.label_means, options.ignore_fields]
         contents = [[paths.file_format(file), file_digest(file, options)] for file in self.files]
-        return [columns, self.version + [options.encoding] * bool(options.encoding), contents]
+        return [columns, reading, self.version, contents]
+
+
+def open_sources(names: list[str], options: DataOptions, split: str | None) -> list[Source]:
+    """A `split` of None asks for the one that is meant for evaluation."""
+    is_training = names == options.dataset and split == options.dataset_split
+    chosen = training_files(options) if is_training else {}
+    return [_open(name, options, split, chosen.get(name)) for name in names]
 
 
 def open_source(name: str, options: DataOptions, split: str | None) -> Source:
-    """A `split` of None asks for the one that is meant for evaluation."""
+    """One source. It looks at all of `--dataset` each time, so for many use `open_sources`."""
+    is_training = name in options.dataset and split == options.dataset_split
+    chosen = training_files(options) if is_training else {}
+    return _open(name, options, split, chosen.get(name))
+
+
+def _open(name: str, options: DataOptions, split: str | None, files: list[Path] | None) -> Source:
     if name == paths.STDLIB:
         files = paths.stdlib_files()
         return Source(partial(read_python, files), files)
-    found = paths.find_paths(name)
-    if len(found) == 1 and paths.is_saved_dataset(found[0]):
-        return _open_saved(found[0], options, split)
-    if not found or (len(found) == 1 and paths.has_dataset_card(found[0])):
+    if not paths.is_plain(name):
+        found = paths.find_paths(name)
+        if found and paths.is_saved_dataset(found[0]):
+            return _open_saved(found[0], options, split)
         return _open_repository(str(found[0]) if found else name, options, split)
-    if split == options.dataset_split and name in options.dataset:
-        files = _training_files(name, found, options)
-    else:
-        files = paths.data_files(name, found, split, [])
-    is_own_split = split == options.eval_split and not options.eval_dataset
-    if is_own_split and set(files) & set(paths.data_files(name, found, options.dataset_split, [])):
-        raise UserError(f"{name} has no split {split}. Give --eval_dataset, or --eval_split none.")
+    if files is None:
+        if not options.eval_dataset and not Path(name).expanduser().is_dir():
+            raise UserError(
+                f"{name} has no split {split}. Give --eval_dataset, or --eval_split none."
+            )
+        files = evaluation_files(name, split)
     if files and paths.file_format(files[0]) == "megatron":
         mapped = list(map(open_token_file, files))
         version = [file.fingerprint() for file in mapped]
@@ -123,21 +137,6 @@ def _in_parts(parts: list[_Read], **facts: Any) -> Source:
     )
 
 
-def _training_files(name: str, found: list[Path], options: DataOptions) -> list[Path]:
-    """Less those for evaluation, unless the argument is a file's own name or is in both flags."""
-    names, split = options.eval_dataset, options.dataset_split
-    reserved = [
-        file for other in names for file in paths.evaluation_files(other, options.eval_split)
-    ]
-    held_out = set(map(paths.identity, reserved))
-    files = paths.data_files(name, found, split, reserved)
-    leaked = [file for file in files if paths.identity(file) in held_out]
-    if not leaked or name in names or Path(name).expanduser().is_file():
-        return files
-    paths.warn_once(f"{name} is left out of training: all its files are in --eval_dataset.")
-    return []
-
-
 def _open_saved(folder: Path, options: DataOptions, split: str | None) -> Source:
     import datasets
 
@@ -149,6 +148,8 @@ def _open_saved(folder: Path, options: DataOptions, split: str | None) -> Source
         raise UserError(
             f"{folder} has no split {split}. Give --eval_dataset, or --eval_split none."
         )
+    elif split == options.dataset_split != "train" and len(options.dataset) == 1:
+        raise UserError(f"{folder} has no splits. Leave out --dataset_split.")
     files = [Path(entry["filename"]) for entry in dataset.cache_files]
     row_bytes = sum(file.stat().st_size for file in files) // max(len(dataset), 1)
     read = partial(read_dataset, str(folder), dataset.with_format(None), options, row_bytes)
@@ -168,7 +169,8 @@ def _open_repository(name: str, options: DataOptions, split: str | None) -> Sour
         with explain_failure(name):
             shards, version, is_large = (_resolve if is_local else _resolve_once)(*key)
     except UserError as error:
-        if is_local or not (known := recall(options, "datasets", key)):
+        has_answered = error.__cause__ is None  # and the split is not there
+        if is_local or has_answered or not (known := recall(options, "datasets", key)):
             raise
         warn(
             f"the hub does not answer for {name}, so the tokens that were prepared before are used."

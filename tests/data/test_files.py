@@ -39,7 +39,7 @@ LAYOUTS = {
     "array.json": json.dumps(RECORDS, indent=2, ensure_ascii=False),
     "array.jsonl": json.dumps(RECORDS),
     "strings.json": json.dumps(TEXTS),
-    "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
+    "wrapped.json": json.dumps({"version": 1, "tags": ["a"], "data": RECORDS}),
     "capitals.jsonl ": LINES.replace('"text"', '" Text "'),
     "commas.csv": table(),
     "semicolons.CSV": table(";"),
@@ -52,8 +52,9 @@ SAVED_AS = {
     "utf-8": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16 without bom": lambda text: text.encode("utf-16-be"),
-    "windows": lambda text: text.replace("\n", "\r\n").encode("cp1252"),
+    "utf-16 big-endian": lambda text: f"\ufeff{text}".encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "windows": lambda text: text.replace("\n", "\r\n").encode(),
     "old mac": lambda text: text.replace("\n", "\r").encode(),
 }
 
@@ -90,10 +91,40 @@ def test_parquet(tmp_path):
     assert read(tmp_path / "a.parquet") == EXPECTED
 
 
-def test_windows_1252_is_noticed_late_in_a_file(tmp_path):
-    text = "plain\n" * 30_000 + "Grüße, „groß“\n"
-    (tmp_path / "a.txt").write_bytes(text.encode("cp1252"))
-    assert read_text(tmp_path / "a.txt") == text
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [("cp1252", "Grüße"), ("cp1250", "Łódź"), ("gbk", "我住在北京"), ("utf-16-le", "Москва")],
+)
+def test_other_encodings_are_read_only_when_named(tmp_path, encoding, text):
+    (tmp_path / "a.txt").write_bytes(f"{text}\n".encode(encoding))
+    with pytest.raises(UserError, match=r"a\.txt, line \d is not text.*--encoding"):
+        read(tmp_path)
+    (tmp_path / "b.txt").write_bytes(f"{text}\n".encode())
+    (tmp_path / "c.txt").write_bytes("plain\n".encode("utf-16"))
+    assert read(tmp_path, encoding=encoding, packing=False) == [*[Text(text)] * 2, Text("plain")]
+
+
+def test_a_wrapper_of_any_size_is_streamed(monkeypatch):
+    monkeypatch.setattr("relora.data.readers.MAX_RECORD_CHARACTERS", 1000)
+    records = [{"text": f"record {n}"} for n in range(40_000)]
+
+    def read_wrapper(wrapper):
+        text = json.dumps(wrapper)
+        pieces = iter([text[at : at + 999] for at in range(0, len(text), 999)])
+        return pieces, (v for _, v in read_json("a.json", pieces, lambda names: "text" in names))
+
+    pieces, found = read_wrapper({"about": {"v": 1}, "ids": [10**9] * 9, "data": records, "n": 2})
+    assert next(found) == records[0]
+    assert pieces.__length_hint__() > 500
+    assert list(found) == records[1:]
+    assert list(read_wrapper({"ids": [10**9] * 30_000, "data": records[:2]})[1]) == records[:2]
+    for wrapper, message in [
+        ({"train": records, "more": records}, "more seems to be one of several splits"),
+        ({"test": records, "train": records}, "test seems to be one of several splits"),
+        ({"messages": [{"role": "user"}] * 999}, "a record has over"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            list(read_wrapper(wrapper)[1])
 
 
 def test_a_csv_field_may_be_long(tmp_path):
@@ -118,7 +149,7 @@ def test_json_may_be_interrupted_anywhere(records, data):
     text = json.dumps(records, indent=data.draw(st.sampled_from([None, 1])))
     cut = data.draw(st.integers(1, len(text)))
     pieces = [" " * 2**16 + text[:cut], text[cut:]]
-    assert [value for _, value in read_json("a.json", iter(pieces))] == records
+    assert [value for _, value in read_json("a.json", iter(pieces), bool)] == records
 
 
 GOOD = b'{"text": "a"}\n'
@@ -139,15 +170,16 @@ GOOD = b'{"text": "a"}\n'
         ("a.json", b"[\n" + GOOD, "closing bracket"),
         ("a.csv", b'id,text\n1,"x\ny"\n2,a,b\n', "line 4: 3 fields, but the header has 2"),
         ("a.csv", b'id,text\n1,a\n2,"open\n3,b\n', "line 3: broken quoting"),
+        ("a.csv", b"1,a\n2,b\nid,text\n3,c\n", "header seems to be on line 3, below rows"),
         ("a.csv", b"text,text\na,b\n", "line 2: several columns"),
         ("a.csv", b"id;body\n1;a\n", "columns: id, body"),
-        ("a.txt", "é\n".encode() + "é\n".encode("cp1252"), "line 2 .* as the lines before"),
+        ("a.txt", "é\n".encode() + "é\n".encode("cp1252"), "line 2 is not text in utf-8"),
         (
             "a.txt",
             "ok\nこれは文章\n".encode("shift_jis") + b"\x81A",
             "line . is not text.*--encoding",
         ),
-        ("a.txt", b"PK\x03\x04\0\0\x08\0", "line 1 holds a NUL"),
+        ("a.txt", b"PK\x03\x04\0\0\x08\0", "line 1 is not text.*NUL"),
         ("a.parquet", b"not parquet", "cannot read"),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else None,

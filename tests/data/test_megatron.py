@@ -36,11 +36,12 @@ def test_without_packing_they_are_the_rows_of_the_same_documents_as_json(tmp_pat
         assert getattr(mapped, part).count_all() == getattr(read, part).count_all()
 
 
-def test_a_folder_takes_them_unless_their_text_lies_beside_them(tmp_path, tokenizer):
+def test_a_folder_takes_them_and_is_refused_if_text_lies_beside_them(tmp_path, tokenizer):
     folder = shutil.copytree(FILES, tmp_path / "data")
     assert "of 80 records" in prepare(folder, tokenizer).summary()[0]
     write_jsonl(folder / "text.jsonl", documents(30))
-    assert "of 30 records" in prepare(folder, tokenizer).summary()[0]
+    with pytest.raises(UserError, match="both Megatron's tokens and text"):
+        prepare(folder, tokenizer)
 
 
 @pytest.mark.parametrize(

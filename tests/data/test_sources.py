@@ -4,12 +4,13 @@ import gzip
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import datasets
 import pytest
 from data.support import documents, prepare, read, token_lists, write_jsonl
 
-from relora.data import sources
+from relora.data import paths, sources
 from relora.data.batches import step_batch
 from relora.data.options import DataOptions
 from relora.data.paths import find_paths, stdlib_files
@@ -47,13 +48,12 @@ def c4(tmp_path, monkeypatch):
     return folder
 
 
-def test_folders_globs_and_lists_give_the_files_in_order(tmp_path, capsys):
+def test_folders_globs_and_lists_give_the_files_in_order(tmp_path):
     write_jsonl(tmp_path / "b.jsonl", [{"text": "b"}])
     write_jsonl(tmp_path / "sub/c.json", [{"text": "c"}])
-    for name in ("a.txt", "README.md", ".hidden.txt", "photo.png"):
+    for name in ("a.txt", "README.md", "LICENSE.txt", ".hidden.txt", "photo.png"):
         (tmp_path / name).write_text("a")
     assert read(tmp_path) == texts("a", "b", "c")
-    assert "photo.png" in capsys.readouterr().err
     assert read(tmp_path / "**/*.json*") == texts("b", "c")
     assert read(tmp_path / "sub", tmp_path / "a.txt") == texts("c", "a")
 
@@ -64,6 +64,93 @@ def test_evaluation_files_in_a_folder_are_not_trained_on(tmp_path):
     assert read(tmp_path) == texts("mine", "train")
     assert read(tmp_path, eval_dataset=[str(tmp_path / "mine.jsonl")]) == texts("train")
     assert read(tmp_path, split=None, eval_dataset=[str(tmp_path)]) == texts("test")
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    """Files below the working folder, each with its own name as its text."""
+    monkeypatch.chdir(tmp_path)
+    return lambda *names: [write_jsonl(Path(name), [{"text": name}]) for name in names]
+
+
+@pytest.mark.parametrize("dataset", ["c", "c/**/*.jsonl"])
+@pytest.mark.parametrize(
+    ("training", "testing"),
+    [
+        ("train.jsonl", "test.jsonl"),
+        ("training.jsonl", "testing.jsonl"),
+        ("trainset.jsonl", "devset.jsonl"),
+        ("myTrainData.jsonl", "myValData.jsonl"),
+        ("qa_train.jsonl", "qa_held-out.jsonl"),
+        ("train/0.jsonl", "Validation/0.jsonl"),
+        ("training_data/train.jsonl", "training_data/test2.jsonl"),
+        ("gsm_train/en/0.jsonl", "gsm_test/en/0.jsonl"),
+    ],
+)
+def test_test_files_beside_training_files_are_not_trained_on(write, dataset, training, testing):
+    names = [f"c/{training}", f"c/{testing}"]
+    write(*names)
+    assert read(dataset) == texts(names[0])
+    with pytest.raises(UserError, match=f"{names[1]} is named like evaluation data"):
+        read(*names)  # as a shell expands a glob
+    assert read(*names, eval_dataset=names[1:]) == texts(names[0])
+    assert len(read(dataset, train_on_test_files=True)) == 2
+
+
+@pytest.mark.parametrize("name", ["c/test.jsonl", "c/blood_test.jsonl", "c/holdout/0.jsonl"])
+def test_a_name_that_may_be_a_coincidence_is_refused(write, name):
+    write("c/data.jsonl", name)
+    for dataset in (["c"], ["c/**/*.jsonl"], sorted(Path("c").iterdir())):
+        with pytest.raises(UserError, match="--train_on_test_files"):
+            read(*dataset)
+    assert read(name) == texts(name)
+
+
+def test_a_split_for_evaluation_is_left_out_of_its_folder(write):
+    write("c/data.jsonl", "c/probe.jsonl")
+    assert read("c", eval_split="probe") == texts("c/data.jsonl")
+
+
+def test_names_that_only_resemble_test_data_are_trained_on(write):
+    names = [f"dev/test/c/{name}.jsonl" for name in ("contest", "developer", "latest", "values")]
+    write(*names, "other/a.jsonl")
+    assert read("dev/test/c") == read("dev/test/c/*") == read(*names) == texts(*names)
+    assert read("dev/test") == texts(*names)
+    assert read(names[0], "other/a.jsonl") == texts(names[0], "other/a.jsonl")
+
+
+@pytest.mark.parametrize("dataset", ["c", "c/**/*.jsonl"])
+def test_linked_folders_are_read_once(write, dataset):
+    write("c/own/a.jsonl", "disk/b.jsonl", "outside.jsonl")
+    links = {"c/x": "disk", "c/y": "disk", "c/loop": "c", "c/up": ".", "disk/back": "c"}
+    for link, target in links.items():
+        Path(link).symlink_to(Path(target).absolute())
+    assert read(dataset) == texts("c/own/a.jsonl", "disk/b.jsonl")
+    Path("c/gone.jsonl").symlink_to("unmounted")
+    with pytest.raises(UserError, match=r"c/gone\.jsonl is a broken link to unmounted"):
+        read(dataset)
+
+
+@pytest.mark.parametrize("name", ["b.xlsx", "b.jsonl.zip", "part-00001"])
+def test_a_file_that_may_be_data_is_not_passed_over(write, name):
+    write("c/a.jsonl", f"c/{name}")
+    with pytest.raises(UserError, match=f"c/{name} has no known ending"):
+        read("c")
+    assert read("c/**/*.jsonl") == texts("c/a.jsonl")
+
+
+def test_the_work_of_opening_files_follows_their_number(write, monkeypatch):
+    looked_at, real = [], paths.file_format
+    monkeypatch.setattr(paths, "file_format", lambda path: looked_at.append(path) or real(path))
+
+    def work(count):
+        names = list(map(str, write(*(f"a{count}/{n}.jsonl" for n in range(count)))))
+        write(*(f"b{count}/{n}.jsonl" for n in range(count)))
+        looked_at.clear()
+        sources.open_sources(names, DataOptions(names, eval_dataset=[f"b{count}"]), "train")
+        return len(looked_at)
+
+    assert 0 < work(50) <= 5 * work(10)
 
 
 def test_a_folder_from_save_to_disk(tmp_path):
@@ -115,8 +202,8 @@ def test_reading_further_keeps_the_earlier_batches_and_the_fingerprint(c4, token
 
 
 def test_streamed_sources_are_mixed(tmp_path, tokenizer):
-    paths = [str(write_jsonl(tmp_path / f"{n}.jsonl", [{"text": n}] * 100)) for n in "ab"]
-    data = prepare("", tokenizer, 4, dataset=paths, streaming=True, packing=False, shuffle_window=4)
+    names = [str(write_jsonl(tmp_path / f"{n}.jsonl", [{"text": n}] * 100)) for n in "ab"]
+    data = prepare("", tokenizer, 4, dataset=names, streaming=True, packing=False, shuffle_window=4)
     assert {tokenizer.decode(ids) for ids in token_lists(data.train)} == {"a</s>", "b</s>"}
 
 
@@ -167,9 +254,22 @@ def test_checking_options_imports_nothing_heavy():
     assert not {"torch", "transformers", "datasets", "numpy"} & set(loaded)
 
 
-def test_a_config_or_split_that_selects_nothing_is_reported(tmp_path, capsys):
-    path = write_jsonl(tmp_path / "a.jsonl", [{"text": "a"}])
-    read(path, dataset_config="en", dataset_split="dev")
-    assert capsys.readouterr().err.count("is ignored") == 2
-    with pytest.raises(UserError, match="no file of the split dev"):
-        read(tmp_path, split="dev")
+@pytest.mark.parametrize(
+    ("dataset", "flags", "message"),
+    [
+        ("c", {"dataset_config": "en"}, "cannot choose among the files"),
+        ("c", {"dataset_revision": "v2"}, "only for hub datasets"),
+        ("c", {"dataset_split": "dev"}, "no file of the split dev"),
+        ("c/a.jsonl", {"dataset_split": "dev"}, "no file of the split dev"),
+    ],
+)
+def test_a_choice_that_local_files_cannot_honour_is_refused(write, dataset, flags, message):
+    write("c/a.jsonl")
+    with pytest.raises(UserError, match=message):
+        read(dataset, split=flags.get("dataset_split", "train"), **flags)
+
+
+@pytest.mark.parametrize("dataset", ["c", "c/*.jsonl", "c/dev.jsonl"])
+def test_another_split_can_be_trained_on(write, dataset):
+    write("c/train.jsonl", "c/dev.jsonl", "c/test.jsonl")
+    assert read(dataset, split="dev", dataset_split="dev") == texts("c/dev.jsonl")
