@@ -47,8 +47,11 @@ class Fields(dict[str, Any]):
         self.used.add(name)
         return self.get(name)
 
+    def is_unused(self, name: str) -> bool:
+        return name not in self.used and is_filled(self.get(name))
+
     def unused(self) -> list[str]:
-        return [name for name, value in self.items() if name not in self.used and is_filled(value)]
+        return list(filter(self.is_unused, self))
 
 
 def is_filled(value: Any) -> bool:

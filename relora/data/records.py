@@ -160,7 +160,7 @@ def _conversation(turns: list[Any], fields: Fields, options: DataOptions) -> Cha
     """Turns that end in no answer are the context of one in another field, such as `chosen`."""
     if not turns or role_of(turns[-1]) != "assistant":
         for name in ("chosen", "completion", "response", "output"):
-            if name in fields.unused():
+            if fields.is_unused(name):
                 return _chat(turns, _response(fields, name), fields, options)
     return _chat([], turns, fields, options)
 

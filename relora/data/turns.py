@@ -30,14 +30,13 @@ class Turn:
 
 
 def role_of(turn: Any) -> str | None:
-    fields = Fields(turn if isinstance(turn, dict) else {})
-    return ROLES.get(str(fields.get("from") or fields.get("role")).strip().lower())
+    return ROLES.get(_speaker(Fields(turn))) if isinstance(turn, dict) else None
 
 
 def read_turns(raw: list[Any], options: DataOptions) -> list[Turn]:
     turns: list[Turn] = []
     for item in raw:
-        if role_of(item) is None:
+        if not isinstance(item, dict):
             raise _not_a_turn(item)
         for fields in _split_off_results(Fields(item, options.ignore_fields), options):
             turn = _read_turn(fields, options)
@@ -74,6 +73,10 @@ def refuse_media(names: list[str]) -> None:
         )
 
 
+def _speaker(turn: Fields) -> str:
+    return str(turn.take("from") or turn.take("role")).strip().lower()
+
+
 def _not_a_turn(turn: Any) -> UserError:
     return UserError(
         "a turn needs role and content, or from and value, and a role among "
@@ -97,11 +100,8 @@ def _split_off_results(turn: Fields, options: DataOptions) -> list[Fields]:
 
 
 def _read_turn(turn: Fields, options: DataOptions) -> Turn:
-    role, speaker = role_of(turn), str(turn.take("from") or turn.take("role")).strip().lower()
-    # Arrow leaves out a content that is null.
-    has_body = any(turn.get(name) not in (None, []) for name in (*_BODIES, *_CALLS, *_THOUGHTS))
-    others = {name for name in turn.unused() if not is_mark(name)}
-    if not has_body and others - {"role", "name", "tool_call_id", "tools", "functions"}:
+    speaker = _speaker(turn)
+    if (role := ROLES.get(speaker)) is None or _has_unknown_body(turn):
         raise _not_a_turn(turn)
     refuse_media(turn.unused())
     bodies = [turn.take(name) for name in _BODIES]
@@ -122,6 +122,14 @@ def _read_turn(turn: Fields, options: DataOptions) -> Turn:
     has_text = message["content"].strip() and not is_all_marked
     is_response = role == "assistant" and bool(has_text or calls or thoughts)
     return Turn(message, is_response and _is_learned(turn, options), untrained)
+
+
+def _has_unknown_body(turn: Fields) -> bool:
+    """A turn with no body at all is fine, since Arrow leaves out a content that is null."""
+    if any(turn.get(name) not in (None, []) for name in (*_BODIES, *_CALLS, *_THOUGHTS)):
+        return False
+    others = {name for name in turn.unused() if not is_mark(name)}
+    return bool(others - {"role", "name", "tool_call_id", "tools", "functions"})
 
 
 def _is_learned(fields: Fields, options: DataOptions) -> bool:
@@ -174,7 +182,7 @@ def _only_reasons(turn: Turn) -> bool:
 
 
 def _take_thoughts(fields: Fields) -> list[str]:
-    names = [name for name in fields.unused() if name in _THOUGHTS]
+    names = [name for name in fields if name in _THOUGHTS and fields.is_unused(name)]
     # A value such as `on` says whether the model reasons, and is not its reasoning.
     names = [name for name in names if as_switch(fields[name]) is None]
     return [thought for name in names for thought in _as_thoughts(fields.take(name), name)]
@@ -204,7 +212,7 @@ def _set_reasoning(message: dict[str, Any], thoughts: list[str], name: str = REA
 
 def _take_calls(fields: Fields) -> list[dict[str, Any]]:
     """Of the first field that has any: exports repeat `tool_calls` as the older `function_call`."""
-    names = [name for name in _CALLS if name in fields.unused()]
+    names = [name for name in _CALLS if name in fields and fields.is_unused(name)]
     # In a request, `auto` and `none` say whether the model may call.
     names = [name for name in names if fields[name] not in ("auto", "none", True, False)]
     fields.used.update(names)
@@ -233,7 +241,7 @@ def read_tools(record: Fields, turns: list[Turn]) -> list[Any]:
     """The functions on offer, which some formats list in the system turn."""
     for fields in (record, *(Fields(turn.message) for turn in turns[:1])):
         for name in ("tools", "functions"):
-            if name in fields.unused() and (tools := as_list(fields.take(name), name)):
+            if fields.is_unused(name) and (tools := as_list(fields.take(name), name)):
                 return [_tool(decoded(tool)) for tool in tools]
     return []
 

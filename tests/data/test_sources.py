@@ -111,6 +111,14 @@ def test_a_split_for_evaluation_is_left_out_of_its_folder(write):
     assert read("c", eval_split="probe") == texts("c/data.jsonl")
 
 
+def test_a_source_with_a_weight_is_not_left_out(write):
+    write("a.jsonl", "c/b.jsonl")
+    flags = {"eval_dataset": ["c/b.jsonl"], "dataset_weights": [1, 2]}
+    assert read("a.jsonl", "c/b.jsonl", **flags) == texts("a.jsonl", "c/b.jsonl")
+    with pytest.raises(UserError, match="c is all evaluation data"):
+        read("a.jsonl", "c", **flags)
+
+
 def test_names_that_only_resemble_test_data_are_trained_on(write):
     names = [f"dev/test/c/{name}.jsonl" for name in ("contest", "developer", "latest", "values")]
     write(*names, "other/a.jsonl")
