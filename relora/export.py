@@ -5,6 +5,7 @@ Under FSDP every rank calls these functions, and only the one that was given a f
 
 import copy
 import itertools
+import json
 import re
 import sys
 from collections import deque
@@ -18,7 +19,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
-from relora.adapters.low_rank import at_most_full_rank
+from relora.adapters.low_rank import for_serving
 from relora.adapters.peft_format import write_peft
 from relora.adapters.plain import Adapter, Update
 from relora.adapters.stream import Change, Totals, inner_update, same_values
@@ -33,6 +34,7 @@ from relora.sharded import whole
 from relora.shards import Specs, write_shards
 from relora.weights.exact import ExactWeights
 from relora.weights.experts import plain_name
+from relora.weights.token_rows import token_rows
 
 
 def write_model(
@@ -117,20 +119,25 @@ def write_adapter(
     weights: ExactWeights, base: str, folder: Path | None, to_resume: bool = True
 ) -> None:
     """For LoRA, the finished cycles and the live factors as one adapter."""
-    adapter = Adapter(updates=_lora_updates(weights))
+    adapter, rows = Adapter(updates=_lora_updates(weights)), {}
     if weights.keep_cycles:
         trained = {name: weights.tensor(name, False).cpu() for name in sorted(weights.trained())}
         adapter.tensors = weights.replaced | trained
+        rows = _token_rows(weights, adapter)
         # PEFT trains a copy of a saved module, so both ends of a tie must be saved.
         ties = {name: source for name, source in weights.tied.items() if source in adapter.tensors}
         adapter.tensors |= {name: adapter.tensors[source] for name, source in ties.items()}
     adapter.config = peft_options(adapter, base, weights.layout)
+    for layer, (ids, values) in rows.items():
+        adapter.config.setdefault("trainable_token_indices", {})[layer] = ids
+        adapter.tensors[f"{layer}.token_adapter.trainable_tokens_delta"] = values
+    if folder and weights.keep_cycles and weights.has_own_config:
+        config = origin_of(weights.model).config_of(weights.model)
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     if folder and adapter.updates:
         linear = [name for name, u in adapter.updates.items() if not (u.embedding or u.experts)]
         adapter.config["fan_in_fan_out"] = any(map(is_transposed, map(weights.base_layer, linear)))
-        if not to_resume:
-            adapter.updates = {n: at_most_full_rank(u) for n, u in adapter.updates.items()}
-        write_peft(adapter, folder)
+        write_peft(adapter if to_resume else for_serving(adapter), folder)
     elif folder:
         _write_tuner(weights, adapter, folder)
 
@@ -164,6 +171,25 @@ def _lora_updates(weights: ExactWeights) -> dict[str, Update]:
             experts=weights.experts(module),
         )
     return updates
+
+
+def _token_rows(
+    weights: ExactWeights, adapter: Adapter
+) -> dict[str, tuple[list[int], torch.Tensor]]:
+    """Each layer's trained tokens and rows. Where PEFT cannot take them, the matrix is saved.
+
+    Only its LoRA has the option, and only for a layer that the adapter changes in no other way.
+    """
+    found = {}
+    changed = {*adapter.updates, *(name.rpartition(".")[0] for name in adapter.tensors)}
+    for rows in dict.fromkeys(token_rows(weights.model).values()):
+        owner = rows.layers[0]
+        if adapter.updates and changed.isdisjoint(rows.layers):
+            found[owner] = rows.ids, whole(rows.weight)
+        else:
+            adapter.tensors[f"{owner}.weight"] = weights.tensor(f"{owner}.weight", False).cpu()
+            adapter.updates.pop(owner, None)  # an inherited one, which that matrix includes
+    return found
 
 
 def _write_tuner(weights: ExactWeights, adapter: Adapter, folder: Path) -> None:

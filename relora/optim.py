@@ -15,6 +15,7 @@ from relora.fast.cpu import Float32Muon
 from relora.methods.galore import GaLore
 from relora.methods.table import cycle_init
 from relora.restart import factors, lora_layers
+from relora.weights.token_rows import row_parameters
 
 Groups = list[dict[str, Any]]  # each has its `params`, `lr` and `weight_decay`
 
@@ -110,13 +111,18 @@ def _parameter_groups(
     own_rates = dict.fromkeys(adapters, config.lora_learning_rate)
     own_rates |= dict.fromkeys(ends, config.embedding_learning_rate)
     is_offset = cycle_init(config) == "orthogonal"
+    rows = row_parameters(model)  # last, so that no other group's number depends on them
+    order = sorted(
+        parameters, key=lambda p: (p in rows, p not in adapters, p in boosted, p in ends)
+    )
     groups = defaultdict(list)
-    for parameter in sorted(parameters, key=lambda p: (p not in adapters, p in boosted, p in ends)):
+    for parameter in order:
         rate = own_rates.get(parameter)
         rate = config.learning_rate if rate is None else rate
         rate *= config.lora_plus_ratio if parameter in boosted else 1
         # Shrinking factors that began away from zero would add their random start to the weight.
         decays = parameter.ndim > 1 and not (is_offset and parameter in adapters)
+        decays = decays and parameter not in rows  # as the rest of their matrix does not
         groups[rate, config.weight_decay if decays else 0.0].append(parameter)
     return [
         {"params": members, "lr": rate, "peak_lr": rate, "weight_decay": decay}
@@ -129,4 +135,5 @@ def hidden_matrices(model: PreTrainedModel) -> set[nn.Parameter]:
     ends = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     ends += [model.get_input_embeddings(), model.get_output_embeddings()]
     at_ends = {parameter for module in ends for parameter in module.parameters()}
+    at_ends |= row_parameters(model)
     return {p for p in model.parameters() if p.ndim == 2 and min(p.shape) > 1} - at_ends

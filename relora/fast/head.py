@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from relora.fast.hooks import is_hooked
 from relora.weights.precision import FrozenLinear, compute_dtype
+from relora.weights.token_rows import TokenRows, token_rows
 
 # Logits in one chunk. A GPU needs more of them to stay busy.
 _CHUNK = {"cpu": 2**24}
@@ -57,7 +58,9 @@ def forward_without_logits(
 ) -> tuple[Any, torch.Tensor]:
     """The model's output less its logits, and the summed loss. `model` may be wrapped by DDP."""
     plain: Any = getattr(model, "module", model)
-    loss_at = partial(chunked_loss, plain.get_output_embeddings(), positions, targets)
+    head, layers = plain.get_output_embeddings(), token_rows(plain).items()
+    trained = next((rows for name, rows in layers if plain.get_submodule(name) is head), None)
+    loss_at = partial(chunked_loss, head, positions, targets, trained=trained)
     with replaced_head(plain, loss_at):
         output = model(**inputs, use_cache=False)
     loss = output.logits.sum()
@@ -70,26 +73,37 @@ def replaced_head(
 ) -> Iterator[None]:
     """What `function` returns comes out as the logits, inside the pass that DDP and FSDP wrap."""
     head = model.get_output_embeddings()
+    own = vars(head).get("forward")  # it has one if some of its rows are trained
     head.forward = function
     try:
         yield
     finally:
         del head.forward
+        if own:
+            head.forward = own
 
 
 def chunked_loss(
-    head: nn.Linear, positions: torch.Tensor, targets: torch.Tensor, hidden: torch.Tensor
+    head: nn.Linear,
+    positions: torch.Tensor,
+    targets: torch.Tensor,
+    hidden: torch.Tensor,
+    trained: TokenRows | None = None,
 ) -> torch.Tensor:
     """The summed loss at `positions` of the flattened batch; the others are never projected."""
     rows = hidden.flatten(0, 1).index_select(0, positions)
     rows = rows.to(compute_dtype(rows))
     learns = torch.is_grad_enabled()
-    loss = _ChunkedLoss.apply(rows, head.weight, head.bias, targets, learns)
+    own, index = (trained.logits(rows), trained.index) if trained else (None, None)
+    loss = _ChunkedLoss.apply(rows, head.weight, head.bias, own, index, targets, learns)
     return loss.view(1, 1, 1).clone()  # FSDP warns of an output that is a view
 
 
 class _ChunkedLoss(torch.autograd.Function):
-    """Each chunk's gradients are made while its logits are at hand, and only scaled afterwards."""
+    """Each chunk's gradients are made while its logits are at hand, and only scaled afterwards.
+
+    `own` has the logits of the tokens in `index`, whose rows of `weight` then do not count.
+    """
 
     @staticmethod
     def forward(
@@ -97,12 +111,14 @@ class _ChunkedLoss(torch.autograd.Function):
         rows: torch.Tensor,
         weight: torch.Tensor,
         bias: torch.Tensor | None,
+        own: torch.Tensor | None,
+        index: torch.Tensor,
         targets: torch.Tensor,
         learns: bool,
     ) -> torch.Tensor:
-        ctx.gradients = d_rows, d_weight, d_bias = [
+        ctx.gradients = d_rows, d_weight, d_bias, d_own = [
             torch.zeros_like(tensor, dtype=torch.float32) if learns and needed else None  # type: ignore[arg-type]
-            for tensor, needed in zip((rows, weight, bias), ctx.needs_input_grad, strict=False)
+            for tensor, needed in zip((rows, weight, bias, own), ctx.needs_input_grad, strict=False)
         ]
         weight, loss = weight.to(rows.dtype), rows.new_zeros((), dtype=torch.float32)
         chunks = -(-len(rows) * len(weight) // _CHUNK.get(rows.device.type, _GPU_CHUNK))
@@ -116,6 +132,8 @@ class _ChunkedLoss(torch.autograd.Function):
             buffer[:, vocab:] = -torch.inf
             torch.mm(x, weight.T, out=buffer[: len(x), :vocab])
             logits = buffer[: len(x)].float()
+            if own is not None:
+                logits.index_copy_(1, index, own[start : start + size].float())
             if bias is not None:
                 logits[:, :vocab] += bias
             torch.log_softmax(logits, 1, out=logits)
@@ -123,6 +141,11 @@ class _ChunkedLoss(torch.autograd.Function):
             if not learns:
                 continue
             logits.exp_().scatter_(1, wanted, -1.0, reduce="add")
+            if d_bias is not None:
+                d_bias += logits[:, :vocab].sum(0)
+            if d_own is not None:
+                d_own[start : start + size] = logits.index_select(1, index)
+                logits.index_fill_(1, index, 0)
             d_logits = logits.to(x.dtype)[:, :vocab]
             if d_rows is not None:
                 d_rows[start : start + size] = d_logits @ weight
@@ -130,11 +153,10 @@ class _ChunkedLoss(torch.autograd.Function):
                 d_weight.addmm_(d_logits.T, x)
             elif d_weight is not None:
                 d_weight += d_logits.T @ x
-            if d_bias is not None:
-                d_bias += logits[:, :vocab].sum(0)
         return loss
 
     @staticmethod
     def backward(ctx: Any, scale: torch.Tensor) -> Any:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if part is None else part.mul_(scale) for part in gradients), None, None
+        scaled = (None if part is None else part.mul_(scale) for part in gradients)
+        return *scaled, None, None, None

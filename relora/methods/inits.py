@@ -13,7 +13,7 @@ from peft.tuners.lora import LoraLayer
 from relora.config import Config
 from relora.gradient import align_with_gradient, linear_lora_layers, main_ranks, visit_gradients
 from relora.methods.table import cycle_init
-from relora.restart import ADAPTER, factors, is_transposed, lora_layers, magnitude
+from relora.restart import ADAPTER, factors, is_transposed, lora_layers
 from relora.seeds import generator_for
 from relora.sharded import assign
 from relora.weights.cycles import MergedCycles
@@ -41,9 +41,6 @@ def start_adapters(weights: ExactWeights, init: str, loss: Callable[[], torch.Te
         weight = weights.tensor(f"{name}.weight", with_adapter=False)
         return weight.T if is_transposed(layers[name]) else weight
 
-    for name, layer in layers.items():
-        if (norms := magnitude(layer)) is not None:
-            assign(norms, torch.linalg.vector_norm(matrix(name), dim=1))
     if init == "random":
         return
     linear = linear_lora_layers(weights.model)

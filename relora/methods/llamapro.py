@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from relora.config import Config
-from relora.errors import UserError, warn
+from relora.errors import UserError
 from relora.methods.targets import OUTPUT_PROJECTIONS, Selection, decoder_blocks
 from relora.model import outline
 from relora.origin import origin_of
@@ -38,12 +38,9 @@ def expand(model: PreTrainedModel, config: Config) -> PreTrainedModel:
     deeper.generation_config = model.generation_config
 
     prefix = blocks[0].rpartition(".")[0]
-    origin, in_blocks = origin_of(model), re.compile(rf"\b{prefix.rpartition('.')[2]}\.\d+\.")
-    lost = [key for key in origin.unused if key.startswith(prefix) or in_blocks.match(key)]
-    if lost:
-        warn(f"the new blocks shift the others, so the exports leave out {min(lost)} and its like.")
-    kept = {key: tensor for key, tensor in origin.unused.items() if key not in lost}
-    deeper.origin = dataclasses.replace(origin, stored_as={}, unused=kept)
+    origin = origin_of(model)
+    unused = _renumbered(origin.unused, prefix, sources)
+    deeper.origin = dataclasses.replace(origin, stored_as={}, unused=unused)
     state = {k: v for k, v in model.state_dict().items() if not k.startswith(f"{prefix}.")}
     for index, source in enumerate(sources):
         for name, tensor in model.get_submodule(blocks[source]).state_dict().items():
@@ -69,6 +66,23 @@ def select_new_blocks(model: PreTrainedModel, config: Config) -> Selection:
     blocks = decoder_blocks(model)
     new = [blocks[index] for index in _positions(len(blocks), config.llamapro_blocks or 1)]
     return Selection([], {n for b in new for n, _ in model.get_submodule(b).named_parameters(b)})
+
+
+def _renumbered(
+    tensors: dict[str, torch.Tensor], prefix: str, sources: list[int]
+) -> dict[str, torch.Tensor]:
+    """Tensors that the model does not load follow their block, or stay after the last one."""
+    in_block = re.compile(rf"((?:{re.escape(prefix)}|{prefix.rpartition('.')[2]})\.)(\d+)(\..*)")
+    moved = {}
+    for key, tensor in tensors.items():
+        if not (match := in_block.fullmatch(key)):
+            moved[key] = tensor
+            continue
+        number = int(match[2])
+        places = [place for place, source in enumerate(sources) if source == number]
+        for place in places or [number + len(sources) - len(set(sources))]:
+            moved[f"{match[1]}{place}{match[3]}"] = tensor
+    return moved
 
 
 def _positions(depth: int, count: int) -> list[int]:

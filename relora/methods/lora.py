@@ -16,14 +16,29 @@ from relora.weights.experts import stack_names
 def select_lora(model: PreTrainedModel, config: Config) -> Selection:
     selection = select_adapted(model, config)
     layers = sorted(set(selection.adapted) - set(stack_names(model)))
-    if len(layers) < len(selection.adapted) and config.use_dora:
-        raise UserError("--use_dora does not work on fused experts. Leave out one of the two.")
+    if len(layers) < len(selection.adapted):
+        _check_suits_fused_experts(config)
     owners = {"none": [], "lora_only": layers, "all": text_modules(model)}
     names = parameters_of(model, owners[config.train_bias])
     biases = {name for name in names if name.endswith(".bias")}
     if config.train_bias != "none" and not biases:
         raise UserError(f"--train_bias {config.train_bias} finds no bias in this model.")
     return dataclasses.replace(selection, trained=selection.trained | biases)
+
+
+def _check_suits_fused_experts(config: Config) -> None:
+    unfit = {
+        "--use_dora": config.use_dora,
+        "--lora_dropout": config.lora_dropout > 0,
+        "--lora_init": config.lora_init != "random",
+        "--restart_init": config.restart_init != "random" and config.method == "relora",
+    }
+    for flag, is_set in unfit.items():
+        if is_set:
+            raise UserError(
+                f"{flag} does not work on fused experts. Leave it at its default, or leave the "
+                "experts out of --target_modules."
+            )
 
 
 def lora_config(model: PreTrainedModel, adapted: list[str], config: Config) -> LoraConfig:

@@ -14,14 +14,16 @@ from relora.export import write_adapter, write_model, write_tensors
 from relora.hub import read_json
 from relora.methods.tuners import is_adalora, load_tuner_state, tuner_state
 from relora.restart import lora_layers, named_factors
-from relora.saved import DENSE_BASE
+from relora.saved import DENSE_BASE, SavedModel
 from relora.sharded import assign, whole
 from relora.shards import copied, map_file
 from relora.weights.average import MovingAverage
 from relora.weights.exact import ExactWeights
+from relora.weights.token_rows import token_rows
 
 _SCALARS = "optimizer.json"
 _CYCLE_RANKS = "cycle_ranks.json"
+_TRAINED_TOKENS = "trained_tokens.json"
 _DENSE_HISTORY = "dense_history"
 _GROUP = "param_groups."  # before a group's number, where a parameter's name would stand
 
@@ -87,6 +89,14 @@ def write_checkpoint(
         (folder / _SCALARS).write_text(json.dumps(scalars) + "\n", encoding="utf-8")
         if weights.ranks:
             (folder / _CYCLE_RANKS).write_text(json.dumps(weights.ranks) + "\n", encoding="utf-8")
+        if ids := {layer: rows.ids for layer, rows in token_rows(weights.model).items()}:
+            (folder / _TRAINED_TOKENS).write_text(json.dumps(ids) + "\n", encoding="utf-8")
+
+
+def read_trained_tokens(checkpoint: SavedModel) -> dict[str, list[int]] | None:
+    """For each layer, the tokens whose rows are trained. Their values are in the model."""
+    path = (checkpoint.adapter or Path(checkpoint.base)) / _TRAINED_TOKENS
+    return read_json(path) if path.is_file() else None
 
 
 def read_cycle_ranks(folder: Path) -> dict[str, list[int]]:

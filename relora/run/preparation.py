@@ -26,7 +26,7 @@ from relora.methods.targets import Selection, has_single_experts, may_leave_grad
 from relora.restart import lora_layers
 from relora.router import router_weight
 from relora.run.plan import Plan
-from relora.run.probe import check_end_token, probe
+from relora.run.probe import probe
 from relora.seeds import seed_dropout
 
 
@@ -43,8 +43,6 @@ def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> P
     probing = partial(autocast, config, device) if is_narrow else nullcontext
     with probing():
         model.unreached = probe(model, config, device)
-    if plan.data.end_token and not config.eval_only:
-        check_end_token(model, plan.tokenizer, plan.data.end_token)
     if plan.data.packs_examples:
         with probing():
             check_examples_are_isolated(model)

@@ -6,9 +6,9 @@ import torch
 
 from relora.config import Config
 from relora.errors import UserError, explain_out_of_memory, warn
-from relora.methods.targets import has_single_experts, without_layer_numbers
+from relora.methods.table import cycle_init
+from relora.methods.targets import has_single_experts, text_modules, without_layer_numbers
 from relora.router import no_router_loss
-from relora.sharded import whole
 
 _LENGTH = 8
 
@@ -47,29 +47,32 @@ def probe(model: Any, config: Config, device: torch.device) -> list[str]:
 
     unreached = [n for n, p in model.named_parameters() if p.requires_grad and p.grad is None]
     model.zero_grad()
-    adapters = [
-        n.partition(".lora_")[0] for n in unreached if ".lora_" in n and not has_single_experts([n])
-    ]
-    if adapters:
-        kinds = ", ".join(without_layer_numbers(adapters))
-        warn(f"{_LENGTH} tokens of text do not reach these adapters, which may not learn: {kinds}.")
+    _check_reach(model, config, unreached)
     return unreached
 
 
-@torch.no_grad()
-def check_end_token(model: Any, tokenizer: Any, token: str) -> None:
-    """A base model's chat tokens often share one row of the head, which then has to learn."""
-    head, end = model.get_output_embeddings(), tokenizer.get_vocab().get(token)
-    if end is None or any(parameter.requires_grad for parameter in head.parameters()):
+def _check_reach(model: Any, config: Config, unreached: list[str]) -> None:
+    missed = [name for name in unreached if not has_single_experts([name])]
+    if not missed:
         return
-    weight = whole(head.weight)
-    spare = {*tokenizer.get_added_vocab().values(), *range(len(tokenizer), len(weight))} - {end}
-    others = weight[sorted(index for index in spare if index < len(weight))].float()
-    usual = weight[:: max(1, len(weight) // 256)].float().norm(dim=1).median()
-    if twins := int(((others - weight[end].float()).norm(dim=1) < 0.02 * usual).sum()):
-        name = next(name for name, module in model.named_modules() if module is head)
-        warn(
-            f"responses end with {token}, whose row in the frozen head is that of {twins} other "
-            f"token(s), so the model cannot learn to stop. Add --modules_to_save {name}, or start "
-            "from the instruction-tuned model."
+    if len(missed) == sum(parameter.requires_grad for parameter in model.parameters()):
+        raise UserError(
+            f"text reaches nothing that this run trains, such as {missed[0]}. "
+            "Choose other modules to train."
         )
+    if any(name.endswith("_rows.weight") for name in missed):
+        raise UserError(
+            "this model reads its head's weight directly, so single rows of it cannot be trained, "
+            "and it could not learn its special tokens. Add the head to --modules_to_save."
+        )
+    adapters = [name.partition(".lora_")[0] for name in missed if ".lora_" in name]
+    kinds = ", ".join(without_layer_numbers(adapters))
+    # Such an init takes the adapter's start off the weight, which the model may read directly.
+    is_offset = config.lora_init != "random" or cycle_init(config) == "orthogonal"
+    if is_offset and {f"{name}.base_layer" for name in adapters} & {*text_modules(model)}:
+        raise UserError(
+            f"text does not reach the adapters of {kinds}, so they can only start at random. "
+            "Leave them out of --target_modules."
+        )
+    if adapters:
+        warn(f"{_LENGTH} tokens of text do not reach these adapters, which may not learn: {kinds}.")

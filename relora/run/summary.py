@@ -20,7 +20,7 @@ from relora.model import blocks_of
 from relora.optim import hidden_matrices
 from relora.router import router_weight
 from relora.run.plan import Plan
-from relora.weights.experts import QuantizedStack, stack_names
+from relora.weights.experts import QuantizedStack
 from relora.weights.placement import storage_types
 from relora.weights.precision import QuantizedLinear
 
@@ -132,10 +132,6 @@ def _router_lines(plan: Plan, parts: int) -> list[str]:
             f"the experts' balancing loss is taken over each of a batch's {parts} micro-batches "
             "apart, so --per_device_train_batch_size and the process count change the gradient."
         )
-    if config.lora_dropout and any(
-        name in stack_names(model) for name in plan.phases[-1].method.select(model, config).adapted
-    ):
-        warn("--lora_dropout does not apply to fused experts.")
     if not (weight or any("xpert" in type(module).__name__ for module in model.modules())):
         return []
     return [f"experts' balancing loss: {f'on, with weight {weight:g}' if weight else 'off'}"]

@@ -37,7 +37,8 @@ class MovingAverage:
 
     def load(self, tensors: dict[str, torch.Tensor]) -> None:
         for name, rows in self._rows.items():
-            rows.copy_(own_rows(tensors[name], self._weights.live(name)))
+            if name in tensors:  # else it was frozen so far, and is its own average
+                rows.copy_(own_rows(tensors[name], self._weights.live(name)))
 
     def _current(self, name: str) -> torch.Tensor:
         return own_rows(

@@ -18,6 +18,7 @@ from relora.restart import factors, is_lora, is_transposed, magnitude
 from relora.sharded import own_rows, sharded_like, whole
 from relora.shards import copied
 from relora.weights.cycles import MergedCycles
+from relora.weights.token_rows import row_parameters, token_rows
 
 
 class ExactWeights(MergedCycles):
@@ -29,6 +30,7 @@ class ExactWeights(MergedCycles):
         self.tied = tied_weights(model)
         self.layout = plain_layout(model)
         self.replaced: dict[str, torch.Tensor] = {}  # frozen tensors from an inherited adapter
+        self.has_own_config = False  # whether an inherited adapter came with a config.json
         # Modules whose cycles have outgrown their full rank: only their sum is kept from then on.
         self.dense: set[str] = set()
         self.bases: dict[str, Any] = {}  # the adapted weights as the base has them, to subtract
@@ -96,13 +98,18 @@ class ExactWeights(MergedCycles):
     def changing(self) -> set[str]:
         """The tensors that training changes, directly or through an adapter."""
         layers = {name: self.model.get_submodule(name.rpartition(".")[0]) for name in self.layout}
-        return self.trained() | {n for n, m in layers.items() if isinstance(m, BaseTunerLayer)}
+        adapted = {name for name, layer in layers.items() if isinstance(layer, BaseTunerLayer)}
+        with_rows = {f"{rows.layers[0]}.weight" for rows in token_rows(self.model).values()}
+        return self.trained() | adapted | with_rows
 
     def adapter_tensors(self) -> dict[str, torch.Tensor]:
         """The parameters and buffers that the adapters have added to the model."""
-        plain = {*self.layout, *self.tied}
-        tensors = self.model.state_dict(keep_vars=True).items()
-        return {name: t for name, t in tensors if name.replace(".base_layer", "") not in plain}
+        plain, rows = {*self.layout, *self.tied}, row_parameters(self.model)
+        return {
+            name: tensor
+            for name, tensor in self.model.state_dict(keep_vars=True).items()
+            if name.replace(".base_layer", "") not in plain and tensor not in rows
+        }
 
     def _remembers(self, module: str) -> bool:
         return self.keep_cycles and module not in self.dense
@@ -117,11 +124,13 @@ class ExactWeights(MergedCycles):
             self.originals.pop(f"{module}.weight", None)
 
     def _base_tensor(self, name: str) -> torch.Tensor:
-        return (
-            self.gather(name, self._rows(name))
-            if self._is_rounded(name)
-            else whole(self.live(name))
-        )
+        if self._is_rounded(name):
+            tensor = self.gather(name, self._rows(name))
+        else:
+            tensor = whole(self.live(name))
+        if rows := token_rows(self.model).get(name.removesuffix(".weight")):
+            return tensor.index_copy(0, rows.index, whole(rows.weight))
+        return tensor
 
     def _merged_by_tuner(self, module: str) -> nn.Module:
         """The tuner's own merge, on a copy of its layer around the exact weights."""

@@ -153,6 +153,9 @@ def test_quantize_covers_experts_without_adapters_and_the_share_is_true(
     [
         ("llama", {"target_modules": "all-experts"}, "has no experts"),
         ("olmoe", {"target_modules": "all-experts", "use_dora": True}, "--use_dora"),
+        ("olmoe", {"target_modules": "all-experts", "lora_dropout": 0.1}, "--lora_dropout"),
+        ("olmoe", {"target_modules": "all-experts", "lora_init": "pissa"}, "--lora_init"),
+        ("olmoe", {"target_modules": "all-experts", "restart_init": "gradient"}, "--restart_init"),
         ("olmoe", {"target_modules": "all-experts", "method": "loha"}, "fused experts"),
         ("llama", {"router_aux_loss_coef": 0.1}, "no balancing loss"),
     ],

@@ -3,7 +3,7 @@ import re
 import pytest
 import torch
 from peft import PeftModel
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tiny import (
     assert_identical,
     eval_losses,
@@ -259,16 +259,6 @@ def test_lora_plus_multiplies_the_rate_of_b(tmp_path, fine_tuning):
     assert largest.item() == pytest.approx(4 * rows(run)[0]["lr"], rel=1e-3)
 
 
-@pytest.mark.parametrize("method", ["relora", "ia3"])
-def test_a_new_run_starts_from_a_dora_checkpoint(tmp_path, fine_tuning, method):
-    first = train(tmp_path / "first", **fine_tuning, use_dora=True)
-    settings = fine_tuning | {"model_name_or_path": first, "method": method, "save_steps": 4}
-    run = train(tmp_path / "run", **settings)
-    assert eval_losses(run)[0] == pytest.approx(eval_losses(first)[-1], abs=1e-5)
-    again = train(tmp_path / "again", **settings, resume_from_checkpoint=run / "checkpoint-4")
-    assert_identical(run, again)
-
-
 def test_block_expansion_spreads_its_blocks_and_keeps_each_layers_kind(tmp_path, corpus):
     base = save_base(tmp_path / "base", corpus, tiny_model("gemma2", num_hidden_layers=4))
     settings = {"model_name_or_path": base, "dataset": corpus, "method": "llamapro"}
@@ -352,3 +342,13 @@ def test_the_moving_average_is_that_of_the_effective_weights(tmp_path, fine_tuni
     }
     (row,) = rows(run, "ema_loss")
     assert eval_losses(train(tmp_path / "eval", **exported, eval_only=True)) == [row["ema_loss"]]
+
+
+def test_block_expansion_keeps_a_layer_that_follows_the_blocks(tmp_path, corpus):
+    base = save_base(tmp_path / "base", corpus, tiny_model())
+    tensors = {name: t.clone() for name, t in load_file(base / "model.safetensors").items()}
+    extra = {"model.layers.2.eh_proj.weight": torch.arange(6.0).view(2, 3)}
+    save_file(tensors | extra, base / "model.safetensors")
+    run = train(tmp_path / "run", model_name_or_path=base, dataset=corpus, method="llamapro")
+    final = load_file(run / "final" / "model.safetensors")
+    assert final["model.layers.3.eh_proj.weight"].tolist() == [[0, 1, 2], [3, 4, 5]]

@@ -2,6 +2,7 @@ import pytest
 import torch
 from peft import PeftModel
 from tiny import eval_losses, load, logits, save_base, tiny_model, train, weights
+from transformers.models.opt.modeling_opt import OPTAttention
 
 from relora.errors import UserError
 from relora.methods.targets import select_targets, without_layer_numbers
@@ -98,3 +99,25 @@ def test_tied_weights_are_exported_as_they_were_trained(
     assert eval_losses(again)[-1] == pytest.approx(eval_losses(run)[-1], abs=1e-5)
     resumed = train(tmp_path / "resumed", **settings, resume_from_checkpoint=run / "checkpoint-4")
     torch.testing.assert_close(weights(resumed / "final"), final.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"target_modules": "out_proj"}, "reaches nothing"),
+        ({"target_modules": ["q_proj", "out_proj"], "lora_init": "pissa"}, "start at random"),
+    ],
+)
+def test_adapters_that_the_model_bypasses_are_refused(
+    tmp_path, corpus, refused, monkeypatch, options, cause
+):
+    attend = OPTAttention.forward
+
+    def reading_the_weight(self, *args, **kwargs):
+        layer = self.out_proj
+        layer.forward = lambda x: torch.nn.functional.linear(x, layer.weight, layer.bias)
+        return attend(self, *args, **kwargs)
+
+    monkeypatch.setattr(OPTAttention, "forward", reading_the_weight)
+    base = save_base(tmp_path / "base", corpus, tiny_model("opt"))
+    assert cause in refused(tmp_path / "run", model_name_or_path=base, dataset=corpus, **options)

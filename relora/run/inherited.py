@@ -1,0 +1,145 @@
+"""The adapter that a model loads with: one that a run starts from, or its own checkpoint's."""
+
+import re
+from dataclasses import replace
+
+import torch
+from transformers import PreTrainedModel
+
+from relora.adapters.layout import layout_of
+from relora.adapters.peft_format import from_peft_keys, init_changes_base, read_peft
+from relora.adapters.plain import Adapter
+from relora.adapters.stacks import name_parameters
+from relora.adapters.torchtune import order_magnitudes
+from relora.adapters.with_peft import merge_into
+from relora.errors import UserError
+from relora.hub import model_folder, read_json
+from relora.methods.targets import takes_adapter
+from relora.methods.tuners import TUNERS
+from relora.model import tied_weights, untie
+from relora.run.plan import Phase, Plan
+from relora.saved import SavedModel
+from relora.shards import map_weights
+
+Rows = dict[str, dict[int, torch.Tensor]]  # by layer and token
+
+
+def read_adapter(source: SavedModel | None, plan: Plan) -> tuple[Adapter, Rows]:
+    """The adapter, less its trained token rows, and those rows."""
+    if source is None or source.adapter is None:
+        return Adapter(), {}
+    saved, rows = _without_rows(read_peft(source.adapter))
+    if saved.config.get("target_parameters"):
+        saved = name_parameters(saved, layout_of(plan.empty_model, {}, {}))
+    if saved.is_amended and saved.config.get("use_dora") and not rows:  # as torchtune writes it
+        base = model_folder(source.base)
+        stored, config = map_weights(base), read_json(base / "config.json")
+        order_magnitudes(saved, layout_of(plan.empty_model, config, stored), stored)
+    return saved, rows
+
+
+def _without_rows(saved: Adapter) -> tuple[Adapter, Rows]:
+    config = dict(saved.config)
+    indices = config.pop("trainable_token_indices", None)
+    if not indices or saved.peft_folder is None:
+        return saved, {}
+    rows, others = {}, {}
+    for key, tensor in map_weights(saved.peft_folder, "adapter").items():
+        match = re.fullmatch(r"base_model\.model\.(.*)\.token_adapter\.trainable_tokens_delta", key)
+        if not match:
+            others[key.replace(".token_adapter", "")] = tensor.clone()
+            continue
+        ids = indices
+        if isinstance(indices, dict):  # a tied head may be saved without being named
+            named = [ids for name, ids in indices.items() if match[1].endswith(name)]
+            ids = [*named, *indices.values()][0]
+        if len(ids) != len(tensor):
+            raise cannot_start(saved, f"its trainable_token_indices do not fit {key}")
+        rows[match[1]] = dict(zip(ids, tensor.clone(), strict=True))
+    rest = from_peft_keys(config, others)
+    if rest.not_plain:  # PEFT will read all of it
+        return saved, {}
+    parts = {"updates": rest.updates, "tensors": rest.tensors, "config": config}
+    return replace(saved, **parts, not_plain=None, is_amended=True), rows
+
+
+def why_no_cycle(saved: Adapter, plan: Plan, phase: Phase) -> str | None:
+    """Why the adapter cannot stand beside the new run's factors, as the first of its cycles."""
+    config, method, layers = plan.config, phase.method, dict(plan.empty_model.named_modules())
+    if saved.not_plain:
+        return f"it has {saved.not_plain}"
+    if method.grow or (method.adapters and config.method in TUNERS):
+        return f"--method {config.method} is not LoRA"
+    for name, update in saved.updates.items():
+        if update.A.ndim > 2 or (name in layers and not takes_adapter(layers[name])):
+            return f"{name} is neither a linear layer nor an embedding"
+        if update.bias is not None and getattr(layers.get(name), "bias", None) is None:
+            return f"it gives {name} a bias, which the base lacks"
+    continues_dora = bool(method.adapters and config.use_dora)
+    if not continues_dora and saved.config.get("use_dora"):
+        return "it is DoRA, and this run has no --use_dora"
+    adapted = method.select(plan.empty_model, config).adapted if continues_dora else saved.updates
+    if missed := saved.updates.keys() - adapted:
+        return f"with --use_dora, --target_modules must include its {min(missed)}"
+    return None
+
+
+def merged_by_peft(model: PreTrainedModel, saved: Adapter) -> PreTrainedModel:
+    if init_changes_base(saved.config):
+        raise cannot_start(saved, f"the init {saved.config['init_lora_weights']} changed its base")
+    for tensor in model.state_dict(keep_vars=True).values():  # mapped tensors are read-only
+        tensor.data = tensor.data.to(
+            torch.float32 if tensor.is_floating_point() else None, copy=True
+        )
+    try:
+        model = merge_into(model, saved)
+    except UserError as error:
+        raise cannot_start(saved, f"PEFT cannot merge it ({str(error)[:200]})") from error
+    for pair in tied_weights(model).items():
+        if not torch.equal(*map(model.get_parameter, pair)):
+            untie(model)
+    model.tie_weights()
+    return model
+
+
+def replace_tensors(model: PreTrainedModel, saved: Adapter) -> dict[str, torch.Tensor]:
+    """Put in the adapter's whole tensors and its LoRA biases, and return them."""
+    current = model.state_dict()
+    shapes = {name: tuple(tensor.shape) for name, tensor in current.items()}
+    # A tuner's own tensors come from the checkpoint's exact copy of its state.
+    tensors = {k: v for k, v in saved.tensors.items() if k in shapes or not saved.not_plain}
+    for name, tensor in tensors.items():
+        if shapes.get(name) != tuple(tensor.shape):
+            raise cannot_start(saved, f"the base has no {name} of shape {tuple(tensor.shape)}")
+    for module, update in saved.updates.items():
+        shape = tuple(size // (update.experts or 1) for size in (len(update.B), update.A.shape[-1]))
+        found = shapes[module][1:] if update.experts else shapes.get(f"{module}.weight")
+        if found not in (shape, shape[::-1]):
+            raise cannot_start(saved, f"the base has no layer {module} of shape {shape}")
+        if update.bias is not None:
+            bias = tensors.get(f"{module}.bias", current[f"{module}.bias"])
+            tensors[f"{module}.bias"] = bias.float() + update.scale * update.bias.float()
+    for pair in tied_weights(model).items():
+        ends = [tensors[name] for name in pair if name in tensors]
+        if len(ends) == 1 or (ends and not torch.equal(*ends)):
+            untie(model)
+    current = model.state_dict(keep_vars=True)
+    for name, tensor in tensors.items():
+        current[name].data = tensor
+        getattr(model, "unread_experts", {}).pop(current[name], None)
+    return tensors
+
+
+def check_rows_fit(model: PreTrainedModel, saved: Adapter, rows: Rows) -> None:
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for layer, own in rows.items():
+        matrix = parameters.get(f"{layer}.weight", torch.empty(0))
+        if any(token >= len(matrix) or row.shape != matrix.shape[1:] for token, row in own.items()):
+            raise cannot_start(saved, f"the base has no rows in {layer} for its trained tokens")
+
+
+def cannot_start(saved: Adapter, reason: str) -> UserError:
+    return UserError(
+        f"cannot start from the adapter in {saved.peft_folder}: {reason}. "
+        "Merge it with merge_lora.py, and start from the result."
+    )
