@@ -14,10 +14,11 @@ from relora.adapters.low_rank import for_serving
 from relora.adapters.merge import check_output, convert, merge
 from relora.adapters.nemo_base import is_nemo_model, merge_into_nemo
 from relora.adapters.plain import Adapter
+from relora.adapters.qlora import Quantization, recorded_quantization
 from relora.errors import ArgumentParser, UserError, exit_on_user_error, explain_out_of_memory
 from relora.hub import model_folder
 from relora.rounding import ROUNDINGS
-from relora.saved import SavedModel
+from relora.saved import SavedModel, last_step, needs_quantized_base
 from relora.terminal import say
 
 
@@ -39,7 +40,8 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: each tensor's own")
     add("--rounding", choices=ROUNDINGS, help="to 16 bits (default: stochastic)")
     add("--max_shard_size", type=_bytes, default="5GB", metavar="SIZE", help="default: 5GB")
-    add("--quantize", choices=["nf4", "fp4", "int8"], help="merge into the base as QLoRA saw it")
+    as_seen = "merge into the base as QLoRA saw it (default: as the adapter's folder records)"
+    add("--quantize", choices=["nf4", "fp4", "int8", "none"], help=as_seen)
     add("--double_quantization", action="store_true", help="training quantized the scales too")
     add("--verify", action="store_true", help="load the result and compare its logits with PEFT's")
     add("--to_peft", action="store_true", help="write a PEFT adapter instead of merging")
@@ -66,7 +68,7 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
 def _find_base(given: str | None, named: list[SavedModel]) -> Path:
     names = {given} if given else {saved.base for saved in named}
     if len(names) != 1:
-        bases = " and ".join(sorted(names)) or "no base"
+        bases = " and ".join(sorted(names)) or "no base, or lie beside a whole model"
         raise UserError(f"the adapter files name {bases}. Pass --base.")
     try:
         base = model_folder(min(names))
@@ -80,6 +82,31 @@ def _find_base(given: str | None, named: list[SavedModel]) -> Path:
         if saved.fingerprint:
             dataclasses.replace(saved, base=str(base)).checked_fingerprint()
     return base
+
+
+def _quantization(args: argparse.Namespace, adapters: list[Adapter]) -> Quantization | None:
+    if args.quantize is None:
+        return recorded_quantization(adapters)
+    if args.quantize == "none":
+        return None
+    return Quantization(args.quantize, args.double_quantization)
+
+
+def _final_instead(args: argparse.Namespace, paths: list[Path]) -> Path | None:
+    """A run's final/, if that holds the quantized base that the run has learnt to make up for."""
+    for path in paths if not args.quantize else ():
+        run = path.resolve().parent
+        if not needs_quantized_base(run):
+            continue
+        is_last = path.name == "adapter" or path.resolve() == last_step(run).adapter
+        if is_last and args.weights == [1] and not args.base and (run / "final").is_dir():
+            say(f"{run} is worse on the exact base, so its final/ is taken: the base as it saw it")
+            return run / "final"
+        raise UserError(
+            f"the run in {run} is worse on the exact base than on the quantized one. "
+            "Pass --quantize as the run had it, or --quantize none."
+        )
+    return None
 
 
 def _lower_rank(
@@ -133,7 +160,10 @@ def main(argv: list[str] | None = None) -> None:
                 )
             say(convert(for_serving(adapters[0]), args.base, output))
             return
-        base = _find_base(args.base, list(filter(None, named)))
+        if base := _final_instead(args, paths):
+            paths, adapters = [], []
+        else:
+            base = _find_base(args.base, list(filter(None, named)))
         check_output(args.output_dir, [base], args.overwrite)
         say(f"merging {' '.join(map(str, paths)) or 'nothing'} into {base}")
         report = merge(
@@ -143,8 +173,7 @@ def main(argv: list[str] | None = None) -> None:
             dtype=args.dtype and getattr(torch, args.dtype),
             max_shard_size=args.max_shard_size,
             rounding=args.rounding or "stochastic",
-            quantize=args.quantize,
-            double_quantization=args.double_quantization,
+            quantization=_quantization(args, adapters),
             verify=args.verify,
             trust_remote_code=args.trust_remote_code,
         )

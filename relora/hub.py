@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,9 @@ _WEIGHTS = (
     "adapter_model.safetensors",
     "adapter_model.bin",
 )
+QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
+# Where LLaVA, LongLoRA and ms-swift keep the weights that were trained beside an adapter.
+TRAINED_IN_FULL = ("non_lora_trainables.bin", "trainable_params.bin", "vit.safetensors")
 _HUB_ID = r"\w[\w.-]*(/\w[\w.-]*)?"
 _COMPANIONS = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken", "*.spm", "*.codes"]
 # The files that transformers or PEFT would take for a part of the model in their folder.
@@ -87,6 +91,39 @@ def holds_weights(folder: Path, prefix: str | tuple[str, ...] = "") -> bool:
     return any((folder / name).is_file() for name in _WEIGHTS if name.startswith(prefix))
 
 
+def holds_model(folder: Path) -> bool:
+    """A whole one, as opposed to an adapter."""
+    return (folder / "config.json").is_file() and holds_weights(folder, ("model", "pytorch_model"))
+
+
+def quantization_entries(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """Those at the top of a config, and those of its parts."""
+    found = []
+    for key, value in config.items():
+        if isinstance(value, dict) and value:
+            found += [value] if key in QUANTIZATION_KEYS else quantization_entries(value)
+    return found
+
+
+def refuse_quantized(folder: Path, quantized_tensor: str | None = None) -> None:
+    """Read as plain weights, a quantized model's codes would lack their scales."""
+    files = filter(Path.is_file, [folder / "config.json", folder / "hf_quant_config.json"])
+    entries = [entry for path in files for entry in quantization_entries(read_json(path))]
+    if entries:
+        cause = f"with {entries[0].get('quant_method') or entries[0].get('quant_algo', 'a tool')}"
+    elif quantized_tensor:
+        cause = f"in {quantized_tensor}"
+    else:
+        return
+    cached = re.search(r"models--([^/]+)/snapshots/(\w+)$", folder.as_posix())  # maybe no weights
+    name = f"{cached[1].replace('--', '/')}@{cached[2]}" if cached else str(folder)
+    raise UserError(
+        f"{name} is already quantized, {cause}. Pass the unquantized model (for QLoRA, with "
+        "--quantize), or dequantize an FP8 or MXFP4 one first: "
+        f"python -m relora.dequantize {shlex.quote(name)} NEW_FOLDER"
+    )
+
+
 def is_model_file(name: str) -> bool:
     return _MODEL_FILE.fullmatch(name) is not None
 
@@ -120,7 +157,7 @@ def _download(repo: str, weights: bool) -> Path:
     repo, _, revision = repo.partition("@")
 
     def fetch(*names: str) -> Path:
-        beside = ["non_lora_trainables.bin", "trainable_params.bin"] if names else []
+        beside = TRAINED_IN_FULL if names else ()
         wanted, exports = (
             [*_COMPANIONS, *names, *beside],
             ["onnx/*", "openvino/*", "coreml/*", "original/*"],

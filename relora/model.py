@@ -20,7 +20,7 @@ from relora.errors import UserError, warn
 from relora.hub import read_json
 from relora.origin import Origin, origin_of, written_config
 from relora.seeds import derive_seed
-from relora.shards import Unfused, map_weights
+from relora.shards import Unfused, map_base
 from relora.weights.ties import untie_parameters
 
 
@@ -43,11 +43,6 @@ def read_model_config(
                 f"{path} has its own code. Read it, then pass --trust_remote_code."
             ) from error
         raise UserError(f"{path} is not a usable model config: {error}") from error
-    if getattr(config, "quantization_config", None):
-        raise UserError(
-            f"{path} is already quantized, so its exact weights are gone. "
-            "Pass the unquantized model, with --quantize."
-        )
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     if config.is_encoder_decoder or (is_encoder and not getattr(config, "is_decoder", False)):
         raise UserError(f"{path} is a {config.model_type} model, not a causal language model.")
@@ -91,7 +86,7 @@ def load_model(
     """
     empty = outline(read_model_config(folder, trust_remote_code, changes), trust_remote_code)
     # Some models' init code writes into small tensors as they load, and mapped ones are read-only.
-    tensors = {name: t if t.ndim > 1 else t.clone() for name, t in map_weights(folder).items()}
+    tensors = {name: t if t.ndim > 1 else t.clone() for name, t in map_base(folder).items()}
     layout = layout_of(empty, {}, tensors)
     beside = {key: tensors[key] for key in layout.unused}
     dtypes = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
@@ -161,7 +156,7 @@ def _leave_experts_unread(layout: Layout, tensors: dict[str, torch.Tensor]) -> d
 def stored_dtype(folder: Path) -> torch.dtype:
     """The type that most of a saved model's weights have."""
     sizes: Counter[torch.dtype] = Counter()
-    for tensor in map_weights(folder).values():
+    for tensor in map_base(folder).values():
         sizes[tensor.dtype] += tensor.numel() * tensor.is_floating_point()
     return sizes.most_common(1)[0][0]
 

@@ -16,13 +16,23 @@ from typing import Any
 
 from relora.digests import digest_as_written
 from relora.errors import UserError, warn
-from relora.hub import at_revision, holds_weights, model_folder, read_json, weight_files
+from relora.hub import (
+    at_revision,
+    holds_model,
+    holds_weights,
+    model_folder,
+    read_json,
+    refuse_quantized,
+    weight_files,
+)
+from relora.terminal import say
 
 FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 WARM_START = "warm_start"
 CONFIG, METRICS = "config.yaml", "metrics.jsonl"
 EXPORTS = ("final", "adapter", "ema")
+EXPORT_RECORD = ".relora-exports.json"
 DENSE_BASE = "base"
 
 
@@ -166,22 +176,92 @@ def find_model(name: str) -> SavedModel:
     """The weights that a model, an adapter, a checkpoint or a run folder stands for."""
     folder = model_folder(name, weights=False)
     if is_run_folder(folder):
-        if checkpoint := newest_whole_checkpoint(folder):
-            return checkpoint_model(checkpoint)
-        if not (folder / "final").is_dir():
-            raise UserError(f"the run in {folder} has no whole checkpoint and no final/ yet.")
-        return find_model(str(folder / "final"))
+        last = last_step(folder)
+        return (
+            SavedModel(str((folder / "final").resolve())) if needs_quantized_base(folder) else last
+        )
     if (folder / MANIFEST).is_file():
         return checkpoint_model(open_checkpoint(folder))
-    has_adapter = (folder / "adapter_config.json").is_file()
-    if has_adapter and not holds_weights(model_folder(name), ("model", "pytorch_model")):
-        config = read_json(folder / "adapter_config.json")
-        if not (base := config.get("base_model_name_or_path")):
-            raise UserError(f"{folder}/adapter_config.json has no base_model_name_or_path. Add it.")
-        return SavedModel(
-            find_model(at_revision(base, config.get("revision"))).base, model_folder(name)
+    if not _holds_adapter(name):
+        refuse_quantized(folder)
+        return SavedModel(str(folder.resolve()) if Path(name).expanduser().is_dir() else name)
+    check_is_last_step(folder, folder)
+    config = read_json(folder / "adapter_config.json")
+    if not (base := config.get("base_model_name_or_path")):
+        raise UserError(f"{folder}/adapter_config.json has no base_model_name_or_path. Add it.")
+    if holds_model(folder):
+        raise UserError(
+            f"{folder} holds a model and an adapter, which may be merged into it already. "
+            "Move one of them to a folder of its own."
         )
-    return SavedModel(str(folder.resolve()) if Path(name).expanduser().is_dir() else name)
+    base = at_revision(base, config.get("revision"))
+    if _holds_adapter(base) or (found := find_model(base)).adapter:
+        raise UserError(
+            f"the base of {folder}, {base}, has an adapter of its own. Merge that with "
+            "merge_lora.py, and name the result as base_model_name_or_path in adapter_config.json."
+        )
+    return SavedModel(found.base, folder)
+
+
+def _holds_adapter(name: str) -> bool:
+    """On the hub, its weights are downloaded."""
+    if not (model_folder(name, weights=False) / "adapter_config.json").is_file():
+        return False
+    folder = model_folder(name)
+    return holds_weights(folder, "adapter") or not holds_model(folder)
+
+
+def needs_quantized_base(run: Path) -> bool:
+    """Whether the run has found itself worse on the exact base, which final/ then does not hold."""
+    if not is_run_folder(run):
+        return False
+    rows = (run / METRICS).read_bytes()
+    return b'"exact_base_loss"' in rows.rpartition(b'"eval_loss"')[2]
+
+
+def last_step(run: Path) -> SavedModel:
+    """The last step of a run that has ended, or else the last one that it has saved."""
+    logged = _last_number(run / METRICS, r'^\{"step": (\d+)')
+    has_ended = logged == _last_number(run / CONFIG, r"^max_steps: (\d+)")
+    exported = logged if has_ended else 0  # format 1 kept no record
+    if (run / EXPORT_RECORD).is_file():
+        exported = read_json(run / EXPORT_RECORD).get("made_from", [None, 0])[1]
+    last = max(logged if has_ended else 0, exported, *numbered_checkpoints(run))
+    checkpoint = newest_whole_checkpoint(run)
+    if checkpoint and checkpoint.manifest.step >= last:
+        if not has_ended:
+            say(f"the run in {run} is unfinished: taking its step {checkpoint.manifest.step}")
+        return checkpoint_model(checkpoint)
+    if exported == last and holds_model(run / "final"):
+        return SavedModel(str((run / "final").resolve()))
+    if checkpoint is None:
+        raise UserError(f"the run in {run} has no whole checkpoint and no final/ yet.")
+    raise UserError(
+        f"the run in {run} reached step {last}, but has no whole copy of it. Resume the run, or "
+        f"pass {checkpoint.folder} to take step {checkpoint.manifest.step}."
+    )
+
+
+def check_is_last_step(run: Path, chosen: Path) -> None:
+    """For the folder of transformers' Trainer, which records its step beside what it saves."""
+
+    def step_of(folder: Path) -> int:
+        return _last_number(folder / "trainer_state.json", r'"global_step": (\d+)')
+
+    steps = {path: step for step, path in numbered_checkpoints(run).items()}
+    step, last = steps.get(chosen, step_of(chosen)), max([step_of(run), *steps.values()])
+    if 0 < step < last:
+        raise UserError(
+            f"the run in {run} reached step {last}, but the adapter in {chosen} is of step {step}. "
+            "Pass the checkpoint that you want."
+        )
+
+
+def _last_number(path: Path, pattern: str) -> int:
+    """0 if there is none. A pattern also reads a file that a kill has cut short."""
+    text = path.read_text("utf-8", errors="replace") if path.is_file() else ""
+    numbers = re.findall(pattern, text, re.MULTILINE)
+    return int(numbers[-1]) if numbers else 0
 
 
 def checkpoint_model(checkpoint: Checkpoint) -> SavedModel:

@@ -4,6 +4,7 @@ import json
 import math
 import mmap
 import os
+import re
 import struct
 import warnings
 import weakref
@@ -17,7 +18,7 @@ from safetensors import safe_open
 
 from relora.digests import digesting
 from relora.errors import UserError
-from relora.hub import read_json, weight_files
+from relora.hub import read_json, refuse_quantized, weight_files
 
 Specs = dict[str, tuple[torch.dtype, tuple[int, ...]]]
 
@@ -29,11 +30,13 @@ _CODES = {
     torch.bfloat16: "BF16",
     torch.float8_e4m3fn: "F8_E4M3",
     torch.float8_e5m2: "F8_E5M2",
+    torch.float8_e8m0fnu: "F8_E8M0",
     torch.complex64: "C64",
     torch.bool: "BOOL",
     **{getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)},
     **{getattr(torch, f"uint{bits}"): f"U{bits}" for bits in (8, 16, 32, 64)},
 }
+_SCALES_AND_CODES = re.compile(r".*(weight_scale.*|_scale_inv|_proj_scales|\.qweight|\.absmax)")
 _MAPPINGS: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
@@ -119,6 +122,24 @@ def map_weights(folder: Path, prefix: str = "") -> dict[str, torch.Tensor]:
         if in_use and (missing := set(listed or ()) - tensors.keys()):
             raise UserError(f"{index} lists {min(missing)}, which no shard holds. Copy it again.")
     return tensors
+
+
+def map_base(folder: Path) -> dict[str, torch.Tensor]:
+    """`map_weights` of a model to train or to merge into, which must not be quantized."""
+    refuse_quantized(folder)  # first, since its files may be of types that cannot be mapped
+    tensors = map_weights(folder)
+    refuse_quantized(folder, quantized_tensor(tensors))
+    return tensors
+
+
+def quantized_tensor(tensors: dict[str, torch.Tensor]) -> str | None:
+    """The name and type of one that shows the model to be quantized."""
+    for name, tensor in tensors.items():
+        is_float = tensor.is_floating_point()
+        is_code = tensor.dtype.itemsize == 1 if is_float else name.endswith(".weight")
+        if is_code or _SCALES_AND_CODES.fullmatch(name):
+            return f"{name} ({tensor.dtype})"
+    return None
 
 
 def map_file(path: Path) -> dict[str, torch.Tensor]:

@@ -9,6 +9,7 @@ import torch
 from relora.adapters import with_peft
 from relora.adapters.layout import find_layout
 from relora.adapters.low_rank import Share, closest_adapter, closest_factors, for_serving
+from relora.adapters.model_config import read_beside
 from relora.adapters.plain import Adapter, Update
 from relora.adapters.plan import find_changes
 from relora.adapters.stacks import name_parameters
@@ -16,7 +17,7 @@ from relora.adapters.stream import Change, Totals, merged_blocks
 from relora.errors import UserError
 from relora.hub import model_folder, read_json
 from relora.saved import SavedModel, open_checkpoint
-from relora.shards import copied, map_weights
+from relora.shards import copied, map_base
 
 
 def needs_base(adapter: Adapter | None, saved: SavedModel | None) -> bool:
@@ -67,7 +68,7 @@ def _from_models(
     changes: dict[str, Change] = {}
     if adapter:
         config = read_json(folder / "config.json")
-        layout = find_layout(folder, config, map_weights(folder), [adapter], True, trust)
+        layout = find_layout(folder, config, map_base(folder), [adapter], True, trust)
         if with_peft.needs_peft(adapter, layout) and adapter.not_plain:
             merged = with_peft.merged_by_peft(with_peft.load_model(folder, layout), adapter, layout)
             changes = {name: Change(1, tensor) for name, tensor in merged.items()}
@@ -85,6 +86,9 @@ def _from_models(
     stacks = stack_names(model)
     layers = {f"{n}.weight": n for n in select_targets(model, None, None, False).adapted}
     found, share = Adapter(companions=adapter.companions if adapter else [folder]), Share()
+    found.model_config = adapter.model_config if adapter else {}
+    if (own_config := read_beside(folder)) != read_beside(model_folder(base)):
+        found.model_config = own_config
     has_conv1d = False
     for name, start in before.items():
         task = name, after[name], [changes[name]] if name in changes else [], torch.float32

@@ -238,6 +238,21 @@ def _grow_for_trained_tokens(adapter: Adapter, layout: Layout, config: dict[str,
     if size > known:
         warn(f"the adapter changes the vocabulary from {known} to {size} tokens")
         set_option(config, "vocab_size", size)
-        has_own_head = layout.model.get_output_embeddings() is not None and not layout.ties
-        if len(lists) <= has_own_head or any(set(range(known, size)) - set(ids) for ids in lists):
-            warn("the adapter lacks some new rows of the embedding or the head, which are random")
+        _check_new_rows(adapter, layout, range(known, size))
+
+
+def _check_new_rows(adapter: Adapter, layout: Layout, new: range) -> None:
+    """Rows that were neither trained nor saved had random values, which are lost."""
+    model, given = layout.model, adapter.config["trainable_token_indices"]
+    names = {module: name for name, module in model.named_modules()}
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    trained = given if isinstance(given, dict) else {names[embedding]: given}
+    saved = {layout.resolve(key.replace(".token_adapter", "")) for key in adapter.tensors}
+    for weight in (f"{names[module]}.weight" for module in (embedding, head) if module):
+        twins = next((group for group in layout.ties if weight in group), [weight])
+        rows = [ids for n, ids in trained.items() if any(t.endswith(f"{n}.weight") for t in twins)]
+        if not saved.intersection(twins) and set(new).difference(*rows):
+            raise UserError(
+                f"the adapter adds tokens, but lacks some of their rows in {weight}, which would "
+                "be random. Save it with PEFT's save_embedding_layers=True."
+            )

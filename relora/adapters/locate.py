@@ -1,6 +1,6 @@
 """From what the user typed after `--adapter` to an adapter and its base."""
 
-import re
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,8 +11,17 @@ from relora.adapters.peft_format import read_peft
 from relora.adapters.plain import Adapter
 from relora.adapters.swift import read_swift
 from relora.errors import UserError, warn
-from relora.hub import at_revision, holds_weights, model_folder, read_json
-from relora.saved import MANIFEST, SavedModel, find_model, is_run_folder
+from relora.hub import at_revision, holds_model, holds_weights, model_folder, read_json
+from relora.saved import (
+    DENSE_BASE,
+    MANIFEST,
+    SavedModel,
+    check_is_last_step,
+    find_model,
+    is_run_folder,
+    last_step,
+    numbered_checkpoints,
+)
 from relora.shards import copied
 
 _CONFIG = "adapter_config.json"
@@ -40,26 +49,37 @@ def resolve_adapter(name: str) -> tuple[Path | None, SavedModel | None]:
         return path, None
     folder = path.parent if path.is_file() else model_folder(name)
     if is_run_folder(folder) or (folder / MANIFEST).is_file():
-        saved = find_model(str(folder))
-        return saved.adapter, saved
+        saved = last_step(folder) if is_run_folder(folder) else find_model(str(folder))
+        return saved.adapter, saved if saved.adapter else replace(saved, is_dense=True)
     if (folder / "model_config.yaml").is_file():
         return folder, None
     _refuse_other_formats(folder)
-    if not (folder / _CONFIG).is_file():
-        steps = [p for p in folder.iterdir() if re.fullmatch(r"checkpoint-\d+", p.name)]
-        if steps:
-            newest = max(steps, key=lambda step: int(step.name.removeprefix("checkpoint-")))
-            return resolve_adapter(str(newest))
-        # SWIFT keeps every adapter in a subfolder, and PEFT those not named "default".
-        inner = [p.parent for p in folder.glob(f"*/{_CONFIG}") if p.parent.name != "extra_states"]
-        if len(inner) != 1:
-            choices = ", ".join(sorted(map(str, inner))) or f"a folder with {_CONFIG}"
-            raise UserError(f"{name} holds {len(inner) or 'no'} adapters. Pass one: {choices}.")
-        folder = inner[0]
+    chosen = folder if (folder / _CONFIG).is_file() else _inner_adapter(folder)
+    check_is_last_step(folder, chosen)
+    if chosen != folder:
+        return resolve_adapter(str(chosen))
     config = read_json(folder / _CONFIG)
     if not isinstance(base := config.get("base_model_name_or_path"), str) or not base:
         return folder, None
+    # A model beside the adapter may be a base that training has changed, or a merge of the two.
+    if holds_model(folder) and Path(base).resolve() != folder.resolve():
+        return folder, None
     return folder, SavedModel(at_revision(base, config.get("revision")))
+
+
+def _inner_adapter(folder: Path) -> Path:
+    """The only one in a subfolder, where all checkpoints count as the newest."""
+    steps = list(numbered_checkpoints(folder).values())
+    # SWIFT keeps every adapter in a subfolder, and PEFT those not named "default".
+    inner = [p.parent for p in folder.glob(f"*/{_CONFIG}") if p.parent.name != "extra_states"]
+    others = [path for path in inner if path.resolve() not in map(Path.resolve, steps)]
+    choices = [*steps[-1:], *others]
+    if len(choices) != 1:
+        names = ", ".join(sorted(map(str, choices))) or f"a folder with {_CONFIG}"
+        raise UserError(f"{folder} holds {len(choices) or 'no'} adapters. Pass one: {names}.")
+    if steps and holds_weights(folder):
+        raise UserError(f"{folder} holds weights that may be newer than {steps[-1]}. Pass that.")
+    return choices[0]
 
 
 def _refuse_other_formats(path: Path) -> None:
@@ -101,7 +121,11 @@ def read_adapter(path: Path) -> Adapter:
                     f"{module} in {path} is NaN or infinite. Use an earlier checkpoint."
                 )
         untrained += is_zero
+    total = len(adapter.updates)
+    has_more = any(u.magnitude is not None or u.bias is not None for u in adapter.updates.values())
+    # Just after a restart, a checkpoint of ours may have all that it has learnt in its base.
+    if untrained == total and not (has_more or adapter.tensors or (path / DENSE_BASE).is_dir()):
+        raise UserError(f"all updates in {path} are zero, as before training. Pass a trained one.")
     if untrained:
-        total = len(adapter.updates)
         warn(f"{untrained} of the {total} updates in {path} are zero, as they are before training")
     return adapter

@@ -1,11 +1,14 @@
 """A base and adapters, from their files to those of a plain model."""
 
+import json
 import math
 import os
 import shutil
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +22,20 @@ from relora.adapters.companions import (
     finish_tokenizer,
 )
 from relora.adapters.layout import Layout, find_layout
+from relora.adapters.model_config import TRAINED_CONFIG, changed_config, config_beside
 from relora.adapters.peft_format import write_peft
 from relora.adapters.plain import Adapter
 from relora.adapters.plan import Plan, find_changes, make_plan
-from relora.adapters.stream import as_quantized, inner_update
+from relora.adapters.qlora import Quantization
+from relora.adapters.stream import inner_update
 from relora.adapters.torchtune import order_magnitudes
 from relora.adapters.verify import verify as verify_output
 from relora.adapters.writer import set_dtype, write_plain_model
 from relora.errors import UserError, warn
 from relora.files import atomic_folder
 from relora.hub import base_entries, is_model_file, model_folder, read_json
-from relora.saved import MANIFEST, is_run_folder
-from relora.shards import MAX_SHARD_SIZE, Specs, map_weights
+from relora.saved import DENSE_BASE, MANIFEST, is_run_folder
+from relora.shards import MAX_SHARD_SIZE, Specs, map_base
 
 
 def merge(
@@ -41,27 +46,29 @@ def merge(
     dtype: torch.dtype | None = None,
     max_shard_size: int = MAX_SHARD_SIZE,
     rounding: str = "stochastic",
-    quantize: str | None = None,
-    double_quantization: bool = False,
+    quantization: Quantization | None = None,
     verify: bool = False,
     trust_remote_code: bool = False,
 ) -> str:
     """Replace the model in `output` with `base` plus each weighted adapter, and return a report."""
-    stored, config = map_weights(base), read_json(base / "config.json")
-    _refuse_quantized(base, config, stored)
+    stored, own_config = map_base(base), read_json(base / "config.json")
     alone = [adapter for adapter, _ in adapters]
+    as_trained = _config_as_trained(own_config, alone)
     files = find_companions([base, *(folder for adapter in alone for folder in adapter.companions)])
-    layout = find_layout(base, config, stored, alone, verify or bool(quantize), trust_remote_code)
+    needs_model = verify or quantization is not None
+    layout = find_layout(base, deepcopy(as_trained), stored, alone, needs_model, trust_remote_code)
+    layout.resized |= as_trained != own_config  # labels and learned positions have weights
     _check_tokenizer(files, base, layout.config)
-    quantized = _quantized_weights(layout) if quantize else []
+    quantized = quantization.weights(layout) if quantization else []
 
-    def as_trained(name: str, tensor: torch.Tensor) -> torch.Tensor:
-        return as_quantized(tensor, name in layout.transposed, str(quantize), double_quantization)
+    def rounded(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        assert quantization
+        return quantization.values(tensor, name in layout.transposed)
 
     def load_base() -> Any:
-        model = with_peft.load_model(base, layout)
+        model = with_peft.load_model(base, layout, as_trained)
         for name in quantized:
-            model.get_parameter(name).copy_(as_trained(name, model.get_parameter(name)))
+            model.get_parameter(name).copy_(rounded(name, model.get_parameter(name)))
         return model
 
     _check_disk(output, _size(_specs(stored, stored, dtype)))
@@ -82,22 +89,23 @@ def merge(
     def tasks() -> Iterator[tuple]:
         names = {layout.stored_as[name]: name for name in quantized}
         for key, tensor in plan.tensors.items():
-            tensor = as_trained(names[key], tensor) if key in names else tensor
+            tensor = rounded(names[key], tensor) if key in names else tensor
             inner = inner_update(tensor, specs[key][0]) if is_checkpoint else []
             yield key, tensor, plan.changes.get(key, inner)
 
     with atomic_folder(output, _earlier_model) as staging:
         config = _output_config(layout, plan, dtype)
         totals = write_plain_model(staging, config, specs, tasks(), rounding, max_shard_size)
+        totals.check(rounding)
         copy_companions(files, staging)
+        _add_stop_tokens(own_config, config, staging)
         if options := _run_options(alone[-1].companions if alone else [base, base.parent]):
             finish_tokenizer(options, base, staging, trust_remote_code)
         report = [
             f"wrote {output} ({_size(specs) / 1e6:,.1f} MB)",
+            f"base: {quantization or 'as it is stored'}",
             f"weights changed: {len(totals.changed)} of {len(specs)} tensors",
-            *totals.report(
-                "--rounding stochastic or " * (rounding == "nearest") + "--dtype float32"
-            ),
+            *totals.report("--dtype float32"),
         ]
         if verify:
             floats = {kind for kind, _ in specs.values() if kind.is_floating_point}
@@ -116,7 +124,11 @@ def convert(adapter: Adapter, base: str | None, output: Path) -> str:
         adapter.config |= base_entries(base)
     with atomic_folder(output, _earlier_model) as staging:
         write_peft(adapter, staging)
-        copy_companions(find_companions(adapter.companions), staging)
+        files = find_companions(adapter.companions)
+        for folder in adapter.companions if adapter.model_config else ():
+            if config := config_beside(folder) or config_beside(folder / DENSE_BASE):
+                files[TRAINED_CONFIG] = config
+        copy_companions(files, staging)
         if base and (options := _run_options(adapter.companions)):
             with suppress(UserError):  # a conversion does not need the base
                 finish_tokenizer(options, model_folder(base, weights=False), staging)
@@ -156,36 +168,52 @@ def _earlier_model(folder: Path) -> list[Path]:
     return paths if has_weights else []
 
 
-def _refuse_quantized(base: Path, config: dict[str, Any], stored: dict[str, torch.Tensor]) -> None:
-    parts = [part for part in (config, *config.values()) if isinstance(part, dict)]
-    found = [part.get("quantization_config") or part.get("quantization") for part in parts]
-    kinds = [kind.get("quant_method", "a quantizer") for kind in found if isinstance(kind, dict)]
-    kinds += [t.dtype for t in stored.values() if t.is_floating_point() and t.dtype.itemsize == 1]
-    if kinds:
-        raise UserError(
-            f"{base} is quantized with {kinds[0]}. Pass the unquantized model as --base; "
-            "for a QLoRA adapter, add --quantize."
-        )
+def _config_as_trained(config: dict[str, Any], adapters: list[Adapter]) -> dict[str, Any]:
+    """The base's, with each adapter's changes. An adapter may not undo another's."""
+    for adapter in adapters:
+        config = changed_config(config, adapter.model_config)
+    for adapter in adapters:
+        own = changed_config(config, adapter.model_config)
+        if differing := [key for key in own if own[key] != config.get(key)]:
+            raise UserError(
+                f"the config.json files beside the adapters differ in {differing[0]}. "
+                "Give them the same value."
+            )
+    return config
+
+
+def _add_stop_tokens(before: dict[str, Any], after: dict[str, Any], folder: Path) -> None:
+    """Where there is a generation config, `generate` reads no end token from config.json."""
+    path = folder / "generation_config.json"
+    if after.get("eos_token_id") != before.get("eos_token_id") and path.is_file():
+        settings = read_json(path)
+        stops = list(dict.fromkeys([*stop_ids(settings), *stop_ids(after)]))
+        path.write_text(json.dumps(settings | {"eos_token_id": stops}, indent=2) + "\n")
+
+
+def stop_ids(generation: dict[str, Any]) -> list[int]:
+    stated = generation.get("eos_token_id")
+    if stated is None:
+        return []
+    return stated if isinstance(stated, list) else [stated]
 
 
 def _check_tokenizer(files: dict[str, Path | str], base: Path, config: dict[str, Any]) -> None:
-    text = config.get("text_config")
-    rows = (text if isinstance(text, dict) else config).get("vocab_size")
-    tokens = count_tokens({name: f for name, f in files.items() if f != base / name})
-    if isinstance(rows, int) and tokens > rows and tokens > count_tokens(find_companions([base])):
-        warn(
-            f"the adapter's tokenizer has {tokens} tokens and the embedding {rows} rows, so the "
-            "added ones will crash the model. Save the adapter with its embedding and head."
+    """Some bases have more tokens than rows themselves, and never use the last ones."""
+
+    def rows_of(config: dict[str, Any]) -> int:
+        text = config.get("text_config")
+        rows = (text if isinstance(text, dict) else config).get("vocab_size")
+        return rows if isinstance(rows, int) else sys.maxsize
+
+    tokens, rows = count_tokens(files), rows_of(config)
+    has_shrunk = rows < rows_of(read_json(base / "config.json"))
+    if tokens > rows and (has_shrunk or tokens > count_tokens(find_companions([base]))):
+        raise UserError(
+            f"the tokenizer has {tokens} tokens and the embedding {rows} rows, so the last ones "
+            "would crash the model. Save the adapter with its embedding, its head and its own "
+            "tokenizer; if those tokens were never trained, remove the tokenizer beside it."
         )
-
-
-def _quantized_weights(layout: Layout) -> list[str]:
-    from relora.weights.precision import quantizable_layers  # which imports transformers
-
-    names = [f"{name}.weight" for name in quantizable_layers(layout.model)]
-    if rearranged := layout.converted.intersection(names):
-        raise UserError(f"{min(rearranged)} is stored in another layout. Leave out --quantize.")
-    return [name for name in names if name in layout.stored_as]
 
 
 def _specs(

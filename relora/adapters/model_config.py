@@ -8,6 +8,7 @@ from typing import Any
 from relora.errors import UserError
 from relora.hub import read_json
 
+TRAINED_CONFIG = "base_model_config.json"
 # These say how the model was loaded or trained, or follow from the adapter's own tensors.
 _NO_BEARING = re.compile(
     r"_.*|.*(version|path|dtype|drop|dropout|dropout_prob|dropout_rate|loss_coef)|output_.*|"
@@ -23,20 +24,28 @@ _SETTINGS = re.compile(
 _SHAPES = re.compile(r".*_(size|dim|heads|layers|experts|bias)|n_(embd|layer|head|inner)|d_.*")
 
 
+def config_beside(folder: Path) -> Path | None:
+    """Under our name for it, or under that of other tools."""
+    return next(filter(Path.is_file, [folder / TRAINED_CONFIG, folder / "config.json"]), None)
+
+
 def read_beside(folder: Path) -> dict[str, Any]:
-    """The entries of the folder's config.json that may bear on predictions."""
-    path = folder / "config.json"
-    return _with_bearing(read_json(path)) if path.is_file() else {}
+    """The entries of the folder's model config that may bear on predictions."""
+    path = config_beside(folder)
+    return _with_bearing(read_json(path)) if path else {}
 
 
 def changed_config(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """A copy of a base's config.json with what `read_beside` has found."""
     config = copy.deepcopy(config)
+    if not changes:
+        return config
     _apply(config, changes)
     # One of the two may be the language model alone, or have its entries at the top.
-    if config.get("text_config") and not changes.get("text_config"):
+    nested = [isinstance(part.get("text_config"), dict) for part in (config, changes)]
+    if nested == [True, False]:
         _apply(config["text_config"], changes)
-    elif changes.get("text_config") and not config.get("text_config"):
+    elif nested == [False, True]:
         _apply(config, changes["text_config"])
     return config
 

@@ -12,8 +12,9 @@ import torch
 
 from relora.adapters.model_config import read_beside
 from relora.adapters.plain import Adapter, Update
-from relora.errors import UserError, warn
-from relora.hub import read_json
+from relora.errors import UserError
+from relora.hub import TRAINED_IN_FULL, holds_model, is_model_file, read_json
+from relora.saved import MANIFEST
 from relora.shards import explain_damage, map_file, map_weights, write_shards
 from relora.terminal import say
 
@@ -37,11 +38,9 @@ _PLAIN_OPTIONS = re.compile(
     "target_(modules|parameters)|exclude_modules|modules_to_save|(target_)?modules_to_tie|"
     "lr_ratio|model_key_mapping"  # ms-swift 1's LoRA+, and its names for a model's layers
 )
-# Where LLaVA, LongLoRA and ms-swift keep the weights that were trained beside an adapter.
-_TRAINED_IN_FULL = ("non_lora_trainables.bin", "trainable_params.bin", "vit.safetensors")
 _OTHER_WEIGHTS = re.compile(
     r"(?!adapter_|optimizer|scheduler|scaler|rng_state|random_states|sampler|training_args|"
-    r"recipe_state|tuner|average|dense_history|\.).*\.(bin|safetensors|pt|pth|ckpt)"
+    r"recipe_state|pytorch_model_fsdp|\.).*\.(bin|safetensors|pt|pth|ckpt)"
 )
 _INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 
@@ -52,10 +51,10 @@ def read_peft(folder: Path, mapped: bool = False) -> Adapter:
     config, tensors = read_json(path), map_weights(folder, "adapter")
     hides_dora = "use_dora" not in config and any("lora_magnitude" in key for key in tensors)
     config |= {"use_dora": True} if hides_dora else {}  # as torchtune writes it
-    others = [p for p in sorted(folder.iterdir()) if _OTHER_WEIGHTS.fullmatch(p.name)]
+    others = _other_weights(folder)
     with explain_damage(path):
         _check_types(config)
-        trained = [p for p in others if p.name in _TRAINED_IN_FULL and not _not_plain(config)]
+        trained = [p for p in others if p.name in TRAINED_IN_FULL and not _not_plain(config)]
         for file in trained:
             tensors |= map_file(file)
             say(f"taking the fully trained weights in {file} too")
@@ -65,10 +64,20 @@ def read_peft(folder: Path, mapped: bool = False) -> Adapter:
     adapter.peft_folder, adapter.companions = folder, [folder]
     adapter.model_config = read_beside(folder)
     adapter.is_amended = hides_dora or bool(trained)
-    adapter.unread = [file for file in others if file not in trained]
-    for file in adapter.unread:
-        warn(f"{file} may hold trained weights, but is no part of a PEFT adapter and is left out")
+    if unread := [file for file in others if file not in trained]:
+        raise UserError(
+            f"{unread[0]} may hold trained weights, but cannot be applied with the adapter. "
+            "If the model does not need it, move it out of that folder."
+        )
     return adapter
+
+
+def _other_weights(folder: Path) -> list[Path]:
+    """Not so a whole model beside the adapter, nor the training state in a checkpoint of ours."""
+    if (folder / MANIFEST).is_file():
+        return []
+    found = [path for path in sorted(folder.iterdir()) if _OTHER_WEIGHTS.fullmatch(path.name)]
+    return [path for path in found if not (is_model_file(path.name) and holds_model(folder))]
 
 
 def from_peft_keys(config: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Adapter:

@@ -41,5 +41,4 @@ class Adapter:
     not_plain: str | None = None
     peft_folder: Path | None = None  # where PEFT itself can load it from
     is_amended: bool = False  # whether PEFT would read that folder otherwise, and wrongly
-    unread: list[Path] = field(default_factory=list)  # weight files there that we do not know
     companions: list[Path] = field(default_factory=list)  # folders that may hold its tokenizer

@@ -98,16 +98,24 @@ def make_plan(
                     change.expert(expert, slice(start, start + len(stored[key])))
                 )
                 start += len(stored[key])
-    for key, found in plan.changes.items():
-        dtype = plan.tensors[key].dtype
-        if any(c.update for c in found) and (not dtype.is_floating_point or dtype.itemsize == 1):
-            raise UserError(
-                f"the base's {key} is quantized ({dtype}). Pass the unquantized --base."
-            )
-    absent = set(layout.shapes).difference(layout.stored_as, layout.converted, *layout.ties)
-    if absent and plan.adopted:
-        warn(f"neither the base nor the adapter has {min(absent)}, so it will load at random")
+    _check_complete(layout, plan)
     return plan
+
+
+def _check_complete(layout: Layout, plan: Plan) -> None:
+    """What no file holds was random in training, and would be random anew in each load."""
+    model = layout.model
+    if model is None or (model.base_model is model and not plan.adopted):
+        return  # a model with no head may have parts that it never uses, such as a pooler
+    present = {*layout.stored_as, *layout.converted}
+    present |= {name for group in layout.ties if present.intersection(group) for name in group}
+    optional = model._keys_to_ignore_on_load_missing or ()
+    for name, _ in model.named_parameters():
+        if name not in present and not any(re.search(pattern, name) for pattern in optional):
+            raise UserError(
+                f"neither the base nor the adapter has {name}, so it would load at random. Pass a "
+                "--base that has it, or train the adapter with that module in modules_to_save."
+            )
 
 
 def _resolve(name: str, layout: Layout) -> str:
@@ -149,9 +157,13 @@ def _fit_shape(name: str, changes: list[Change], layout: Layout, plan: Plan) -> 
     if own:
         if not all(same_values(own[0], other) for other in own[1:]):
             raise UserError(f"each adapter brings its own new {name}. Merge them one at a time.")
+        fitted = own[0]
         if any(change.weight != 1 for change in changes):
-            warn(f"the base has no {name} of this shape, so it is taken whole, without --weights")
-        fitted = plan.adopted[name] = own[0]
+            warn(f"what is new in {name} has no value in the base, so --weights does not scale it")
+            vocabulary = getattr(layout.model.config.get_text_config(), "vocab_size", None)
+            if base is not None and shape == (vocabulary, *base.shape[1:]):
+                fitted = torch.cat([base[: shape[0]], fitted[len(base) :]])
+        plan.adopted[name] = fitted
     elif (
         layout.resized and base is not None and base.shape[1:] == shape[1:] and len(base) > shape[0]
     ):

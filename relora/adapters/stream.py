@@ -14,7 +14,6 @@ from relora.adapters.plain import Update
 from relora.errors import UserError, warn
 from relora.rounding import round_to
 from relora.shards import drop_mapped_pages
-from relora.weights.quantize import dequantize, quantize
 
 _BLOCK = 2**18  # numbers; small enough that a block's temporaries stay in the processor's cache
 _BLOCKS_PER_DROP = 32
@@ -85,6 +84,13 @@ class Totals:
     def lost(self) -> float:
         """The share of the update that rounding has taken."""
         return max(0.0, 1 - self.kept / self.update) if self.update else 0.0
+
+    def check(self, rounding: str) -> None:
+        """Stochastic rounding is unbiased: what it seems to lose is the noise of a few weights."""
+        if rounding == "nearest" and self.lost > _TOLERATED_LOSS:
+            raise UserError(
+                f"--rounding nearest loses {self.lost:.0%} of the update. Leave that flag out."
+            )
 
     def report(self, remedy: str) -> list[str]:
         """Warns if rounding has cost much. `remedy` holds the flags that avoid it."""
@@ -174,13 +180,6 @@ def _jobs(
         return rounded.flatten(), sums
 
     yield from (partial(merge_rows, rows) for rows in _row_blocks(matrix))
-
-
-def as_quantized(weight: torch.Tensor, transposed: bool, kind: str, double: bool) -> torch.Tensor:
-    """The values that a bitsandbytes layer made from `weight` computes with."""
-    if transposed:  # Conv1D becomes a linear layer first, which changes what a block holds
-        return as_quantized(weight.T, False, kind, double).T
-    return dequantize(*quantize(weight, kind, double))
 
 
 def _wide(tensor: torch.Tensor) -> torch.dtype:

@@ -6,7 +6,7 @@ from pathlib import Path
 from relora.adapters.model_config import read_beside
 from relora.adapters.peft_format import from_peft_keys
 from relora.adapters.plain import Adapter
-from relora.errors import UserError, warn
+from relora.errors import UserError
 from relora.hub import read_json
 from relora.shards import explain_damage, map_weights
 
@@ -25,8 +25,9 @@ def read_swift(folder: Path) -> Adapter:
     targets = config.get("target_modules")
     for target in targets if isinstance(targets, list) else []:
         if "embed" in target and not any(name.endswith(target) for name in adapter.updates):
-            warn(
-                f"{folder} has no factors for its target {target}: ms-swift 1.7 did not save them."
+            raise UserError(
+                f"{folder} has no factors for its target {target}: ms-swift 1.7 did not save them. "
+                f"To merge the rest, remove {target} from target_modules in {path.name}."
             )
     own = re.compile(
         "swift_type|use_qa_lora|use_merged_linear|enable_lora|merge_w.*|lora(p_.*|_dtype)|"

@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 
-from relora.adapters.layout import Layout, layout_of
+from relora.adapters.layout import Layout, build_config, layout_of
 from relora.adapters.peft_format import write_peft
 from relora.adapters.plain import Adapter
 from relora.adapters.stacks import name_parameters
 from relora.adapters.stream import Change, same_values
 from relora.errors import UserError
+from relora.hub import read_json
 from relora.weights.ties import untie_parameters
 
 
@@ -45,19 +46,21 @@ def needs_peft(adapter: Adapter, layout: Layout) -> str | None:
     return None
 
 
-def load_model(folder: Path, layout: Layout) -> Any:
-    """The model in fp32, with the class, vocabulary and labels of the output."""
+def load_model(folder: Path, layout: Layout, entries: dict[str, Any] | None = None) -> Any:
+    """The model in fp32, with the class, vocabulary and labels of the output.
+
+    `entries` stand in for its config.json.
+    """
     import transformers  # which a streamed merge does without
 
     transformers.logging.disable_progress_bar()  # --verify loads four times
     cls, wanted = type(layout.model), layout.model.config
-    config = type(wanted).from_pretrained(folder)
-    relabel = config.num_labels != wanted.num_labels
+    config = build_config(type(wanted), entries or read_json(folder / "config.json"), folder)
     config.id2label, config.label2id = wanted.id2label, wanted.label2id
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)  # weights that the files lack must be the same in every load
         model = cls.from_pretrained(
-            folder, config=config, dtype=torch.float32, ignore_mismatched_sizes=relabel
+            folder, config=config, dtype=torch.float32, ignore_mismatched_sizes=layout.resized
         )
         vocabulary = getattr(wanted.get_text_config(), "vocab_size", None)
         if vocabulary != getattr(config.get_text_config(), "vocab_size", None):

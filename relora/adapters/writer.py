@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from relora.adapters.stream import Change, Totals, merged_blocks
+from relora.hub import QUANTIZATION_KEYS
 from relora.shards import MAX_SHARD_SIZE, Specs, write_shards
 
 
@@ -23,7 +24,7 @@ def write_plain_model(
     totals, tasks = Totals(), ((*task, specs[task[0]][0]) for task in tensors)
     folder.mkdir(exist_ok=True)
     write_shards(folder, specs, merged_blocks(tasks, totals, rounding), max_shard_size)
-    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    (folder / "config.json").write_text(json.dumps(_unquantized(config), indent=2) + "\n")
     return totals
 
 
@@ -34,3 +35,12 @@ def set_dtype(config: dict[str, Any], dtype: torch.dtype) -> None:
     for part in (part for part in (config, *config.values()) if isinstance(part, dict)):
         for key in part.keys() & {"dtype", "torch_dtype"}:
             part[key] = str(dtype).removeprefix("torch.")
+
+
+def _unquantized(config: dict[str, Any]) -> dict[str, Any]:
+    """The weights are plain, also where the config came from a quantized model."""
+    return {
+        key: _unquantized(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in QUANTIZATION_KEYS
+    }

@@ -1,11 +1,11 @@
-"""Everything in an adapter's folder is merged or named."""
+"""Everything in an adapter's folder is merged, or the merge is refused."""
 
 import json
 
 import pytest
 import torch
 from architectures.shapes import tiny_model
-from merge.tiny import VOCABULARY, load, logits, lora, save_adapter, save_base
+from merge.tiny import VOCABULARY, load, logits, lora, refusal, run, save_adapter, save_base
 from safetensors.torch import load_file, save_file
 
 import merge_lora
@@ -60,24 +60,48 @@ def tuned(tmp_path):
     return save_adapter(tmp_path / "adapter", load(save_base(tmp_path / "base")))
 
 
-def test_a_tokenizer_beyond_the_embedding_is_warned_of(tmp_path, tuned, capsys):
+def test_a_tokenizer_beyond_the_embedding_is_refused(tmp_path, tuned, capsys):
     added = {"added_tokens": [{"id": VOCABULARY + 1, "content": "<a>"}]}
     (tmp_path / "adapter/tokenizer.json").write_text(json.dumps(added))
-    merged(tmp_path)
-    assert "tokenizer has 52 tokens and the embedding 50 rows" in capsys.readouterr().err
+    message = refusal(capsys, tmp_path / "adapter", tmp_path / "out")
+    assert "tokenizer has 52 tokens and the embedding 50 rows" in message
 
 
-def test_known_files_of_trained_weights_are_applied_and_others_named(tmp_path, tuned, capsys):
+@pytest.mark.parametrize("trained", [[VOCABULARY], {"embed_tokens": [51], "lm_head": [50, 51]}])
+def test_added_tokens_need_all_their_rows(tmp_path, capsys, trained):
+    model = load(save_base(tmp_path / "base"))
+    size = VOCABULARY + len(trained)
+    model.resize_token_embeddings(size, mean_resizing=False)
+    config = lora(target_modules=["q_proj"], trainable_token_indices=trained)
+    tuned = save_adapter(tmp_path / "unused", model, config)
+    tuned.save_pretrained(tmp_path / "lacking", save_embedding_layers=False)
+    assert "would be random" in refusal(capsys, tmp_path / "lacking", tmp_path / "out")
+    tuned.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    ids = torch.arange(size)[None]
+    torch.testing.assert_close(merged(tmp_path)(ids).logits, tuned(ids).logits)
+
+
+def test_weights_scale_the_old_rows_of_a_grown_embedding(tmp_path):
+    model = load(save_base(tmp_path / "base"))
+    before = model.lm_head.weight.detach().clone()
+    model.resize_token_embeddings(VOCABULARY + 2, mean_resizing=False)
+    config = lora(modules_to_save=["embed_tokens", "lm_head"])
+    wanted = save_adapter(tmp_path / "adapter", model, config).lm_head.weight.detach()
+    wanted[:VOCABULARY] = (wanted[:VOCABULARY] + before) / 2
+    out = run(tmp_path / "adapter", tmp_path / "out", "--weights", 0.5, "--verify")
+    torch.testing.assert_close(load(out).lm_head.weight, wanted)
+
+
+def test_known_files_of_trained_weights_are_applied_and_others_refused(tmp_path, tuned, capsys):
     norm = tuned.base_model.model.model.norm.weight.data.fill_(3)
     torch.save(
         {"base_model.model.model.norm.weight": norm}, tmp_path / "adapter/non_lora_trainables.bin"
     )
-    for name in ("value_head.bin", "optimizer.pt", "training_args.bin"):
+    for name in ("optimizer.pt", "training_args.bin"):
         torch.save({}, tmp_path / "adapter" / name)
     torch.testing.assert_close(logits(merged(tmp_path, "--verify")), logits(tuned))
-    printed = capsys.readouterr()
-    assert "verified without value_head.bin:" in printed.out
-    assert "value_head.bin may hold" in printed.err and "optimizer" not in printed.err
+    torch.save({}, tmp_path / "adapter/value_head.bin")
+    assert "value_head.bin may hold" in refusal(capsys, tmp_path / "adapter", tmp_path / "other")
 
 
 @pytest.mark.parametrize("interleaved", [False, True])

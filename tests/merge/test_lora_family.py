@@ -164,11 +164,10 @@ def test_a_base_saved_without_its_head_is_untied_too(tmp_path):
     torch.testing.assert_close(tiny.logits(merged), tiny.logits(model))
 
 
-def test_a_weight_that_nobody_saved_is_reported(tmp_path, capsys):
+def test_a_weight_that_nobody_saved_is_refused(tmp_path, capsys):
     model = tf.BertForSequenceClassification.from_pretrained(save_base(tmp_path / "base", "bert"))
     save_adapter(tmp_path / "adapter", model, lora(task_type="SEQ_CLS", target_modules=["query"]))
-    run(tmp_path / "adapter", tmp_path / "out")
-    assert "has bert.pooler.dense" in capsys.readouterr().err
+    assert "has bert.pooler.dense" in tiny.refusal(capsys, tmp_path / "adapter", tmp_path / "out")
 
 
 def test_adapter_on_single_experts_from_older_transformers(tmp_path):

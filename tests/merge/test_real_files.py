@@ -43,11 +43,11 @@ def test_the_merge_has_the_tools_own_logits(tmp_path, name):
     assert (load(REAL / "base")(input_ids=TOKENS).logits - expected).abs().max() > 0.1
 
 
-def test_embedding_factors_that_swift_did_not_save_are_missed_aloud(tmp_path, capsys):
+def test_embedding_factors_that_swift_did_not_save_are_refused(tmp_path, capsys):
     adapter = shutil.copytree(REAL / "swift1", tmp_path / "adapter")
     edit_json(adapter / "default/adapter_config.json", target_modules=[*LINEAR, "embed_tokens"])
-    run(adapter, tmp_path / "out", "--base", REAL / "base")
-    assert "no factors for its target embed_tokens" in capsys.readouterr().err
+    message = refusal(capsys, adapter, tmp_path / "out", "--base", REAL / "base")
+    assert "no factors for its target embed_tokens" in message
 
 
 def members(path):
@@ -165,18 +165,8 @@ def test_a_bf16_base_stays_so_and_keeps_its_notes_and_a_small_update(tmp_path, c
         b"notes",
     }
     assert "rounding loses" not in capsys.readouterr().err
-    run(
-        LORA,
-        tmp_path / "out",
-        "--base",
-        base,
-        "--weights",
-        1e-3,
-        "--rounding",
-        "nearest",
-        "--overwrite",
-    )
-    assert "rounding loses" in capsys.readouterr().err
+    flags = ["--base", base, "--weights", 1e-3, "--rounding", "nearest"]
+    assert "nearest loses" in refusal(capsys, LORA, tmp_path / "nearest", *flags)
 
 
 def test_what_cannot_be_read_is_refused_by_name(tmp_path, capsys):

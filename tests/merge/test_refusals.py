@@ -64,7 +64,12 @@ def test_every_adapter_tensor_is_used_once_or_named(root, capsys, edit, cause):
     assert cause in refusal(capsys, root / "adapter", root / "out")
 
 
-def test_an_untrained_adapter_warns(root, capsys):
+def test_an_untrained_adapter_is_refused(root, capsys):
+    tiny.edit_tensors(root / "adapter", lambda found: {key: 0 * t for key, t in found.items()})
+    assert "are zero" in refusal(capsys, root / "adapter", root / "out")
+
+
+def test_an_untrained_layer_warns(root, capsys):
     tiny.edit_tensors(root / "adapter", lambda found: found | {B: torch.zeros(16, 3)})
     run(root / "adapter", root / "out")
     printed = capsys.readouterr()

@@ -44,7 +44,7 @@ def test_a_stored_checkpoint_resumes_to_the_stored_losses(run, checkpoint, capsy
     ("run", "base"), [("fine_tuning", ["--base", "base"]), ("pretraining", [])]
 )
 def test_a_stored_checkpoint_merges_into_the_model_that_it_held(run, base):
-    merge_lora.main(["--adapter", run, *base, "--output_dir", "merged"])
+    merge_lora.main(["--adapter", f"{run}/checkpoint-5", *base, "--output_dir", "merged"])
     trainer(run, "--eval_only --model_name_or_path merged --output_dir plain")
     trainer(run, f"--eval_only --resume_from_checkpoint {run}/checkpoint-5 --output_dir held")
     assert eval_losses(Path("plain")) == pytest.approx(eval_losses(Path("held")), abs=1e-5)
