@@ -1,12 +1,10 @@
 # Fine-tune a small model on instructions or chats. Add --dataset; see docs/data.md.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
-max_length: 512
 packing: true
 
 method: relora
 lora_r: 16
 lora_alpha: 32
-relora_steps: 50
 
 learning_rate: 1e-3
 warmup_steps: 5

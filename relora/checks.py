@@ -51,7 +51,7 @@ def check_cycle(options: CycleOptions) -> None:
         if (value := getattr(options, name)) not in choices:
             raise UserError(f"--{name} must be one of {', '.join(choices)}, not {value!r}.")
     dips = (options.relora_warmup_steps or 0) + options.relora_anneal_steps
-    if dips > options.relora_steps:
+    if options.relora_steps and dips > options.relora_steps:
         raise UserError(
             f"--relora_warmup_steps and --relora_anneal_steps add up to {dips}, more than a cycle "
             f"of --relora_steps {options.relora_steps}. Shorten them, or lengthen the cycle."

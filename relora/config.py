@@ -125,7 +125,11 @@ class CycleOptions:
     warm_start_from: str | None = option(
         None, "take the warm start of the run in this folder", harmless=True
     )
-    relora_steps: int = option(200, "steps between restarts", within=_POSITIVE)
+    relora_steps: int | None = option(
+        None,
+        "steps between restarts (default: 200, or a quarter of a shorter run)",
+        within=_POSITIVE,
+    )
     relora_warmup_steps: int | None = option(
         None,
         "warm-up after a restart or the warm start; 0 for no dip "

@@ -8,6 +8,12 @@ from dataclasses import dataclass
 DIP_FLOOR = 0.001
 
 
+def fitting_cycle(steps: int, dip_steps: int = 0) -> int:
+    """The default cycle: 200 steps, or a quarter of a shorter run, or half of a tiny one."""
+    cycles = min(4, max(2, steps // 25))
+    return max(1, dip_steps, min(200, math.ceil(steps / cycles)))
+
+
 def rewarmup_steps(relora_steps: int, given: int | None) -> int:
     """By default a tenth of the cycle, and at most 100."""
     return min(100, math.ceil(relora_steps / 10), relora_steps - 1) if given is None else given

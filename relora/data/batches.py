@@ -1,7 +1,6 @@
 """The batch of a step, as a function of the seed and the step alone."""
 
 import hashlib
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -31,26 +30,42 @@ def step_batch(
     rank: int,
     world_size: int,
     widths: Sequence[int] = (),
+    max_tokens: int | None = None,
 ) -> StepBatch:
     """Steps count from 0 and take consecutive slices of one shuffled epoch after another.
 
-    A micro-batch is padded to the first of `widths` that holds its rows.
+    A micro-batch is padded to the first of `widths` that holds its rows. It takes fewer rows
+    where they would come to more than `max_tokens`.
     """
     positions = range(step * batch_size, (step + 1) * batch_size)
     indices = [_row_at(position, rows, seed) for position in positions]
     tokens, targets = map(sum, zip(*map(rows.count, indices), strict=True))
-    micro_batches = _micro_batches(rows, indices, micro_batch_size, rank, world_size, widths)
+    micro_batches = _micro_batches(
+        rows, indices, micro_batch_size, rank, world_size, widths, max_tokens
+    )
     return StepBatch(list(micro_batches), targets, tokens)
 
 
 def eval_batches(
-    rows: AnyRows, *, micro_batch_size: int, rank: int, world_size: int, widths: Sequence[int] = ()
+    rows: AnyRows,
+    *,
+    micro_batch_size: int,
+    rank: int,
+    world_size: int,
+    widths: Sequence[int] = (),
+    max_tokens: int | None = None,
 ) -> Iterator[dict[str, Tensor]]:
     """Each row once over all ranks, and the same number of batches on each."""
     size = micro_batch_size * world_size * _EVAL_BATCHES_SORTED_TOGETHER
     for start in range(0, len(rows), size):
         indices = range(start, min(start + size, len(rows)))
-        yield from _micro_batches(rows, indices, micro_batch_size, rank, world_size, widths)
+        yield from _micro_batches(
+            rows, indices, micro_batch_size, rank, world_size, widths, max_tokens
+        )
+
+
+def rows_in_a_pass(length: int, micro_batch_size: int, max_tokens: int | None) -> int:
+    return max(1, min(micro_batch_size, max_tokens // length)) if max_tokens else micro_batch_size
 
 
 def check_examples_are_isolated(model: torch.nn.Module) -> None:
@@ -118,12 +133,18 @@ def _micro_batches(
     rank: int,
     world_size: int,
     widths: Sequence[int],
+    max_tokens: int | None,
 ) -> Iterator[dict[str, Tensor]]:
     # Rows of like length go together to save padding; dealing them out keeps the ranks level.
     by_length = sorted(indices, key=lambda index: -rows.count(index)[0])
     own = by_length[rank::world_size]
-    for start in range(0, math.ceil(len(by_length) / world_size), size):
-        yield _collate(rows, own[start : start + size], widths)
+    start = 0
+    while start * world_size < len(by_length):
+        # From the longest row of all ranks, so that each makes the same number of passes.
+        longest = rows.count(by_length[start * world_size])[0]
+        count = rows_in_a_pass(longest, size, max_tokens)
+        yield _collate(rows, own[start : start + count], widths)
+        start += count
 
 
 def _collate(rows: AnyRows, indices: list[int], widths: Sequence[int]) -> dict[str, Tensor]:

@@ -14,7 +14,7 @@ from relora.errors import UserError
 from relora.files import atomic_folder, atomic_write, remove_leftovers
 
 # Raise this whenever the same input would be read, tokenised or stored differently.
-_VERSION = 1
+_VERSION = 2
 _QUICK_TO_HASH_BYTES = 2**20
 
 

@@ -4,14 +4,17 @@ import copy
 import json
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from relora.data.cache import digest
-from relora.data.chat import ChatFormat, Rendered
-from relora.data.journal import Journal, Position
+from relora.data.chat import ChatFormat, Span
+from relora.data.journal import Encoded, Journal, Position
+from relora.data.keys import Keys, keys_of, sentence_keys
 from relora.data.located_records import Located, located
 from relora.data.options import DataOptions
 from relora.data.parallel import parallel_map
@@ -19,8 +22,20 @@ from relora.data.records import Chat, Record, Text, Tokens
 from relora.data.rows import UNTRAINED
 from relora.errors import UserError
 
+USUAL_LENGTH = 1024  # of a row of running text or packed examples, with no --max_length
+_NO_LIMIT = 10**8
 _BATCH_CHARACTERS = 2**18
 _BATCH_RECORDS = 1024
+
+
+@dataclass
+class _Result:
+    """What has become of one record."""
+
+    keys: Keys
+    tags: Counter[str]  # what the summary counts it as
+    examples: list[np.ndarray] = field(default_factory=list)
+    sentences: list[int] = field(default_factory=list)
 
 
 class Encoder:
@@ -30,19 +45,21 @@ class Encoder:
         options: DataOptions,
         vocab_size: int,
         stop_ids: Iterable[int] = (),
+        positions: int | None = None,
     ):
-        assert options.max_length is not None
         self._tokenizer, self._options, self.vocab_size = tokenizer, options, vocab_size
-        self.max_length = options.max_length
+        self.max_length = options.max_length or positions or _NO_LIMIT
+        self.row_length = options.max_length or min(self.max_length, USUAL_LENGTH)
         # Find what the tokenizer puts around a text, to put it around a document only once.
         bare, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
         start = whole.index(bare[0]) if bare else 0
-        self._opening, self._own_closing = whole[:start], whole[start + len(bare) :]
-        eos = tokenizer.eos_token_id
-        self._closing = self._own_closing or ([] if eos is None else [eos])
-        adds_bos = self._opening == [tokenizer.bos_token_id]
-        self.chat = ChatFormat(tokenizer, options.read_chat_template(), adds_bos, stop_ids)
+        self.opening, self._own_closing = whole[:start], whole[start + len(bare) :]
+        self._closing = self._own_closing or [tokenizer.eos_token_id]
+        if len(self.opening) >= self.row_length:
+            raise UserError("the tokens that open every text fill --max_length. Raise it.")
+        self.chat = ChatFormat(tokenizer, options.read_chat_template(), self.opening, stop_ids)
 
+    @cached_property
     def identity(self) -> str:
         """Changes when the tokens would, and not when the tokenizer is saved and loaded."""
         tokenizer, options = self._tokenizer, self._options
@@ -52,79 +69,86 @@ class Encoder:
             rules = [
                 saved[part] for part in ("added_tokens", "normalizer", "pre_tokenizer", "model")
             ]
-        specials = [self._opening, self._own_closing, tokenizer.bos_token, tokenizer.eos_token]
-        layout: list = [self.max_length, options.packing, options.train_on_prompts, self.vocab_size]
-        layout += ["drop"] * options.drop_long_examples
-        return digest([rules, specials, self.chat.template, layout])
+        specials = [self.opening, self._own_closing, tokenizer.bos_token, tokenizer.eos_token]
+        lengths = [self.max_length, self.row_length, options.drop_long_examples]
+        layout = [options.packing, options.train_on_prompts, self.vocab_size]
+        return digest([rules, specials, self.chat.template, self.chat.stop_tokens, lengths, layout])
 
     def encode(
-        self, records: Iterable[Located], counts: Counter[str], journal: Journal | None = None
-    ) -> Iterator[tuple[np.ndarray, bool]]:
-        """Yield each record's tokens, and whether they are running text to be cut anywhere."""
+        self, records: Iterable[Located], journal: Journal
+    ) -> Iterator[tuple[Encoded, list[int]]]:
+        """Yield each example or piece of running text, with the keys of its sentences."""
         positions: deque[Position] = deque()  # reading is some batches ahead
 
         def batches() -> Iterator[list[Located]]:
             for batch in _batches(records):
-                positions.append(copy.deepcopy(journal.position) if journal else Position())
+                positions.append(copy.deepcopy(journal.position))
                 yield batch
 
-        for batch in parallel_map(self._encode_batch, batches()):
-            for tokens, tags in batch:
-                counts.update(tags)
-                if tokens is not None:
-                    yield tokens, "running text" in tags
-            position = positions.popleft()
-            if journal:
-                journal.save_if_due(position)
+        for results in parallel_map(self._encode_batch, batches()):
+            for result in results:
+                journal.counts.update(result.tags)
+                is_running_text = "running text" in result.tags
+                for tokens in result.examples:
+                    journal.encoded += 1
+                    encoded = Encoded(tokens, *result.keys, journal.encoded, is_running_text)
+                    yield encoded, result.sentences
+            journal.save_if_due(positions.popleft())
 
-    def _encode_batch(self, batch: list[Located]) -> list[tuple[np.ndarray | None, Counter[str]]]:
-        rendered = []
+    def _encode_batch(self, batch: list[Located]) -> list[_Result]:
+        results, texts, pending = [], [], []
         for where, record in batch:
+            result = _Result(keys_of(record), Counter(record.notes))
+            results.append(result)
+            if not isinstance(record, Text) or record.starts:
+                result.tags["records"] = 1
             with located(where):
-                rendered.append(self._render(record))
-        texts = [part.text for part in rendered]
+                rendered = self._render(record)
+                if isinstance(record, Tokens) and record.ids:
+                    self._add(result, record, record.ids, record.trained)
+                elif not rendered and "marked" not in record.notes:
+                    result.tags["empty"] = 1
+            for text, spans in rendered:
+                texts.append(text)
+                pending.append((where, record, result, spans))
+
+        # One call for the whole batch, which the tokenizer spreads over its threads.
         encoded = self._tokenizer(
-            texts, add_special_tokens=False, return_attention_mask=False, verbose=False
+            texts or [""], add_special_tokens=False, return_attention_mask=False, verbose=False
         )
-        results = []
-        for index, (where, record) in enumerate(batch):
-            ids, trained = encoded["input_ids"][index], None
+        for index, (where, record, result, spans) in enumerate(pending):
+            ids, text = encoded["input_ids"][index], texts[index]
             with located(where):
-                if isinstance(record, Tokens):
-                    ids, trained = record.ids, record.trained
-                elif ids and isinstance(record, Text):
-                    ids = self._enclose(ids, record)
-                elif ids and not self._options.train_on_prompts:
-                    trained = self._within(rendered[index].spans, encoded.encodings, index)
-                tokens, tags = self._fit(record, ids, trained)
-            counts = Counter([*tags, *record.notes])
-            if lost := rendered[index].lost:
-                counts.update({"shortened": 1, "lost characters": lost})
-            results.append((tokens, counts))
+                if isinstance(record, Text):
+                    result.sentences = sentence_keys(text)
+                    self._add(result, record, self._enclose(ids, record), None)
+                    continue
+                encoding = encoded.encodings[index] if encoded.encodings else None
+                if self.chat.control_tokens.has_aliases(text):
+                    encoding = self.chat.control_tokens.encode(text)
+                    ids = encoding.ids
+                trained = None if self._options.train_on_prompts else _within(spans, encoding)
+                self._add(result, record, ids, trained)
         return results
 
-    def _render(self, record: Record) -> Rendered:
+    def _render(self, record: Record) -> list[tuple[str, list[Span]]]:
         if isinstance(record, Chat) and record.responses:
-            return self.chat.lay_out(record)
-        if isinstance(record, Text) and (
-            record.text.strip() or not (record.starts and record.ends)
-        ):
-            return Rendered(record.text, iter([]), 0)
-        return Rendered("", iter([]), 0)
+            return self.chat.render(record)
+        if not isinstance(record, Text):
+            return []
+        is_blank = record.starts and record.ends and not record.text.strip()
+        return [] if is_blank else [(record.text, [])]
 
     def _enclose(self, ids: list[int], piece: Text) -> list[int]:
-        if piece.starts and ids[: len(self._opening)] != self._opening:
-            ids = self._opening + ids
+        if piece.starts and ids[: len(self.opening)] != self.opening:
+            ids = self.opening + ids
         return ids + self._closing if piece.ends and ids[-1:] != self._closing[-1:] else ids
 
-    def _fit(
-        self, record: Record, ids: list[int], trained: np.ndarray | None
-    ) -> tuple[np.ndarray | None, list[str]]:
-        """The tokens to store, if any, and what to count this record as."""
-        tags = [] if isinstance(record, Text) and not record.starts else ["records"]
-        if not ids:
-            return None, tags + ["empty"] * ("marked" not in record.notes)
-        tokens = np.array(ids)
+    def _add(
+        self, result: _Result, record: Record, ids: list[int], trained: np.ndarray | None
+    ) -> None:
+        """Add the tokens to `result` as far as they fit in a row, and count what does not."""
+        tokens = np.array(ids, np.int64)
         if len(outside := tokens[(tokens < 0) | (tokens >= self.vocab_size)]):
             raise UserError(
                 f"the token {outside[0]} is outside the model's vocabulary of "
@@ -132,35 +156,42 @@ class Encoder:
             )
         tokens = tokens.astype(np.uint32)
         if isinstance(record, Text) and self._options.packing is not False:
-            return tokens, [*tags, "running text"]
+            result.tags["running text"] = 1
+            result.examples.append(tokens)
+            return
         if trained is not None and not self._options.train_on_prompts:
             tokens[~trained] |= UNTRAINED
         if self._options.drop_long_examples and len(tokens) > self.max_length:
-            return None, [*tags, "too long"]
+            result.tags["too long"] = 1
+            return
         tokens = tokens[: self.max_length]
         if (tokens[1:] & UNTRAINED).all():
-            return None, [*tags, "dropped"]
+            result.tags["dropped"] = 1
+            return
         if isinstance(record, Text) and self._own_closing:
             # As such a tokenizer's own truncation does, which the paper's runs used.
             tokens[-1] = self._own_closing[-1]
-        return tokens, tags + ["cut"] * (len(tokens) < len(ids)) + ["chats"] * isinstance(
-            record, Chat
-        )
+        if len(tokens) < len(ids):
+            result.tags["cut"] = 1
+        if isinstance(record, Chat):
+            result.tags["chats"] = 1
+        result.examples.append(tokens)
 
-    def _within(self, spans: Iterable[tuple[int, int]], encodings: Any, index: int) -> np.ndarray:
-        if not encodings:
-            raise UserError(
-                "this tokenizer cannot locate the responses among its tokens. "
-                "Use one with a tokenizer.json, or --train_on_prompts."
-            )
-        starts, ends = np.array(encodings[index].offsets).T
-        trained = np.zeros(len(starts), bool)
-        for start, end in spans:
-            # Some tokenizers give a token of spaces no width, at its end.
-            trained |= (ends > start) & ((starts < end) | (ends == end))
-            if end > ends[: self.max_length][-1]:
-                break
-        return trained
+
+def _within(spans: list[Span], encoding: Any) -> np.ndarray:
+    """Which tokens lie in the spans of characters."""
+    if encoding is None:
+        raise UserError(
+            "this tokenizer cannot locate the responses among its tokens. "
+            "Use one with a tokenizer.json, or --train_on_prompts."
+        )
+    starts, ends = np.array(encoding.offsets).reshape(-1, 2).T.copy()
+    trained = np.zeros(len(starts), bool)
+    for start, end in spans:
+        # Some tokenizers give a token of spaces no width, at its end.
+        last = max(starts.searchsorted(end), ends.searchsorted(end, "right"))
+        trained[ends.searchsorted(start, "right") : last] = True
+    return trained
 
 
 def _batches(records: Iterable[Located]) -> Iterator[list[Located]]:

@@ -7,7 +7,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,16 @@ from relora.files import atomic_write
 
 _FILE = "journal.json"
 _SECONDS_BETWEEN_SAVES = 30.0
+
+
+class Encoded(NamedTuple):
+    """An example or a piece of running text, on its way into a row."""
+
+    tokens: np.ndarray
+    record: int  # this key and the next are the same for its copies
+    prompt: int
+    number: int  # in the order of reading
+    is_running_text: bool
 
 
 @dataclass
@@ -32,12 +42,11 @@ class Journal:
 
     position: Position = field(default_factory=Position)
     counts: Counter[str] = field(default_factory=Counter)
-    text: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint32))  # short of a row
-    waiting: list[np.ndarray] = field(default_factory=list)  # examples to be packed
-    documents: list[Any] = field(default_factory=list)  # the start and hash of those in `text`
-    text_read: int = 0
-    text_laid_out: int = 0
+    text: list[Encoded] = field(default_factory=list)  # running text, short of a row
+    waiting: list[Encoded] = field(default_factory=list)  # examples to be packed
+    encoded: int = 0
     rows: int = 0
+    longest: int = 0
     packs_examples: bool = False
     sizes: dict[str, int] = field(default_factory=dict)  # of the files that have been written
 
@@ -51,9 +60,10 @@ class Journal:
         with suppress(OSError, ValueError):
             saved = json.loads((folder / _FILE).read_bytes())
             if all((folder / name).stat().st_size >= size for name, size in saved["sizes"].items()):
-                saved["text"], *saved["waiting"] = (
-                    np.array(tokens, np.uint32) for tokens in (saved["text"], *saved["waiting"])
-                )
+                for name in ("text", "waiting"):
+                    saved[name] = [
+                        Encoded(np.array(tokens, np.uint32), *rest) for tokens, *rest in saved[name]
+                    ]
                 saved |= {
                     "position": Position(**saved["position"]),
                     "counts": Counter(saved["counts"]),

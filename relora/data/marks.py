@@ -6,11 +6,11 @@ number on both sides of every piece of text. Its structure stays, and the templa
 
 import re
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from relora.data.records import Chat
-from relora.data.templates import MEND, as_json
+from relora.data.templates import MEND
 from relora.data.turns import REASONING
 from relora.errors import UserError
 
@@ -22,7 +22,6 @@ _MARKUP = re.compile(r"</?\w+>|<\|\w+\|?>|\[/?[A-Z_]+\]|/\w*think")
 
 class Piece(NamedTuple):
     turn: int
-    length: int  # of its text; for a call, of the whole call
     is_learned: bool = True
     call: int | None = None  # its number within the turn
 
@@ -40,17 +39,14 @@ class Marked:
     def piece_at(self, point: Point) -> Piece:
         return self.pieces[point.number // 2]
 
-    def lost(self, points: list[Point]) -> int:
-        """How many characters the template has left out."""
-        seen, calls, lost = {point.number for point in points}, dict[tuple, int](), 0
+    def lost(self, points: list[Point]) -> list[Piece]:
+        """The pieces that the template has left out. A call is there if any part of it is."""
+        seen = {point.number for point in points}
+        shown, lost = [], []
         for index, piece in enumerate(self.pieces):
-            is_shown = {2 * index, 2 * index + 1} <= seen
-            if piece.call is None:
-                lost += 0 if is_shown else piece.length
-            else:
-                key = piece.turn, piece.call
-                calls[key] = 0 if is_shown else calls.get(key, piece.length)
-        return lost + sum(calls.values())
+            (shown if {2 * index, 2 * index + 1} <= seen else lost).append(piece)
+        calls = {piece for piece in shown if piece.call is not None}
+        return [piece for piece in lost if piece not in calls]
 
 
 def mark_of(number: int) -> str:
@@ -74,7 +70,7 @@ def mark(chat: Chat, template: str) -> Marked:
         for start, end in pairwise(cuts):
             part, is_learned = text[start:end], not any(a <= start < b for a, b in untrained)
             is_tag = any(a <= start < b for a, b in tags)
-            result += part if is_tag else enclose(part, Piece(turn, len(part.strip()), is_learned))
+            result += part if is_tag else enclose(part, Piece(turn, is_learned))
         return result
 
     def in_call(call: dict[str, Any], piece: Piece) -> dict[str, Any]:
@@ -93,8 +89,7 @@ def mark(chat: Chat, template: str) -> Marked:
         message["content"] = in_pieces(message["content"], turn, chat.untrained.get(turn, []))
         if calls := message.get("tool_calls"):
             message["tool_calls"] = [
-                in_call(call, Piece(turn, len(as_json(call["function"])), call=number))
-                for number, call in enumerate(calls)
+                in_call(call, Piece(turn, call=number)) for number, call in enumerate(calls)
             ]
         marked.messages.append(message)
     return marked
@@ -112,7 +107,7 @@ def find_points(with_marks: str, text: str) -> list[Point]:
         raise UserError(f"the chat template rewrites this text, which hides its turns. {MEND}")
     # It has trimmed other spaces: count what is not a space.
     solid = [index for index, character in enumerate(text) if not character.isspace()]
-    counts = [len("".join(bare[: point.position].split())) for point in points]
+    counts = accumulate(len("".join(before.split())) for before in parts[:-1:2])
     return [
         Point(solid[count - 1] + 1 if number % 2 else solid[count], number)
         for count, (_, number) in zip(counts, points, strict=True)

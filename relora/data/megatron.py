@@ -1,6 +1,7 @@
 """Megatron's token files: NAME.bin has the tokens, and NAME.idx says where the documents lie."""
 
 import hashlib
+import math
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,43 +73,55 @@ class _MappedRows(Rows):
     """Read in place. Without `_starts`, rows follow each other and need no table."""
 
     _path: Path
-    _width: int
+    _stride: int
     _vocab_size: int
     _starts: np.ndarray | None
+    _opening: list[int]  # of each row of running text
 
     def _stored_rows(self) -> int:
         if self._starts is not None:
             return super()._stored_rows()
-        return (len(self._tokens) + self._width - 2) // self._width  # one token predicts nothing
+        predicted = len(self._tokens) if self._opening else len(self._tokens) - 1
+        return math.ceil(predicted / self._stride)
 
     def _before(self, stored: Any) -> np.ndarray:
         if self._starts is not None:
             return super()._before(stored)
-        tokens = np.minimum(np.multiply(stored, self._width), len(self._tokens))
+        tokens = np.minimum(np.multiply(stored, self._stride), len(self._tokens))
+        tokens += np.multiply(stored, len(self._opening))
         return np.stack([tokens, tokens - stored], axis=-1)
 
     def _read(self, stored: int) -> np.ndarray:
-        start = stored * self._width if self._starts is None else self._starts[stored]
+        start = stored * self._stride if self._starts is None else self._starts[stored]
         length = (self._before(stored + 1) - self._before(stored))[0]
         row = _checked(self._tokens[start : start + length], self._path, self._vocab_size)
+        if row[: len(self._opening)].tolist() != self._opening or len(row) < length:
+            row = np.concatenate([np.array(self._opening, np.uint32), row])[:length]
         row[0] |= UNTRAINED
         return row
 
 
 def mapped_rows(
-    file: TokenFile, documents: int, width: int, packing: bool, vocab_size: int
+    file: TokenFile, documents: int, width: int, packing: bool, opening: list[int], vocab_size: int
 ) -> Rows:
     """The first `documents` as running text, or one a row and cut at `width`."""
     for sample in file.samples():
         _checked(sample, file.path, vocab_size)
     tokens, totals, starts = file.tokens[: file.start(documents)], np.empty(0), None
     if not packing:
-        bounds = file.starts(documents)
+        bounds, opening = file.starts(documents), []
         lengths = np.minimum(np.diff(bounds), width)
         starts, lengths = bounds[:-1][lengths > 1], lengths[lengths > 1]
         totals = np.vstack([[0, 0], np.stack([lengths, lengths - 1], axis=1).cumsum(axis=0)])
     return _MappedRows(
-        tokens, totals, False, _path=file.path, _width=width, _vocab_size=vocab_size, _starts=starts
+        tokens,
+        totals,
+        packs_examples=False,
+        _path=file.path,
+        _stride=width - len(opening),
+        _vocab_size=vocab_size,
+        _starts=starts,
+        _opening=opening,
     )
 
 

@@ -1,77 +1,74 @@
-"""How many evaluation records also occur in the training data, by a hash of their tokens."""
+"""Keeping the copies of evaluation records out of training.
 
-import hashlib
-import struct
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+A copy has the same text, or the same prompt with another answer. The cache has an index of where
+each record lies in the rows, and copies are hidden as their rows are read.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from relora.data.journal import Journal
-from relora.data.rows import Rows
+from relora.data.keys import NO_PROMPT
+from relora.data.rows import INDEX_ENTRY, SENTENCE_ENTRY
+from relora.data.tokenised import Tokenised
 
-_FILE = "records"
-_ENTRY = np.dtype([("hash", "<i8"), ("row", "<i8")])
 _ENTRIES_AT_ONCE = 2**20
-_Encoded = Iterable[tuple[np.ndarray, bool]]
-_RowStream = Iterator[list[np.ndarray]]
 
 
-def index_records(
-    folder: Path, encoded: _Encoded, journal: Journal, lay_out: Callable[[_Encoded], _RowStream]
-) -> _RowStream:
-    """The rows of `lay_out(encoded)`. On the way, each record's hash and first row go to a file.
-
-    A long document arrives in pieces, and is known by its first.
-    """
-    examples = set(map(id, journal.waiting))  # the arrays that are no running text
-
-    def hashed() -> _Encoded:
-        records = journal.counts["records"]
-        for tokens, is_running_text in encoded:
-            if not is_running_text:
-                examples.add(id(tokens))
-            elif journal.counts["records"] > records:
-                journal.documents.append((journal.text_read, _hash(tokens)))
-            records = journal.counts["records"]
-            journal.text_read += len(tokens) * is_running_text
-            yield tokens, is_running_text
-
-    with journal.open(folder / _FILE) as file:
-        for number, row in enumerate(lay_out(hashed()), journal.rows):
-            hashes = [_hash(part) for part in row if id(part) in examples]
-            examples.difference_update(map(id, row))
-            journal.text_laid_out += 0 if hashes else len(row[0])
-            while journal.documents and journal.documents[0][0] < journal.text_laid_out:
-                hashes.append(journal.documents.pop(0)[1])
-            file.writelines(struct.pack("<qq", value, number) for value in hashes)
-            yield row
+def index_of(part: Tokenised) -> np.ndarray:
+    """The entries of the records in the part's rows."""
+    return np.concatenate([np.empty(0, INDEX_ENTRY), *_entries(part)])
 
 
-def _hash(tokens: np.ndarray) -> int:
-    return int.from_bytes(hashlib.sha256(tokens.data).digest()[:8], "little", signed=True)
+def find_copies(parts: list[Tokenised], originals: np.ndarray) -> list[np.ndarray]:
+    """For each part, the entries that repeat one of `originals`."""
+    records = np.unique(originals["record"])
+    prompts = np.setdiff1d(originals["prompt"], [NO_PROMPT])
+    found = [_matching(part, records, prompts) for part in parts]
+
+    # A prompt that much of the data has, such as "Write a poem", does not tell records apart.
+    distinct, uses = np.unique(np.concatenate(found)["prompt"], return_counts=True)
+    total = sum(part.counts["records"] for part in parts)
+    common = distinct[uses > max(2, total / 4)]
+    return [e[np.isin(e["record"], records) | ~np.isin(e["prompt"], common)] for e in found]
 
 
-def describe_overlap(train: list[tuple[Path, Rows]], evaluation: list[tuple[Path, Rows]]) -> str:
-    """Each part is a folder that `index_records` has filled, and those of its rows that count."""
-    for folder, _ in [*train, *evaluation]:
-        if not (folder / _FILE).exists():
-            return f"to compare it with the training data, delete the older cache {folder.parent}"
-    held_out = np.concatenate([np.empty(0, np.int64), *_hashes(evaluation)])
-    distinct, repeats = np.unique(held_out, return_counts=True)
-    is_seen = np.zeros(len(distinct), bool)
-    for hashes in _hashes(train) if len(distinct) else []:
-        places = np.searchsorted(distinct, hashes) % len(distinct)
-        is_seen[places[distinct[places] == hashes]] = True
-    if not is_seen.any():
-        return "none of its records is in the training data"
-    return (
-        f"{repeats[is_seen].sum():,} of its {len(held_out):,} records are also in the training data"
-    )
+def without(part: Tokenised, entries: np.ndarray) -> Tokenised:
+    counts = part.counts.copy()
+    counts["copies"] += len(np.unique(entries["number"]))
+    return replace(part, rows=part.rows.hide(entries), counts=counts)
 
 
-def _hashes(parts: list[tuple[Path, Rows]]) -> Iterator[np.ndarray]:
-    for folder, rows in parts:
-        with (folder / _FILE).open("rb") as file:
-            while len(entries := np.fromfile(file, _ENTRY, _ENTRIES_AT_ONCE)):
-                yield entries["hash"][rows.includes(entries["row"])]
+def excerpt_share(evaluation: list[Tokenised], training: list[Tokenised]) -> float:
+    """The share of the evaluation's long sentences that lie inside other training documents."""
+    chunks = [chunk for part in evaluation for chunk in _read(part, "sentences", SENTENCE_ENTRY)]
+    wanted = np.concatenate([np.empty(0, SENTENCE_ENTRY), *chunks])
+    if not len(wanted):
+        return 0.0
+    sentences, records = np.unique(wanted["sentence"]), np.unique(wanted["record"])
+    is_trained = np.zeros(len(sentences), bool)
+    for part in training:
+        for chunk in _read(part, "sentences", SENTENCE_ENTRY):
+            is_trained |= np.isin(sentences, chunk["sentence"][~np.isin(chunk["record"], records)])
+    return float(is_trained.mean())
+
+
+def _matching(part: Tokenised, records: np.ndarray, prompts: np.ndarray) -> np.ndarray:
+    found = [np.empty(0, INDEX_ENTRY)]
+    for chunk in _entries(part):
+        found.append(chunk[np.isin(chunk["record"], records) | np.isin(chunk["prompt"], prompts)])
+    return np.concatenate(found)
+
+
+def _entries(part: Tokenised) -> Iterator[np.ndarray]:
+    for chunk in _read(part, "index", INDEX_ENTRY):
+        yield chunk[part.rows.includes(chunk)]
+
+
+def _read(part: Tokenised, name: str, entry: np.dtype) -> Iterator[np.ndarray]:
+    if part.folder is None:  # tokens that are mapped in place have no index
+        return
+    with (part.folder / name).open("rb") as file:
+        while len(chunk := np.fromfile(file, entry, _ENTRIES_AT_ONCE)):
+            yield chunk

@@ -127,11 +127,6 @@ def files_below(name: str) -> dict[Path, Path]:
     return found
 
 
-def named_for_evaluation(files: list[Path], split: str) -> list[Path]:
-    """None, since `splits.training_files` lets no such file through."""
-    return []
-
-
 def _glob(pattern: Path) -> list[Path]:
     if "**" not in pattern.parts:
         # Path.glob takes no absolute pattern, and would match hidden files.

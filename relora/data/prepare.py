@@ -4,23 +4,32 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from itertools import chain, groupby
+from dataclasses import dataclass, replace
+from itertools import chain, groupby, islice
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
 from relora.data.cache import digest
 from relora.data.encode import Encoder
-from relora.data.held_out import Groups, held_out_count, hold_out
+from relora.data.held_out import (
+    Parts,
+    check_is_no_excerpt,
+    evenly_spaced,
+    held_out_count,
+    held_out_counts,
+    hold_out,
+    untrained_only,
+    without_copies,
+)
 from relora.data.mixture import AnyRows, joined
 from relora.data.options import DataOptions
-from relora.data.overlap import describe_overlap
-from relora.data.paths import STDLIB, named_for_evaluation
-from relora.data.sources import Source, first_records, open_source
-from relora.data.tokenised import Tokenised, describe, map_in_place, tokenise, warn_of_losses
-from relora.errors import UserError, warn
+from relora.data.sources import Source, first_records, open_sources
+from relora.data.tokenised import describe, map_in_place, tokenise
+from relora.errors import UserError
 from relora.terminal import printable
+
+_Groups = list[Parts]  # each has a weight, or a held-out loss, of its own
 
 
 @dataclass(frozen=True)
@@ -29,8 +38,10 @@ class Data:
     eval: AnyRows
     fingerprint: str
     _notes: dict[str, str]
-    eval_sources: dict[str, AnyRows] = field(default_factory=dict)  # if there are several
-    end_token: str | None = None  # of the responses, if there are any
+    eval_sources: dict[str, AnyRows]  # if there are several
+    end_token: str | None  # of the responses, if there are any
+    longest: int  # the tokens of the longest row
+    train_parts: Parts
 
     @property
     def packs_examples(self) -> bool:
@@ -67,85 +78,152 @@ def prepare_data(
     vocab_size: int,
     rows_needed: int | None,
     stop_ids: Iterable[int] = (),
+    positions: int | None = None,
+    trained_before: Parts | None = None,
 ) -> Data:
-    """Tokenise into the cache, or find the result there, and set the template that was used."""
+    """Tokenise into the cache, or find the result there, and set the template that was used.
+
+    `positions` is the model's limit on a row. What it has `trained_before` is not evaluated on.
+    """
     if not options.dataset and not options.eval_dataset:
         raise UserError("there is no data: give --dataset.")
-    encoder = Encoder(tokenizer, options, vocab_size, stop_ids)
+    encoder = Encoder(tokenizer, options, vocab_size, stop_ids, positions)
     eval_names = options.eval_dataset or (options.dataset if options.eval_split else [])
     held_out = _evaluation_groups(eval_names, encoder, options) if eval_names else []
     needs_training = options.dataset and not (eval_names and rows_needed == 0)
     train = _training_groups(encoder, options, rows_needed) if needs_training else []
-
-    parts = {"train": [*chain(*train)], "eval": [*chain(*held_out)]}
-    counts = {
-        name: sum((part.counts for part in own), Counter[str]()) for name, own in parts.items()
-    }
-    notes = {
-        name: describe(counts[name])
-        + "; read no further than needed" * any(part.is_partial for part in own)
-        for name, own in parts.items()
-        if own
-    }
-    warn_of_losses(total := counts["train"] + counts["eval"])
-    if not eval_names:
-        train, held_out = hold_out(train, options)
-        notes["eval"] = "held out of the training data"
-    if train:
-        notes["eval"] += f"; {_overlap(train, held_out)}"
-    if (options.chat_template or total["chats"]) and encoder.chat.replaces_own:
+    every = list(chain(*train, *held_out))
+    if (options.chat_template or _counts(every)["chats"]) and encoder.chat.replaces_own:
         tokenizer.chat_template = encoder.chat.template
 
-    sources = [joined([part.rows for part in group]) for group in held_out]
+    eval_counts = [len(part.rows) for part in chain(*held_out)]
+    if not eval_names:
+        eval_counts = held_out_counts(every, options)
+        train, held_out = _hold_out(train, eval_counts, options)
+    elif train:
+        train = _keep_apart(train, held_out)
+    if trained_before:
+        held_out = _untrained(held_out, trained_before)
+    train_parts = list(chain(*train))
+    notes = {"train": _describe(train_parts)} if train else {}
+    if eval_names:
+        notes["eval"] = _describe(list(chain(*held_out)))
+    else:
+        notes["eval"] = "the rows of --dataset that a run with these options holds out"
+    if train and not all(part.folder for part in every):
+        notes["eval"] += "; mapped tokens are not searched for copies"
+
     weights = options.dataset_weights if train[1:] else None
-    train_rows = joined([joined([part.rows for part in group]) for group in train], weights)
+    train_rows = joined([_rows_of(group) for group in train], weights)
     if weights:
         shares = zip(_short_names(options.dataset), weights, train, strict=True)
         notes["train"] += "; drawn from " + ", ".join(
-            f"{name} {weight / sum(weights):.1%} ({sum(len(part.rows) for part in group):,} rows)"
+            f"{name} {weight / sum(weights):.1%} ({len(_rows_of(group)):,} rows)"
             for name, weight, group in shares
         )
-    every = [*parts["train"], *parts["eval"]]
-    order = [sum(map(len, sources)), train_rows.shuffle_window, *(weights or [])]
-    names = _short_names(eval_names or options.dataset)
+    named = zip(_short_names(eval_names or options.dataset), map(_rows_of, held_out), strict=False)
+    sources = {name: rows for name, rows in named if len(rows)}
+    eval_rows = joined(list(sources.values()))
+    order = [sum(eval_counts), train_rows.shuffle_window, *(weights or [])]
     return Data(
         train_rows,
-        joined(sources),
+        eval_rows,
         digest([[part.hash for part in every], order]),
         notes,
-        dict(zip(names, sources, strict=True)) if sources[1:] else {},
-        encoder.chat.end_token if counts["train"]["chats"] else None,
+        sources if len(sources) > 1 else {},
+        encoder.chat.end_token if _counts(train_parts)["chats"] else None,
+        options.max_length or max(part.longest for part in every),
+        train_parts,
     )
 
 
-def _evaluation_groups(names: list[str], encoder: Encoder, options: DataOptions) -> Groups:
-    sources = [open_source(name, options, options.eval_split) for name in names]
+def _hold_out(groups: _Groups, counts: list[int], options: DataOptions) -> tuple[_Groups, _Groups]:
+    train, held_out = (_regroup(side, groups) for side in hold_out(list(chain(*groups)), counts))
+    if not all(len(_rows_of(group)) for group in train):
+        raise UserError(
+            f"the records of {', '.join(options.dataset)} are copies of each other, so none can "
+            "be held out. Add data, or give --eval_dataset."
+        )
+    if not any(len(_rows_of(group)) for group in held_out):
+        raise UserError(
+            f"{', '.join(options.dataset)} fills only one row, so none can be held out. "
+            "Add data, lower --max_length or give --eval_dataset."
+        )
+    return train, held_out
+
+
+def _keep_apart(train: _Groups, held_out: _Groups) -> _Groups:
+    training, evaluation = list(chain(*train)), list(chain(*held_out))
+    train = _regroup(without_copies(training, evaluation), train)
+    if not all(len(_rows_of(group)) for group in train):
+        raise UserError(
+            "every record of a --dataset is also in the evaluation data. Keep the two apart, "
+            "or leave out --eval_dataset to hold out a share."
+        )
+    check_is_no_excerpt(evaluation, training)
+    return train
+
+
+def _untrained(held_out: _Groups, training: Parts) -> _Groups:
+    evaluation = list(chain(*held_out))
+    untrained = untrained_only(evaluation, training)
+    if not len(_rows_of(untrained)):
+        raise UserError(
+            "the model was trained on every record of this evaluation. Give other data, or for "
+            "its run's own held-out rows, --config with that run's config.yaml."
+        )
+    check_is_no_excerpt(evaluation, training)
+    return _regroup(untrained, held_out)
+
+
+def _regroup(parts: Parts, like: _Groups) -> _Groups:
+    left = iter(parts)
+    return [list(islice(left, len(group))) for group in like]
+
+
+def _rows_of(parts: Parts) -> AnyRows:
+    return joined([part.rows for part in parts])
+
+
+def _counts(parts: Parts) -> Counter[str]:
+    return sum((part.counts for part in parts), Counter[str]())
+
+
+def _describe(parts: Parts) -> str:
+    note = describe(_counts(parts))
+    if any(part.is_partial for part in parts):
+        note += "; read no further than needed"
+    return note
+
+
+def _evaluation_groups(names: list[str], encoder: Encoder, options: DataOptions) -> _Groups:
+    sources = open_sources(names, options, options.eval_split)
     limit = options.max_eval_samples
     groups = []
     for number, (name, source) in enumerate(zip(names, sources, strict=True)):
         share = limit and max(1, len(range(number, limit, len(names))))
         if source.mapped:
-            groups.append(
-                _some_rows(map_in_place(source, options, encoder.vocab_size, None), share)
-            )
+            groups.append(_some_rows(map_in_place(source, options, encoder, None), share))
         else:
             groups.append([tokenise([name], [source], encoder, options, share)])
     return groups
 
 
-def _some_rows(parts: list[Tokenised], limit: int | None) -> list[Tokenised]:
+def _some_rows(parts: Parts, limit: int | None) -> Parts:
     """Of files that are mapped whole: evenly spaced ones."""
     if limit is None:
         return parts
     share = max(1, limit // len(parts))
     return [
-        replace(part, rows=part.rows.hold_out(min(share, len(part.rows)), len(part.rows))[1])
+        replace(
+            part, rows=part.rows.keep(evenly_spaced(min(share, len(part.rows)), len(part.rows)))
+        )
         for part in parts[:limit]
     ]
 
 
-def _training_groups(encoder: Encoder, options: DataOptions, rows_needed: int | None) -> Groups:
-    sources = [open_source(name, options, options.dataset_split) for name in options.dataset]
+def _training_groups(encoder: Encoder, options: DataOptions, rows_needed: int | None) -> _Groups:
+    sources = open_sources(options.dataset, options, options.dataset_split)
     _check_training_files(options, sources)
     named = [
         (n, first_records(s, options.max_train_samples))
@@ -164,12 +242,12 @@ def _training_groups(encoder: Encoder, options: DataOptions, rows_needed: int | 
 
 def _training_parts(
     named: list[tuple[str, Source]], encoder: Encoder, options: DataOptions, rows_needed: int | None
-) -> list[Tokenised]:
+) -> Parts:
     mapped = [
         part
         for _, source in named
         if source.mapped
-        for part in map_in_place(source, options, encoder.vocab_size, options.max_train_samples)
+        for part in map_in_place(source, options, encoder, options.max_train_samples)
     ]
     names = [name for name, source in named if not source.mapped]
     sources = [source for _, source in named if not source.mapped]
@@ -193,25 +271,6 @@ def _check_training_files(options: DataOptions, sources: list[Source]) -> None:
             f"every file of {', '.join(options.dataset)} is also in --eval_dataset. Keep the two "
             "apart, or leave out --eval_dataset to hold out a share."
         )
-    local = zip(options.dataset, sources, strict=True)
-    files = [file for name, source in local if name != STDLIB for file in source.files]
-    is_deliberate = len(files) == 1 and Path(options.dataset[0]).expanduser().is_file()
-    if (
-        files
-        and not is_deliberate
-        and (found := named_for_evaluation(files, options.dataset_split))
-    ):
-        warn(
-            f"{len(found)} file(s) named like evaluation data are trained on: "
-            f"{', '.join(map(str, found[:5]))}. To hold them out, give them as --eval_dataset."
-        )
-
-
-def _overlap(*sides: Groups) -> str:
-    parts = [[*chain(*groups)] for groups in sides]
-    if not all(part.folder for side in parts for part in side):
-        return "mapped tokens are not compared with the training data"
-    return describe_overlap(*([(Path(str(p.folder)), p.rows) for p in side] for side in parts))
 
 
 def _short_names(names: list[str]) -> list[str]:

@@ -3,18 +3,29 @@
 import hashlib
 import struct
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from relora.data.journal import Journal
+from relora.data.journal import Encoded, Journal
 
 # A stored token is its id with these two flags.
 UNTRAINED = np.uint32(1 << 31)
 _STARTS_EXAMPLE = np.uint32(1 << 30)
+_MAPPED_FROM_BYTES = 2**24  # a mapping holds a file open, and there may be hundreds of small ones
+
+# Beside the tokens lies an index of where each record is, and one of the documents' sentences.
+INDEX_ENTRY = np.dtype(
+    [
+        *[("record", "<i8"), ("prompt", "<i8"), ("number", "<i8"), ("is_running_text", "?")],
+        *[("row", "<i8"), ("start", "<i4"), ("length", "<i4")],
+    ]
+)
+SENTENCE_ENTRY = np.dtype([("sentence", "<i8"), ("record", "<i8")])
 
 
 class Row(NamedTuple):
@@ -29,45 +40,72 @@ class Rows:
     _totals: np.ndarray  # the counts of tokens and of targets before each row, and after the last
     packs_examples: bool
     shuffle_window: int | None = None  # set for streamed data, whose end is not known
-    _held_out: range = range(0)
-    _is_held_out_part: bool = False
+    # Row numbers as stored, in order: all that there are, or with `_drops` those that are not.
+    _listed: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    _drops: bool = True
+    _hidden: dict[int, list[slice]] = field(default_factory=dict)  # parts of stored rows
 
     def __len__(self) -> int:
-        held_out = len(self._held_out)
-        return held_out if self._is_held_out_part else self._stored_rows() - held_out
+        return self._stored_rows() - len(self._listed) if self._drops else len(self._listed)
 
     def __getitem__(self, index: int) -> Row:
-        tokens = self._read(self._stored_index(index))
+        tokens = self._visible(self._stored_index(index))
         ids = (tokens & (_STARTS_EXAMPLE - 1)).astype(np.int64)
         places = np.arange(len(ids))
         example_starts = np.maximum.accumulate(np.where(tokens & _STARTS_EXAMPLE, places, 0))
         return Row(ids, np.where(tokens & UNTRAINED, -100, ids), places - example_starts)
 
     def count(self, index: int) -> tuple[int, int]:
-        """The tokens and the targets of one row, without reading it."""
-        stored = self._stored_index(index)
-        tokens, targets = self._before(stored + 1) - self._before(stored)
+        """The tokens and the targets of one row, mostly without reading it."""
+        tokens, targets = self._count(self._stored_index(index))
         return int(tokens), int(targets)
 
     def count_all(self) -> tuple[int, int]:
-        held = np.array(self._held_out, np.int64)
-        counts = (self._before(held + 1) - self._before(held)).sum(axis=0)
-        rest = self._before(self._stored_rows()) - counts
-        tokens, targets = counts if self._is_held_out_part else rest
-        return int(tokens), int(targets)
+        counts = (self._before(self._listed + 1) - self._before(self._listed)).sum(axis=0)
+        if self._drops:
+            counts = self._before(self._stored_rows()) - counts
+        for stored in self._hidden:
+            counts -= self._before(stored + 1) - self._before(stored) - self._count(stored)
+        return int(counts[0]), int(counts[1])
 
-    def hold_out(self, count: int, among_first: int) -> tuple["Rows", "Rows"]:
-        """The other rows, and `count` evenly spaced ones."""
-        stride = among_first // count
-        rest = replace(self, _held_out=range(stride - 1, stride * count, stride))
-        return rest, replace(rest, _is_held_out_part=True)
+    def keep(self, stored: np.ndarray) -> "Rows":
+        return replace(self, _listed=stored, _drops=False)
 
-    def includes(self, stored: np.ndarray) -> np.ndarray:
-        """Which of these row numbers, counted before any were held out, are in this part."""
-        return np.isin(stored, self._held_out) == self._is_held_out_part
+    def drop(self, stored: np.ndarray) -> "Rows":
+        change = np.union1d if self._drops else np.setdiff1d
+        return replace(self, _listed=change(self._listed, stored).astype(np.int64))
 
-    def none(self) -> "Rows":
-        return replace(self, _held_out=range(0), _is_held_out_part=True)
+    def hide(self, entries: np.ndarray) -> "Rows":
+        """Without the records of these index entries, and without the rows that this empties."""
+        hidden = {stored: list(parts) for stored, parts in self._hidden.items()}
+        for stored, start, length in entries[["row", "start", "length"]].tolist():
+            hidden.setdefault(stored, []).append(slice(start, start + length))
+        rows = replace(self, _hidden=hidden)
+        emptied = [stored for stored in hidden if not rows._count(stored)[1]]
+        for stored in emptied:
+            del hidden[stored]
+        return rows.drop(np.array(emptied))
+
+    def includes(self, entries: np.ndarray) -> np.ndarray:
+        """Which of these index entries are of records that can be seen."""
+        included = np.isin(entries["row"], self._listed) != self._drops
+        for position in np.flatnonzero(np.isin(entries["row"], list(self._hidden))):
+            entry = entries[position]
+            included[position] = all(p.start != entry["start"] for p in self._hidden[entry["row"]])
+        return included
+
+    def _count(self, stored: int) -> np.ndarray:
+        if stored not in self._hidden:
+            return self._before(stored + 1) - self._before(stored)
+        tokens = self._visible(stored)
+        return np.array([len(tokens), np.count_nonzero(tokens < UNTRAINED)])
+
+    def _visible(self, stored: int) -> np.ndarray:
+        tokens = self._read(stored)
+        if stored in self._hidden:
+            tokens = np.delete(tokens, np.r_[tuple(self._hidden[stored])])
+            tokens[:1] |= _STARTS_EXAMPLE | UNTRAINED
+        return tokens
 
     def _stored_rows(self) -> int:
         return len(self._totals) - 1
@@ -82,22 +120,25 @@ class Rows:
     def _stored_index(self, index: int) -> int:
         if not 0 <= index < len(self):
             raise IndexError(index)
-        if self._is_held_out_part:
-            return self._held_out[index]
-        if not self._held_out:
-            return index
-        return index + min(index // (self._held_out.step - 1), len(self._held_out))
+        if self._drops:
+            return index + int(self._kept_before_each_dropped.searchsorted(index, "right"))
+        return int(self._listed[index])
+
+    @cached_property
+    def _kept_before_each_dropped(self) -> np.ndarray:
+        return self._listed - np.arange(len(self._listed))
 
 
 def write_rows(
-    folder: Path,
-    rows: Iterable[list[np.ndarray]],
-    rows_hashed: int | None,
-    journal: Journal | None = None,
+    folder: Path, rows: Iterable[list[Encoded]], rows_hashed: int | None, journal: Journal
 ) -> dict[str, Any]:
     """Store rows, and return facts about them; among these, a hash of the first `rows_hashed`."""
-    journal, content = journal or Journal(), hashlib.sha256()
-    with journal.open(folder / "tokens") as token_file, journal.open(folder / "totals") as totals:
+    content = hashlib.sha256()
+    with (
+        journal.open(folder / "tokens") as token_file,
+        journal.open(folder / "totals") as totals,
+        journal.open(folder / "index") as index,
+    ):
         tokens = targets = 0
         if journal.rows:
             earlier = open_rows(folder, False, None)
@@ -106,25 +147,35 @@ def write_rows(
             tokens, targets = earlier.count_all()
         elif not journal.sizes:
             totals.write(struct.pack("<qq", 0, 0))
-        for examples in rows:
-            row, start = np.concatenate(examples).astype("<u4", copy=False), 0
-            for example in examples:
-                row[start] |= _STARTS_EXAMPLE | UNTRAINED
-                start += len(example)
+        for parts in rows:
+            row = np.concatenate([part.tokens for part in parts]).astype("<u4", copy=False)
+            entries, start = [], 0
+            for part in parts:
+                if start == 0 or not part.is_running_text:
+                    row[start] |= _STARTS_EXAMPLE | UNTRAINED
+                    journal.packs_examples |= start > 0
+                entries.append((*part[1:], journal.rows, start, len(part.tokens)))
+                start += len(part.tokens)
+            index.write(np.array(entries, INDEX_ENTRY).tobytes())
             journal.rows += 1
+            journal.longest = max(journal.longest, len(row))
             tokens += len(row)
             targets += int(np.count_nonzero(row < UNTRAINED))
             token_file.write(row.data)
             totals.write(entry := struct.pack("<qq", tokens, targets))
-            journal.packs_examples |= len(examples) > 1
             if rows_hashed is None or journal.rows <= rows_hashed:
                 content.update(entry + row.tobytes())
-    facts = {"rows": journal.rows, "hash": content.hexdigest()}
+    facts = {"rows": journal.rows, "longest": journal.longest, "hash": content.hexdigest()}
     return facts | {"packs_examples": journal.packs_examples}
 
 
 def open_rows(folder: Path, packs_examples: bool, shuffle_window: int | None) -> Rows:
-    # Plain arrays over the maps: slicing the memmap subclass is several times slower.
-    tokens = np.asarray(np.memmap(folder / "tokens", "<u4", "r"))
-    totals = np.asarray(np.memmap(folder / "totals", "<i8", "r")).reshape(-1, 2)
-    return Rows(tokens, totals, packs_examples, shuffle_window)
+    tokens, totals = _load(folder / "tokens", "<u4"), _load(folder / "totals", "<i8")
+    return Rows(tokens, totals.reshape(-1, 2), packs_examples, shuffle_window)
+
+
+def _load(path: Path, dtype: str) -> np.ndarray:
+    if path.stat().st_size < _MAPPED_FROM_BYTES:
+        return np.fromfile(path, dtype)
+    # A plain array over the map: slicing the memmap subclass is several times slower.
+    return np.asarray(np.memmap(path, dtype, "r"))

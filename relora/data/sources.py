@@ -57,13 +57,6 @@ def open_sources(names: list[str], options: DataOptions, split: str | None) -> l
     return [_open(name, options, split, chosen.get(name)) for name in names]
 
 
-def open_source(name: str, options: DataOptions, split: str | None) -> Source:
-    """One source. It looks at all of `--dataset` each time, so for many use `open_sources`."""
-    is_training = name in options.dataset and split == options.dataset_split
-    chosen = training_files(options) if is_training else {}
-    return _open(name, options, split, chosen.get(name))
-
-
 def _open(name: str, options: DataOptions, split: str | None, files: list[Path] | None) -> Source:
     if name == paths.STDLIB:
         files = paths.stdlib_files()

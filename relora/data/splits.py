@@ -24,13 +24,6 @@ def training_files(options: DataOptions) -> dict[str, list[Path]]:
         found = _choose_split(found, options.dataset_split, are_all_plain)
     reserved = _reserved(options)
     kept = {name: _without(files, reserved) for name, files in found.items()}
-    if options.dataset_weights or (are_all_plain and not any(kept.values())):
-        # Evaluating on a whole source that is trained on is deliberate if it is spelled out: as
-        # the only data, or with a weight of its own, which a shell's glob would not have.
-        shared = set(options.eval_dataset)
-        for name in names:
-            if not kept[name] and (name in shared or Path(name).expanduser().is_file()):
-                kept[name] = found[name]
     for name, files in kept.items():
         if not files and options.dataset_weights:
             raise UserError(f"{name} is all evaluation data. Remove it and its weight.")

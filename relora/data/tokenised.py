@@ -8,24 +8,27 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from tqdm import tqdm
 
 from relora.data.cache import cached, digest
 from relora.data.encode import Encoder
-from relora.data.journal import Journal
+from relora.data.journal import Encoded, Journal
 from relora.data.megatron import mapped_rows
 from relora.data.options import DataOptions
-from relora.data.overlap import index_records
 from relora.data.packing import make_rows
-from relora.data.rows import Rows, open_rows, write_rows
+from relora.data.rows import SENTENCE_ENTRY, Rows, open_rows, write_rows
 from relora.data.sources import Source, read_sources
-from relora.errors import UserError, warn
+from relora.errors import UserError
 from relora.terminal import say
 
-_COUNTED_IF_ANY = {"too long": "dropped as too long", "marked": "marked as not to be learned"}
+_COUNTED_IF_ANY = {
+    "too long": "dropped as too long",
+    "marked": "marked as not to be learned",
+    "copies": "left out as copies of the other side's records",
+}
 
 
 @dataclass(frozen=True)
@@ -33,21 +36,22 @@ class Tokenised:
     rows: Rows
     hash: str
     counts: Counter[str]
+    longest: int  # the tokens of the longest row
     folder: Path | None  # in the cache
     is_partial: bool = False
 
 
 def map_in_place(
-    source: Source, options: DataOptions, vocab_size: int, documents: int | None
+    source: Source, options: DataOptions, encoder: Encoder, documents: int | None
 ) -> list[Tokenised]:
-    parts, layout = [], (options.max_length or 0, options.packing is not False)
+    parts, layout = [], (encoder.row_length, options.packing is not False)
     for file in source.mapped:
         count = len(file) if documents is None else min(len(file), documents)
         documents = documents and documents - count
-        if len(rows := mapped_rows(file, count, *layout, vocab_size)):
+        if len(rows := mapped_rows(file, count, *layout, encoder.opening, encoder.vocab_size)):
             cut = 0 if layout[1] else int((np.diff(file.starts(count)) > layout[0]).sum())
-            name = digest([file.fingerprint(), count, layout])
-            parts.append(Tokenised(rows, name, Counter(records=count, cut=cut), None))
+            name = digest([file.fingerprint(), count, layout, *encoder.opening])
+            parts.append(Tokenised(rows, name, Counter(records=count, cut=cut), layout[0], None))
     if not parts:
         raise UserError(f"{source.mapped[0].path} has too few tokens to train on.")
     return parts
@@ -69,19 +73,19 @@ def tokenise(
         if journal.sizes:
             say(f"tokenising goes on after {counts['records']:,} records of {', '.join(names)}")
 
-        def lay_out(encoded: Iterable[tuple[np.ndarray, bool]]) -> Iterator[list[np.ndarray]]:
-            return islice(
-                make_rows(encoded, encoder.max_length, bool(options.packing), journal), left
-            )
-
         size = sum(file.stat().st_size for source in sources for file in source.files)
         by_bytes = size > 0 and limit is None and not journal.sizes
-        with _progress_bar(total=size, unit="B", disable=not by_bytes) as bar:
+        with (
+            _progress_bar(total=size, unit="B", disable=not by_bytes) as bar,
+            journal.open(work / "sentences") as sentence_file,
+        ):
             records = read_sources(sources, bool(limit or window), bar.update, journal.position)
-            rows = index_records(work, encoder.encode(records, counts, journal), journal, lay_out)
+            encoded = _noting_sentences(encoder.encode(records, journal), sentence_file)
+            layout = encoder.row_length, encoder.opening, bool(options.packing)
+            rows = islice(make_rows(encoded, *layout, journal), left)
             counted = _progress_bar(iterable=rows, total=left, unit=" rows", disable=by_bytes)
             facts = write_rows(work, counted, window, journal)
-        for name in ("tokens", "totals", "records"):
+        for name in ("tokens", "totals", "index", "sentences"):
             (work / name).rename(folder / name)
         shutil.rmtree(work)
         if not facts["rows"]:
@@ -95,11 +99,22 @@ def tokenise(
             )
         (folder / "facts.json").write_text(json.dumps({**facts, "counts": counts}))
 
-    key = [[source.identity(options) for source in sources], encoder.identity(), limit, window]
-    folder = cached(options, "tokens", [*key, encoder.chat.stop_tokens], build)
+    key = [[source.identity(options) for source in sources], encoder.identity, limit, window]
+    folder = cached(options, "tokens", key, build)
     facts = json.loads((folder / "facts.json").read_text())
     rows = open_rows(folder, facts["packs_examples"], window)
-    return Tokenised(rows, facts["hash"], Counter(facts["counts"]), folder, len(rows) == limit)
+    counts = Counter(facts["counts"])
+    return Tokenised(rows, facts["hash"], counts, facts["longest"], folder, len(rows) == limit)
+
+
+def _noting_sentences(
+    encoded: Iterable[tuple[Encoded, list[int]]], file: IO[bytes]
+) -> Iterator[Encoded]:
+    for record, sentences in encoded:
+        if sentences:
+            entries = [(sentence, record.record) for sentence in sentences]
+            file.write(np.array(entries, SENTENCE_ENTRY).tobytes())
+        yield record
 
 
 def describe(counts: Counter[str]) -> str:
@@ -111,19 +126,6 @@ def describe(counts: Counter[str]) -> str:
         + f"; fields not used: {', '.join(unused[:20] + ['...'] * bool(unused[20:]))}"
         * bool(unused)
     )
-
-
-def warn_of_losses(counts: Counter[str]) -> None:
-    for name, count in counts.items():
-        if name.startswith("warning:"):
-            warn(name.removeprefix("warning:").replace("{count}", f"{count:,}"))
-    if counts["shortened"]:
-        warn(
-            f"the chat template leaves out {counts['lost characters']:,} characters of "
-            f"{counts['shortened']:,} of the {counts['records']:,} records, such as earlier "
-            "reasoning, further calls or a role that it does not know. --dry_run shows what stays; "
-            "--chat_template plain keeps everything."
-        )
 
 
 def _progress_bar(**settings: Any) -> tqdm:

@@ -8,9 +8,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedToken
 
 from relora.data.cache import cached
 from relora.data.options import DataOptions
-from relora.data.paths import warn_once
 from relora.data.records import Chat, Text
-from relora.data.sources import Source, open_source, read_sources
+from relora.data.sources import Source, open_sources, read_sources
 from relora.errors import UserError, warn
 
 _END_TOKEN = "<|endoftext|>"
@@ -24,7 +23,7 @@ def load_tokenizer(
     if folder is None:
         split = options.dataset_split if options.dataset else options.eval_split
         names = options.dataset or options.eval_dataset
-        sources = [open_source(name, options, split) for name in names]
+        sources = open_sources(names, options, split)
         key = [[source.identity(options) for source in sources], options.packing is False]
         folder = cached(
             options, "tokenizers", [key, vocab_size], lambda new: _train(sources, vocab_size, new)
@@ -43,6 +42,20 @@ def load_tokenizer(
     return tokenizer
 
 
+def require_end_token(tokenizer: PreTrainedTokenizerBase, stop_ids: list[int]) -> None:
+    """A tokenizer that names no end token takes the one at which the model stops."""
+    if tokenizer.eos_token is not None:
+        return
+    known = [index for index in stop_ids if 0 <= index < len(tokenizer)]
+    token = tokenizer.convert_ids_to_tokens(known[0]) if known else tokenizer.sep_token
+    if token is None:
+        raise UserError(
+            "neither the tokenizer nor the model names an end token, so the model could not "
+            "learn to stop. Name one with --special_tokens eos_token=TOKEN."
+        )
+    tokenizer.eos_token = token
+
+
 def _set_special_tokens(tokenizer: PreTrainedTokenizerBase, pairs: list[str]) -> None:
     for role, _, token in (pair.partition("=") for pair in pairs):
         is_known = token in tokenizer.get_vocab()
@@ -52,8 +65,10 @@ def _set_special_tokens(tokenizer: PreTrainedTokenizerBase, pairs: list[str]) ->
             raise UserError(f"--special_tokens takes pairs such as eos_token=TOKEN, not {role}.")
         if is_known and role != "required":
             setattr(tokenizer, role, token)
-        elif not is_known and role in ("bos_token", "eos_token"):  # the others are in no row
-            warn_once(f"the vocabulary lacks {token}, so {role} stays {getattr(tokenizer, role)}.")
+        elif role == "eos_token":
+            raise UserError(f"the vocabulary lacks the eos_token {token}. Name one that it has.")
+        elif role == "bos_token":  # the other roles are in no row
+            warn(f"the vocabulary lacks {token}, so bos_token stays {tokenizer.bos_token}.")
 
 
 def _train(sources: list[Source], vocab_size: int, folder: Path) -> None:
@@ -86,8 +101,7 @@ def _sample(sources: list[Source]) -> Iterator[str]:
         elif isinstance(record, Chat):
             text = "\n".join(message["content"] for message in record.messages)
         else:
-            warn(f"{where} is already tokenised: give --tokenizer, or a wrong one will be saved.")
-            return
+            raise UserError(f"{where} is already tokenised. Name its tokenizer with --tokenizer.")
         yield text
         characters += len(text)
         if characters > _SAMPLE_CHARACTERS:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from relora.config import CycleOptions
 from relora.errors import UserError
 from relora.library.loop import ReLoRA, cycle_options, whole_run
 from relora.restart import ADAPTER
@@ -22,7 +21,7 @@ class ReLoRACallback(TrainerCallback):
 
     def __init__(
         self,
-        relora_steps: int = CycleOptions.relora_steps,
+        relora_steps: int | None = None,
         *,
         lora_r: int | None = None,
         seed: int | None = None,

@@ -16,7 +16,7 @@ from relora.library.whole_run import WholeRun
 from relora.methods.inits import start_cycle
 from relora.reset import reset_optimizer
 from relora.restart import factors, merge_and_reinit, named_factors
-from relora.schedule import Schedule, rewarmup_steps
+from relora.schedule import Schedule, fitting_cycle, rewarmup_steps
 from relora.sharded import assign
 
 _SAMPLE = 64  # entries of each original weight, by which a saved state knows its base
@@ -36,7 +36,7 @@ class ReLoRA:
         self,
         model: nn.Module,
         optimizer: torch.optim.Optimizer,
-        relora_steps: int = CycleOptions.relora_steps,
+        relora_steps: int | None = None,
         *,
         lora_r: int | None = None,
         seed: int = 42,
@@ -47,6 +47,8 @@ class ReLoRA:
         **options: Any,
     ) -> None:
         self.options = cycle = cycle_options(relora_steps, sample_loss, options)
+        dips = (cycle.relora_warmup_steps or 0) + cycle.relora_anneal_steps
+        relora_steps = relora_steps or fitting_cycle(max_steps or sys.maxsize, dips)
         self.seed, self.steps_done, self._sample_loss = seed, first_step, sample_loss
         self.schedule = Schedule(
             max_steps or sys.maxsize,
@@ -150,7 +152,9 @@ class ReLoRA:
             warn("weight decay adds the random start of orthogonal factors to the weights. Use 0.")
 
 
-def cycle_options(relora_steps: int, sample_loss: object, options: dict[str, Any]) -> CycleOptions:
+def cycle_options(
+    relora_steps: int | None, sample_loss: object, options: dict[str, Any]
+) -> CycleOptions:
     known = [name for name in vars(CycleOptions()) if not name.startswith("warm_start")]
     for name in options.keys() - known:
         hint = (
@@ -162,7 +166,7 @@ def cycle_options(relora_steps: int, sample_loss: object, options: dict[str, Any
         check_cycle(cycle)
     except UserError as error:
         raise UserError(str(error).replace("--", "")) from None
-    if not isinstance(relora_steps, int):
+    if not isinstance(relora_steps, int | None):
         raise UserError(f"relora_steps is a whole number of steps, not {relora_steps!r}.")
     if cycle.restart_init == "gradient" and sample_loss is None:
         raise UserError('restart_init="gradient" needs sample_loss, a function that gives a loss.')

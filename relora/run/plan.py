@@ -11,21 +11,22 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from relora.checks import check_length
 from relora.config import Config
 from relora.data.batches import StepBatch, step_batch
+from relora.data.encode import USUAL_LENGTH
+from relora.data.held_out import Parts
 from relora.data.prepare import Data, prepare_data
-from relora.data.tokenizer import load_tokenizer
+from relora.data.tokenizer import load_tokenizer, require_end_token
 from relora.device import runs_on_cpu
-from relora.errors import UserError, explain_out_of_memory, warn
+from relora.errors import UserError, explain_out_of_memory
 from relora.fast.kernels import set_attention
 from relora.hub import at_revision, model_folder, read_json
 from relora.methods.llamapro import default_block_count
-from relora.methods.table import FULL_RANK, Method, method_named
+from relora.methods.table import FULL_RANK, Method, ignored_options, method_named
 from relora.model import outline, read_model_config
 from relora.origin import Origin
 from relora.saved import Checkpoint, SavedModel
-from relora.schedule import Schedule, rewarmup_steps
+from relora.schedule import Schedule, fitting_cycle, rewarmup_steps
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
-_DEFAULT_MAX_LENGTH = 1024
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Plan:
     data: Data
     schedule: Schedule
     is_grown: bool  # whether the model already has the blocks that the method adds
+    length_is_in_epochs: bool
 
     @property
     def phases(self) -> list[Phase]:
@@ -55,9 +57,16 @@ class Plan:
         """At most 16, since a GPU's attention makes a plan for each new shape. A CPU pads less."""
         if runs_on_cpu():
             return []
-        longest = self.config.max_length or 0
+        longest = self.data.longest
         step = 64 * math.ceil(longest / (16 * 64))
         return [*range(step, longest, step), longest]
+
+    @property
+    def max_tokens(self) -> int | None:
+        """Of a pass. With no --max_length, long examples go in smaller micro-batches."""
+        if self.config.max_length:
+            return None
+        return self.config.per_device_train_batch_size * USUAL_LENGTH
 
     def phases_left(self, step: int) -> list[Phase]:
         """The last is always among them, since it ends in the exports."""
@@ -73,12 +82,17 @@ class Plan:
             rank=rank,
             world_size=world_size,
             widths=self.widths,
+            max_tokens=self.max_tokens,
         )
 
 
 @explain_out_of_memory("preparing the data")
 def make_plan(
-    config: Config, source: SavedModel | None, checkpoint: Checkpoint | None, world_size: int
+    config: Config,
+    source: SavedModel | None,
+    checkpoint: Checkpoint | None,
+    world_size: int,
+    trained_before: Parts | None = None,
 ) -> Plan:
     """`source` holds the first weights to load; None stands for a random init."""
     if source:
@@ -92,18 +106,22 @@ def make_plan(
     model_config = read_model_config(model_files, config.trust_remote_code)
     text_config = model_config.get_text_config()
 
-    resumed = checkpoint.manifest.options if checkpoint and config.resume_from_checkpoint else {}
+    resumed = checkpoint.manifest.options if checkpoint and is_resumed(config, checkpoint) else {}
     one_pass = config.per_device_train_batch_size * world_size
     batch_size = config.total_batch_size or resumed.get("total_batch_size", one_pass)
     config = dataclasses.replace(
         config,
         total_batch_size=batch_size,
-        max_length=_max_length(config, text_config),
+        max_length=config.max_length or resumed.get("max_length"),
+        relora_steps=config.relora_steps or resumed.get("relora_steps"),
         rounding=config.rounding or resumed.get("rounding") or "stochastic",
     )
 
+    positions = _positions(config, text_config)
     folder = _tokenizer_folder(config, source, checkpoint, model_files)
     tokenizer = load_tokenizer(config, folder, text_config.vocab_size, config.trust_remote_code)
+    stops = _stop_ids(model_files, text_config) if source else []
+    require_end_token(tokenizer, stops)
     if source is None:
         text_config.bos_token_id = tokenizer.bos_token_id
         text_config.eos_token_id = tokenizer.eos_token_id
@@ -123,15 +141,19 @@ def make_plan(
         method.select(empty_model, config)  # fails sooner than tokenising
 
     rows_needed = 0 if config.eval_only else config.max_steps and config.max_steps * batch_size
-    stops = _stop_ids(model_files, text_config) if source else []
-    data = prepare_data(config, tokenizer, text_config.vocab_size, rows_needed, stops)
+    data = prepare_data(
+        config, tokenizer, text_config.vocab_size, rows_needed, stops, positions, trained_before
+    )
     rows = (config.num_train_epochs or 1) * len(data.train)
     max_steps = config.max_steps or math.ceil(rows / batch_size)
+    in_epochs = config.max_steps is None
+    if in_epochs and checkpoint and resumed:  # an earlier release may have made more rows
+        max_steps = max(max_steps, checkpoint.manifest.step)
     config = _in_steps(config, max_steps, len(data.train) / batch_size)
     schedule = schedule_of(config, max_steps)
     if not config.eval_only:
         check_length(config, max_steps, len(schedule.restart_steps))
-    return Plan(config, empty_model, tokenizer, data, schedule, is_grown)
+    return Plan(config, empty_model, tokenizer, data, schedule, is_grown, in_epochs)
 
 
 def _in_steps(config: Config, max_steps: int, steps_an_epoch: float) -> Config:
@@ -140,6 +162,9 @@ def _in_steps(config: Config, max_steps: int, steps_an_epoch: float) -> Config:
     if config.warmup_ratio is not None:
         steps = math.ceil(round(config.warmup_ratio * max_steps, 9))
         config.warmup_steps, config.warmup_ratio = min(steps, config.warmup_steps or steps), None
+    if config.relora_steps is None and "relora_steps" not in ignored_options(config):
+        dips = (config.relora_warmup_steps or 0) + config.relora_anneal_steps
+        config.relora_steps = fitting_cycle(max_steps - config.warm_start_steps, dips)
     if config.evals_per_epoch:
         config.eval_steps = math.ceil(steps_an_epoch / config.evals_per_epoch)
     if config.saves_per_epoch:
@@ -166,16 +191,16 @@ def is_resumed(config: Config, checkpoint: Checkpoint | None) -> bool:
     return config.resume_from_checkpoint not in (None, "auto") or is_own(config, checkpoint)
 
 
-def _max_length(config: Config, text_config: object) -> int:
+def _positions(config: Config, text_config: object) -> int | None:
+    """The longest row that the model was made for. Only rotary embeddings can go beyond it."""
     limit = getattr(text_config, "max_position_embeddings", None) or 0
-    if config.max_length is None:
-        return min(limit, _DEFAULT_MAX_LENGTH) if limit > 0 else _DEFAULT_MAX_LENGTH
-    if 0 < limit < config.max_length:
-        message = f"--max_length {config.max_length} is beyond the model's {limit} positions."
-        if not getattr(text_config, "rope_parameters", None):
-            raise UserError(f"{message} Lower it.")
-        warn(message)
-    return config.max_length
+    if limit <= 0:
+        return None
+    if (config.max_length or 0) > limit and not getattr(text_config, "rope_parameters", None):
+        raise UserError(
+            f"--max_length {config.max_length} is beyond the model's {limit} positions. Lower it."
+        )
+    return limit
 
 
 def _tokenizer_folder(
@@ -194,7 +219,7 @@ def _tokenizer_folder(
 
 def schedule_of(config: Config, max_steps: int) -> Schedule:
     method = method_named(config.method)
-    dip = rewarmup_steps(config.relora_steps, config.relora_warmup_steps)
+    dip = rewarmup_steps(config.relora_steps or 1, config.relora_warmup_steps)
     return Schedule(
         max_steps=max_steps,
         shape=config.lr_scheduler_type,

@@ -11,6 +11,7 @@ from relora.errors import UserError, did_you_mean, warn
 from relora.hub import at_revision, model_folder
 from relora.methods.table import ignored_options
 from relora.model import stored_dtype
+from relora.run.migration import migrate
 from relora.run.plan import Plan, is_own, is_resumed
 from relora.saved import (
     MANIFEST,
@@ -68,7 +69,9 @@ def first_manifest(
             run_id=run_id,
         )
 
-    saved = checkpoint.manifest
+    data_options = [name for name in [*_DATA_OPTIONS, "tokenizer"] if name != "cache_dir"]
+    causes = differences(checkpoint.manifest.options, options, data_options)
+    saved = migrate(checkpoint, plan, causes)
     base = saved.base
     if source and source.fingerprint:
         source.checked_fingerprint()
@@ -76,15 +79,20 @@ def first_manifest(
     changed = _model_differences(config, saved)
     data = []
     if saved.data_fingerprint != plan.data.fingerprint:
-        causes = differences(saved.options, options, [*_DATA_OPTIONS, "tokenizer"])
         data = [f"the data's tokens ({', '.join(causes) or 'the files have changed'})"]
     if not is_resumed(config, checkpoint):
         if changed:
             raise UserError(f"{checkpoint.folder} is a warm start of another model: {changed[0]}.")
+        has_eval_data = config.eval_dataset or config.eval_split
+        if data and config.dataset == saved.options["dataset"] and not has_eval_data:
+            raise UserError(
+                f"{checkpoint.folder} has trained on rows that this run would hold out, since "
+                f"{data[0]} differ. Restore these, or give --eval_dataset."
+            )
         if unlike := data + differences(saved.options, options, _SHAPE_A_WARM_START):
             warn(f"this run differs from the warm start that it takes: {'; '.join(unlike)}.")
     else:
-        _check_same_run(checkpoint, config, changed + data)
+        _check_same_run(dataclasses.replace(checkpoint, manifest=saved), config, changed + data)
     return dataclasses.replace(
         saved,
         options=options,
@@ -119,7 +127,7 @@ def _check_same_run(checkpoint: Checkpoint, config: Config, changed: list[str]) 
     longer = config.max_steps is not None and config.max_steps > saved["max_steps"]
     changed += run_differences(saved | {"max_steps": config.max_steps} if longer else saved, config)
     if config.dtype != "float32" and checkpoint.manifest.step < (config.max_steps or 0):
-        changed += differences({"rounding": "nearest"} | saved, vars(config), ["rounding"])
+        changed += differences(saved, vars(config), ["rounding"])
     if changed:
         raise UserError(
             f"cannot resume {checkpoint.folder}, since the run would change: {'; '.join(changed)}. "

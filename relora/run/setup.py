@@ -11,6 +11,7 @@ from relora.config import Config
 from relora.distributed import on_main
 from relora.errors import warn
 from relora.metrics import append_row, check_trackers, evaluation_row
+from relora.run.evaluation_data import evaluation_plan
 from relora.run.folder import (
     check_folder_is_free,
     check_folder_is_not_foreign,
@@ -67,7 +68,7 @@ def _checked_plan(
 
 def evaluate_only(config: Config, accelerator: Accelerator) -> None:
     source, checkpoint = on_main(accelerator, lambda: find_start(config))
-    plan = make_plan(config, source, checkpoint, accelerator.num_processes)
+    plan = evaluation_plan(config, source, checkpoint, accelerator.num_processes)
     if source and source.fingerprint:
         on_main(accelerator, source.checked_fingerprint)
     step = checkpoint.manifest.step if checkpoint else 0

@@ -1,15 +1,17 @@
 """Small tokenizers and data for the tests of this folder."""
 
 import json
+import os
 import random
 from itertools import groupby
+from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
 from relora.data.options import DataOptions
 from relora.data.prepare import prepare_data
-from relora.data.sources import open_source, read_sources
+from relora.data.sources import open_sources, read_sources
 
 WORDS = ["the", "quick", "café", "naïve", "river", "stone", "null", "NA", "sings", "42", "it's"]
 
@@ -47,7 +49,7 @@ def make_tokenizer(around="$A", chat_template=None, vocab_size=330):
     )
     bpe.train_from_iterator([" ".join(WORDS), "User Assistant\n\n\n    x"], trainer)
     bpe.post_processor = processors.TemplateProcessing(
-        single=around, special_tokens=[("<s>", 0), ("</s>", 1)]
+        single=around, special_tokens=[("<s>", 0), ("</s>", 1), ("<|start|>", 2)]
     )
     return PreTrainedTokenizerFast(
         tokenizer_object=bpe,
@@ -67,7 +69,7 @@ def write_jsonl(path, records):
 def read(*names, split="train", **flags):
     options = DataOptions(dataset=list(map(str, names)), **flags)
     options.check_data_options()
-    sources = [open_source(name, options, split) for name in options.dataset]
+    sources = open_sources(options.dataset, options, split)
     return [record for _, record in read_sources(sources, mix=False)]
 
 
@@ -77,9 +79,15 @@ def prepare(path, tokenizer, rows_needed=None, **flags):
     return prepare_data(options, tokenizer, len(tokenizer), rows_needed)
 
 
+def aside():
+    """Evaluation data that repeats no test's records, and that any column flag can read."""
+    path = Path(os.environ["RELORA_CACHE"], "aside.jsonl")
+    return str(path if path.exists() else write_jsonl(path, ["set aside"]))
+
+
 def prepare_whole(path, tokenizer, **flags):
     """With nothing held out, so that `train` has every row in order."""
-    return prepare(path, tokenizer, eval_dataset=[str(path)], **flags)
+    return prepare(path, tokenizer, eval_dataset=[aside()], **flags)
 
 
 def token_lists(rows):

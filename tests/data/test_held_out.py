@@ -1,10 +1,13 @@
-"""Evaluation text stays out of training, and where it does not, the user is told."""
+"""Evaluation text stays out of training, and so do its copies."""
 
 import os
+import re
 import shutil
 
+import psutil
 import pytest
-from data.support import documents, make_tokenizer, pairs, prepare, read, write_jsonl
+from data.support import make_tokenizer, prepare, read, write_jsonl
+from tiny import eval_losses, train
 
 from relora.errors import UserError
 
@@ -15,7 +18,7 @@ def tokenizer():
 
 
 @pytest.fixture
-def corpus(tmp_path, monkeypatch):
+def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("a", "b", "aside/c", "aside/deep/d"):
         write_jsonl(tmp_path / "corpus" / f"{name}.jsonl", [{"text": name[-1]}])
@@ -28,74 +31,132 @@ def letters(*names, **flags):
 
 @pytest.mark.parametrize("dataset", ["corpus", "corpus/**/*.jsonl", "corpus/*"])
 @pytest.mark.parametrize("named", ["corpus/aside", "corpus/as*", "corpus/aside/**/*.jsonl", "link"])
-def test_evaluation_files_are_left_out_however_they_are_named(corpus, dataset, named):
-    (corpus.parent / "link").symlink_to(corpus / "aside")
-    os.link(corpus / "aside" / "c.jsonl", corpus / "hard.jsonl")
-    (corpus / "soft.jsonl").symlink_to(corpus / "aside" / "c.jsonl")
+def test_evaluation_files_are_left_out_however_they_are_named(folder, dataset, named):
+    (folder.parent / "link").symlink_to(folder / "aside")
+    os.link(folder / "aside" / "c.jsonl", folder / "hard.jsonl")
+    (folder / "soft.jsonl").symlink_to(folder / "aside" / "c.jsonl")
     assert letters(dataset, eval_dataset=[named]) == "ab"
 
 
-def test_a_file_that_is_named_outright_is_trained_on(corpus):
-    assert letters("corpus/a.jsonl", eval_dataset=["corpus/a.jsonl"]) == "a"
+def test_a_file_that_is_named_outright_is_left_out_too(folder):
+    assert letters("corpus/a.jsonl", "corpus/b.jsonl", eval_dataset=["corpus/a.jsonl"]) == "b"
 
 
-def test_a_source_that_is_all_evaluation_data_is_left_out(corpus, tokenizer):
+def test_a_source_that_is_all_evaluation_data_is_left_out(folder, tokenizer):
     assert letters("corpus/aside/*", "corpus/a.jsonl", eval_dataset=["corpus/aside"]) == "a"
     with pytest.raises(UserError, match="every file of corpus/aside is also in --eval_dataset"):
         prepare("corpus/aside", tokenizer, eval_dataset=["corpus"])
 
 
-@pytest.mark.parametrize(
-    ("other", "held_out", "dataset"),
-    [
-        ("train.txt", "test.txt", "*.txt"),
-        ("data.txt", "test.txt", ""),
-        ("a/1.txt", "dev/1.txt", "*/*.txt"),
-    ],
-)
-def test_training_on_a_file_named_like_evaluation_data_is_warned_of(
-    tmp_path, tokenizer, capsys, other, held_out, dataset
-):
-    for name in (other, held_out):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(f"{name} the river sings. " * 50)
-    prepare(tmp_path / dataset, tokenizer)
-    assert f"are trained on: {tmp_path / held_out}." in capsys.readouterr().err
-    prepare(tmp_path / dataset, tokenizer, eval_dataset=[str(tmp_path / held_out)])
-    prepare(tmp_path / held_out, tokenizer)
-    assert "are trained on" not in capsys.readouterr().err
+def texts(rows, tokenizer):
+    return " ".join(tokenizer.decode(row.input_ids) for row in rows)
+
+
+def numbers(rows, tokenizer):
+    return set(re.findall(r"#(\d+)#", texts(rows, tokenizer)))
+
+
+def questions(count):
+    return [{"prompt": f"What is #{n}#?", "completion": "the river"} for n in range(count)]
+
+
+def notes(count):
+    return [{"text": f"A note on #{n}# and the river"} for n in range(count)]
+
+
+CHANGES = {
+    "exact": lambda record: record,
+    "upper case": lambda record: {key: text.upper() for key, text in record.items()},
+    "spaces": lambda record: {key: text.replace(" ", "  ") + " " for key, text in record.items()},
+    "another answer": lambda record: record | {"completion": "stone"},
+}
 
 
 @pytest.mark.parametrize("packing", [True, False])
-@pytest.mark.parametrize("make", [documents, pairs])
-def test_the_summary_counts_evaluation_records_that_are_trained_on(
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.parametrize("make", [questions, notes])
+def test_copies_of_a_held_out_record_are_not_trained_on(tmp_path, tokenizer, make, change, packing):
+    path = write_jsonl(tmp_path / "a.jsonl", make(200) + list(map(change, make(200))))
+    data = prepare(path, tokenizer, packing=packing, max_length=200)
+    held_out, trained = numbers(data.eval, tokenizer), numbers(data.train, tokenizer)
+    assert held_out and not held_out & trained and len(trained) > 170
+    for rows in (data.train, data.eval):
+        counts = [(len(row.input_ids), (row.labels != -100).sum()) for row in rows]
+        assert counts == [rows.count(index) for index in range(len(rows))]
+        assert tuple(map(sum, zip(*counts, strict=True))) == rows.count_all()
+
+
+@pytest.mark.parametrize("packing", [True, False])
+@pytest.mark.parametrize("make", [questions, notes])
+def test_records_of_the_evaluation_data_are_left_out_of_training(
     tmp_path, tokenizer, make, packing
 ):
-    records = make(90)
-    train = write_jsonl(tmp_path / "a.jsonl", records[:60])
-
-    def note(chosen):
-        held_out = [str(write_jsonl(tmp_path / "b.jsonl", chosen))]
-        flags = {"eval_dataset": held_out, "packing": packing, "max_length": 200}
-        return prepare(train, tokenizer, **flags).summary()[-1]
-
-    assert "; 8 of its 38 records are also in the training data" in note(records[53:] + records[:1])
-    assert "; 60 of its 60 records" in note(records[:60])
-    assert "; none of its records" in note(records[60:])
+    path = write_jsonl(tmp_path / "a.jsonl", make(60))
+    held_out = write_jsonl(tmp_path / "b.jsonl", make(90)[53:] + make(1))
+    data = prepare(path, tokenizer, eval_dataset=[str(held_out)], packing=packing, max_length=4096)
+    assert numbers(data.train, tokenizer) == set(map(str, range(1, 53)))
+    assert len(numbers(data.eval, tokenizer)) == 38
+    assert "8 left out as copies" in data.summary()[0]
+    with pytest.raises(UserError, match="is also in"):
+        prepare(path, tokenizer, eval_dataset=[str(shutil.copy(path, held_out))])
 
 
-@pytest.mark.parametrize("packing", [True, False])
-def test_duplicates_among_held_out_rows_are_counted(tmp_path, tokenizer, packing):
-    once, twice = (write_jsonl(tmp_path / f"{n}.jsonl", documents(201) * n) for n in (1, 2))
-    assert "none of its records" in prepare(once, tokenizer, packing=packing).summary()[-1]
-    data = prepare(twice, tokenizer, packing=packing)
-    starts = sum((row.input_ids[:-1] == tokenizer.eos_token_id).sum() for row in data.eval)
-    count = starts if packing else len(data.eval)
-    assert f"; {count} of its {count} records" in data.summary()[-1]
+def test_many_answers_to_each_question_cost_training_little(tmp_path, tokenizer):
+    records = [q | {"completion": f"{n}"} for q in questions(100) for n in range(16)]
+    data = prepare(write_jsonl(tmp_path / "a.jsonl", records), tokenizer)
+    assert not numbers(data.eval, tokenizer) & numbers(data.train, tokenizer)
+    assert len(data.train) >= 0.96 * len(records)
 
 
-def test_a_copy_of_a_long_text_is_one_record(tmp_path, tokenizer):
-    (tmp_path / "a.txt").write_text(" ".join(record["text"] for record in documents(3000)))
-    copy = [str(shutil.copy(tmp_path / "a.txt", tmp_path / "b.txt"))]
-    data = prepare(tmp_path / "a.txt", tokenizer, eval_dataset=copy, max_eval_samples=3)
-    assert "; 1 of its 1 records" in data.summary()[-1]
+def test_a_prompt_that_all_records_share_does_not_make_them_copies(tmp_path, tokenizer):
+    records = [{"prompt": "Write a poem.", "completion": f"#{n}#"} for n in range(100)]
+    data = prepare(write_jsonl(tmp_path / "a.jsonl", records), tokenizer)
+    assert (len(data.train), len(data.eval)) == (98, 2)
+    with pytest.raises(UserError, match="copies of each other"):
+        prepare(write_jsonl(tmp_path / "b.jsonl", records[:1] * 9), tokenizer)
+
+
+@pytest.fixture
+def book(tmp_path):
+    lines = [
+        f"#{n}# the quick river sings of the stone and the stone sings of it\n" for n in range(500)
+    ]
+    (tmp_path / "book.txt").write_text("".join(lines))
+    (tmp_path / "head.txt").write_text("".join(lines[:20]))
+    return tmp_path / "book.txt"
+
+
+def test_a_copy_of_a_long_text_does_not_train_its_held_out_rows(book, tokenizer):
+    data = prepare(book, tokenizer, dataset=[str(book), str(shutil.copy(book, f"{book}.md"))])
+    held_out = numbers(data.eval, tokenizer)
+    assert held_out and not held_out & numbers(data.train, tokenizer)
+
+
+def test_an_excerpt_of_the_training_text_is_refused(book, tokenizer):
+    with pytest.raises(UserError, match="100% of the evaluation text lies inside"):
+        prepare(book, tokenizer, eval_dataset=[str(book.with_name("head.txt"))])
+
+
+def test_many_evaluation_sources_hold_no_file_open(tmp_path, book, tokenizer):
+    files = [str(write_jsonl(tmp_path / f"{n}.jsonl", [note])) for n, note in enumerate(notes(20))]
+    before = psutil.Process().num_fds()
+    data = prepare(book, tokenizer, eval_dataset=files)
+    assert len(data.eval_sources) == 20 and psutil.Process().num_fds() < before + 5
+
+
+def test_evaluating_a_run_takes_its_own_held_out_rows_and_no_trained_ones(
+    tmp_path, base, refused, capsys
+):
+    path = write_jsonl(tmp_path / "a.jsonl", notes(100))
+    run = train(tmp_path / "run", model_name_or_path=base, dataset=path)
+    evaluating = {"model_name_or_path": run / "final", "eval_only": True}
+    again = train(tmp_path / "again", **evaluating, dataset=path, max_length=None)
+    assert eval_losses(again) == pytest.approx(eval_losses(run)[-1:], abs=1e-5)
+
+    seen = write_jsonl(tmp_path / "seen.jsonl", notes(3))
+    assert "trained on every record" in refused(tmp_path / "no", **evaluating, eval_dataset=seen)
+    new = write_jsonl(tmp_path / "new.jsonl", notes(103)[100:])
+    train(tmp_path / "mixed", **evaluating, eval_dataset=[seen, new])
+    assert "3 left out as copies" in capsys.readouterr().out
+    alone = train(tmp_path / "alone", **evaluating, eval_dataset=new)
+    assert eval_losses(tmp_path / "mixed") == eval_losses(alone)

@@ -79,10 +79,14 @@ def test_labels_cover_exactly_the_responses(
     assert sorted(trained) == sorted(r + end for turns in conversations for _, r in turns)
 
 
-def test_a_template_that_rewrites_earlier_turns(row_of):
+def test_reasoning_that_later_turns_would_hide_is_trained_in_an_example_of_its_own(tmp_path):
     tokenizer = make_tokenizer(chat_template=REWRITING)
-    row = row_of({"messages": chat("Q1", "<t>a long thought</t>A1", "Q2", "<t>b</t>A2")}, tokenizer)
-    assert trained_texts(row, tokenizer) == ["A1<|end|>", "<t>b</t>A2<|end|>"]
+    record = {"messages": chat("Q1", "<t>a</t>A1", "Q2", "A2", "Q3", "<t>b</t>A3")}
+    path = write_jsonl(tmp_path / "a.jsonl", [record])
+    first, second = prepare_whole(path, tokenizer, max_length=512).train
+    assert trained_texts(first, tokenizer) == ["<t>a</t>A1<|end|>"]
+    assert trained_texts(second, tokenizer) == ["A2<|end|>", "<t>b</t>A3<|end|>"]
+    assert tokenizer.decode(second.input_ids).count("<t>") == 1
 
 
 @pytest.mark.parametrize(

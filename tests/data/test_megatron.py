@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from data.megatron.write import DOCUMENTS
-from data.support import documents, prepare, prepare_whole, token_lists, write_jsonl
+from data.support import documents, make_tokenizer, prepare, prepare_whole, token_lists, write_jsonl
 from tiny import assert_identical, eval_losses, train
 
 from relora.errors import UserError
@@ -24,7 +24,14 @@ def test_the_tokens_are_read_in_place_as_running_text(tmp_path, tokenizer, name,
     assert token_lists(rows) == expected
     assert [row.labels.tolist() for row in rows] == [[-100, *row[1:]] for row in expected]
     assert rows.count_all() == (total := sum(map(len, expected)), total - len(expected))
-    assert not list(tmp_path.iterdir())
+    assert len(list(tmp_path.glob("tokens/*"))) == 1  # the evaluation data's
+
+
+def test_their_rows_open_as_the_tokenizer_opens_a_text():
+    rows = prepare_whole(FILES / "uint16", make_tokenizer("<s> $A"), max_length=16).train
+    assert [token for ids in token_lists(rows) for token in ids[1:]] == list(chain(*TOKENS))
+    assert {ids[0] for ids in token_lists(rows)} == {0}
+    assert rows.count_all()[0] == sum(map(len, token_lists(rows)))
 
 
 def test_without_packing_they_are_the_rows_of_the_same_documents_as_json(tmp_path, tokenizer):

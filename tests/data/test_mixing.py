@@ -99,7 +99,7 @@ def test_each_evaluation_source_has_the_loss_that_it_has_alone(tmp_path, fine_tu
         write_corpus(tmp_path / f"{name}.jsonl", n, 5 * n) for n, name in ((1, "news"), (2, "v1.2"))
     ]
     options = fine_tuning | {
-        "dataset": [corpus, files[0]],
+        "dataset": [corpus, write_corpus(tmp_path / "more.jsonl", 3, 9)],
         "dataset_weights": [1, 2],
         "save_steps": 4,
     }

@@ -84,7 +84,7 @@ def chat_format(path):
     bare = Tokenizer(models.WordLevel({"<unk>": 0}, "<unk>"))
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=bare, bos_token="<s>", eos_token=stops[0])
     tokenizer.add_tokens(stops + re.findall(r"<\|[\w]+\|>", template))
-    return ChatFormat(tokenizer, template, False, tokenizer.convert_tokens_to_ids(stops)), tokenizer
+    return ChatFormat(tokenizer, template, [], tokenizer.convert_tokens_to_ids(stops)), tokenizer
 
 
 @pytest.mark.slow
@@ -95,17 +95,18 @@ def test_responses_are_trained_to_their_end_and_nothing_else_is(path):
         tools = [TOOL] if "tool_calls" in json.dumps(messages) else []
         record = parse_record({"messages": messages, "tools": tools}, DataOptions())
         try:
-            text, spans, lost = chat.lay_out(record)
-        except UserError:
-            assert name not in ("plain", "reasoning", "tags")
-            with pytest.raises(Exception):  # noqa: B017  (whatever the template raises)
-                tokenizer.apply_chat_template(record.messages, chat_template=path.read_text())
+            examples = chat.render(record)
+        except UserError as error:
+            assert name != "plain"
+            if "leaves out" not in str(error):
+                with pytest.raises(Exception):  # noqa: B017  (whatever the template raises)
+                    tokenizer.apply_chat_template(record.messages, chat_template=path.read_text())
             continue
-        trained = [text[start:end] for start, end in spans]
-        given, shown = ({*re.findall(r"[AQ]\d[AQ]", t)} for t in (json.dumps(messages), text))
+        trained = [text[start:end] for text, spans in examples for start, end in spans]
         learned = {*re.findall(r"[AQ]\d[AQ]", " ".join(trained))}
-        assert learned == {word for word in shown if "A" in word}, (name, trained)
-        assert bool(lost) == (given != shown), (name, text)
+        assert learned == {*re.findall(r"A\dA", json.dumps(messages))}, (name, trained)
+        asked = {*re.findall(r"Q\dQ", " ".join(text for text, _ in examples))}
+        assert asked == {*re.findall(r"Q\dQ", json.dumps(messages))}, (name, examples)
         # gpt-oss closes an earlier answer with a token that it writes in no last one.
         ends = (*chat.stop_tokens, *["<|end|>"] * path.stem.startswith("gptoss"))
         assert all(part.endswith(ends) for part in trained), (name, trained)

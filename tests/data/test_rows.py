@@ -28,7 +28,7 @@ def joined(rows):
 @settings(max_examples=25)
 @given(st.lists(st.text("ab é\n", min_size=1).filter(str.strip), min_size=1), st.integers(3, 12))
 def test_packed_text_is_every_token_once_in_order(tmp_path_factory, texts, max_length):
-    tokenizer = make_tokenizer("<s> $A")
+    tokenizer = make_tokenizer()
     path = write_jsonl(tmp_path_factory.mktemp("text") / "a.jsonl", [{"text": t} for t in texts])
     data = prepare_whole(path, tokenizer, max_length=max_length)
     assert joined(data.train) == [i for text in texts for i in [*tokenizer.encode(text), 1]]
@@ -37,6 +37,31 @@ def test_packed_text_is_every_token_once_in_order(tmp_path_factory, texts, max_l
     assert 2 <= min(lengths) <= max(lengths) <= max_length
     assert all(row.labels.tolist() == [-100, *row.input_ids[1:]] for row in data.train)
     assert not data.packs_examples
+
+
+@pytest.mark.parametrize("opening", [[0], [0, 2]])
+@settings(max_examples=25)
+@given(st.lists(st.text("ab é", min_size=1).filter(str.strip), min_size=1), st.integers(3, 12))
+def test_every_row_of_text_opens_once_as_the_tokenizer_opens_a_text(
+    tmp_path_factory, opening, texts, max_length
+):
+    tokenizer = make_tokenizer("<s> $A" if opening == [0] else "<s> <|start|> $A")
+    path = write_jsonl(tmp_path_factory.mktemp("text") / "a.jsonl", [{"text": t} for t in texts])
+    rows = prepare_whole(path, tokenizer, max_length=max_length).train
+    for ids in token_lists(rows):
+        assert ids[: len(opening)] == opening and ids[len(opening)] not in opening
+        assert len(ids) <= max_length
+    predicted = [token for row in rows for token in row.labels if token not in (-100, *opening)]
+    assert predicted == [i for text in texts for i in [*tokenizer.encode(text)[len(opening) :], 1]]
+
+
+@pytest.mark.parametrize("packing", [None, True])
+def test_with_no_length_examples_are_whole_and_running_text_is_in_usual_rows(tmp_path, packing):
+    records = [{"input_ids": [5] * 3000}, {"input_ids": [6] * 9}, {"text": "Z" * 2100}]
+    path = write_jsonl(tmp_path / "a.jsonl", records)
+    data = prepare_whole(path, make_tokenizer(), max_length=None, packing=packing)
+    lengths = Counter(map(len, token_lists(data.train)))
+    assert (lengths[3000], lengths[9], lengths[1024], data.longest) == (1, 1, 2, 3000)
 
 
 @settings(max_examples=25)
@@ -63,7 +88,7 @@ def test_packed_examples_leave_little_room(tmp_path, tokenizer):
 
 @pytest.mark.parametrize("gap", ["\n\n\n    x ", ""])
 def test_a_long_text_file_is_one_document_with_its_line_breaks(tmp_path, gap):
-    tokenizer, rng = make_tokenizer("<s> $A </s>"), random.Random(0)
+    tokenizer, rng = make_tokenizer("$A </s>"), random.Random(0)
     text = gap.join(sentence(rng, 9) for _ in range(3000)) if gap else "語" * 70_000
     (tmp_path / "a.txt").write_text(text, encoding="utf-8")
     rows = prepare_whole(tmp_path / "a.txt", tokenizer, max_length=4096).train

@@ -111,10 +111,11 @@ def test_a_split_for_evaluation_is_left_out_of_its_folder(write):
     assert read("c", eval_split="probe") == texts("c/data.jsonl")
 
 
-def test_a_source_with_a_weight_is_not_left_out(write):
+def test_a_source_with_a_weight_is_refused_if_it_is_all_evaluation_data(write):
     write("a.jsonl", "c/b.jsonl")
     flags = {"eval_dataset": ["c/b.jsonl"], "dataset_weights": [1, 2]}
-    assert read("a.jsonl", "c/b.jsonl", **flags) == texts("a.jsonl", "c/b.jsonl")
+    with pytest.raises(UserError, match="is all evaluation data"):
+        read("a.jsonl", "c/b.jsonl", **flags)
     with pytest.raises(UserError, match="c is all evaluation data"):
         read("a.jsonl", "c", **flags)
 
@@ -210,9 +211,11 @@ def test_reading_further_keeps_the_earlier_batches_and_the_fingerprint(c4, token
 
 
 def test_streamed_sources_are_mixed(tmp_path, tokenizer):
-    names = [str(write_jsonl(tmp_path / f"{n}.jsonl", [{"text": n}] * 100)) for n in "ab"]
+    names = [
+        str(write_jsonl(tmp_path / f"{n}.jsonl", [f"{n}{i}" for i in range(100)])) for n in "ab"
+    ]
     data = prepare("", tokenizer, 4, dataset=names, streaming=True, packing=False, shuffle_window=4)
-    assert {tokenizer.decode(ids) for ids in token_lists(data.train)} == {"a</s>", "b</s>"}
+    assert {tokenizer.decode(ids)[0] for ids in token_lists(data.train)} == {"a", "b"}
 
 
 def test_the_built_in_corpus_is_the_library_without_its_tests():

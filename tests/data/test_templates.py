@@ -1,11 +1,12 @@
 """Templates that stop, check, drop or reshape in their own ways."""
 
 import pytest
-from data.support import make_tokenizer, trained_texts, write_jsonl
-from tiny import save_base, tiny_model, train
+from data.support import aside, make_tokenizer, prepare_whole, trained_texts, write_jsonl
 
 from relora.data.options import DataOptions
 from relora.data.prepare import prepare_data
+from relora.data.templates import Template
+from relora.errors import UserError
 
 
 def each_turn(body):
@@ -30,7 +31,7 @@ def laid_out(tmp_path):
     def build(template, messages, stops=(), **record):
         tokenizer = make_tokenizer(chat_template=template)
         path = str(write_jsonl(tmp_path / "a.jsonl", [{"messages": messages, **record}]))
-        options = DataOptions(dataset=[path], eval_dataset=[path], max_length=512)
+        options = DataOptions(dataset=[path], eval_dataset=[aside()], max_length=512)
         stop_ids = tokenizer.convert_tokens_to_ids(list(stops))
         row = prepare_data(options, tokenizer, len(tokenizer), None, stop_ids).train[0]
         return tokenizer.decode(row.input_ids), trained_texts(row, tokenizer)
@@ -55,7 +56,8 @@ def test_a_response_is_trained_up_to_the_token_that_stops_generation(laid_out):
         ),
         (  # it checks the order of turns
             "{% if m.role == 'tool' and not loop.previtem.tool_calls %}{{ raise_exception('') }}"
-            "{% endif %}<{{ m.role }}>{{ 'f()' if m.tool_calls else m.content }}</s>",
+            "{% endif %}<{{ m.role }}>"
+            "{{ m.tool_calls[0].function.name + '()' if m.tool_calls else m.content }}</s>",
             "f()</s>",
         ),
         (  # it wants arguments as text
@@ -107,52 +109,65 @@ def test_reasoning_is_trained_under_any_name(laid_out, template, expected):
         (
             SIMPLE.replace("m.content", "m.content.split('</think>') | last"),
             [PAIR[0], turn("assistant", "<think>seven c</think>A")],
-            len("<think>seven c"),
+            "text or reasoning of a turn of the assistant",
         ),
         (
             SIMPLE.replace(
                 "m.content", "m.tool_calls[0].function.arguments.x if m.tool_calls else m.content"
             ),
-            [PAIR[0], turn("assistant", "", tool_calls=[call("A"), call("B")])],
-            len('{"name": "f", "arguments": {"x": "B"}}'),
+            [PAIR[0], turn("assistant", "", tool_calls=[call("A"), call("B")]), *PAIR],
+            "a call",
         ),
         (
             SIMPLE.replace("in messages", "in messages if m.role != 'system'"),
             [turn("system", "four"), *PAIR],
-            4,
+            "of the system",
         ),
     ],
 )
-def test_what_a_template_throws_away_is_counted(laid_out, capsys, template, messages, lost):
-    assert laid_out(template, messages)[1] == ["A</s>"]
-    # The one record is both the training and the evaluation data.
-    assert f"template leaves out {2 * lost} characters of 2 of the 2" in capsys.readouterr().err
+def test_a_template_that_throws_text_away_is_refused(laid_out, template, messages, lost):
+    with pytest.raises(UserError, match=f"line 1: the chat template leaves out .*{lost}"):
+        laid_out(template, messages)
+
+
+def test_the_renderings_of_a_chat_do_not_grow_with_its_turns(laid_out, monkeypatch):
+    calls, apply = [], Template.apply
+    monkeypatch.setattr(Template, "apply", lambda *a: calls.append(1) or apply(*a))
+    assert laid_out(SIMPLE, PAIR * 2)[1] == ["A</s>"] * 2
+    few = len(calls)
+    assert laid_out(SIMPLE, PAIR * 15)[1] == ["A</s>"] * 15
+    assert len(calls) == 2 * few
+
+
+@pytest.mark.parametrize("said", ["a </s> b", "<|end|>b<|start|>", "<s>x"])
+def test_text_that_spells_a_control_token_stays_text(tmp_path, said):
+    template = each_turn("<|start|>{{ m.content }}<|end|>")
+    tokenizer = make_tokenizer(chat_template=template)
+    path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": said, "completion": f"{said}!"}])
+    row = prepare_whole(path, tokenizer).train[0]
+    question, answer = (
+        tokenizer.encode(text, split_special_tokens=True) for text in (said, f"{said}!")
+    )
+    assert row.input_ids.tolist() == [2, *question, 3, 2, *answer, 3]
+    assert trained_texts(row, tokenizer) == [f"{said}!<|end|>"]
+
+
+def test_markers_that_a_template_expects_and_running_text_keep_their_tokens(tmp_path):
+    template = SIMPLE.replace("{{ m.content", "{{ '<|start|>' in m.content }}{{ m.content")
+    tokenizer = make_tokenizer(chat_template=template)
+    records = [{"prompt": "Q", "completion": "<|start|>A"}, {"text": "a<|end|>b"}]
+    chat, text = prepare_whole(write_jsonl(tmp_path / "a.jsonl", records), tokenizer).train
+    assert 2 in chat.labels and 3 in text.labels
+
+
+@pytest.mark.parametrize("template", [None, SIMPLE, "<s><|start|>" + SIMPLE])
+def test_a_chat_opens_once_as_every_text_does_and_so_does_its_prompt(tmp_path, template):
+    tokenizer = make_tokenizer("<s> <|start|> $A", template)
+    row = prepare_whole(write_jsonl(tmp_path / "a.jsonl", [{"messages": PAIR}]), tokenizer).train[0]
+    ids = row.input_ids.tolist()
+    assert ids[:2] == [0, 2] and not {0, 2} & set(ids[2:])
+    assert tokenizer.apply_chat_template(PAIR)["input_ids"] == ids
 
 
 def test_a_template_that_repeats_the_chat_trains_no_user_text(laid_out):
     assert laid_out(SIMPLE * 2, PAIR * 2)[1] == ["A</s>"] * 2
-
-
-@pytest.mark.parametrize(
-    ("options", "warns"), [({}, True), ({"modules_to_save": "lm_head"}, False)]
-)
-def test_an_end_token_that_a_frozen_head_cannot_learn_is_warned_of(
-    tmp_path, corpus, capsys, options, warns
-):
-    model, tokenizer = (
-        tiny_model(vocab_size=330),
-        make_tokenizer(chat_template=SIMPLE.replace("</s>", "<|end|>")),
-    )
-    model.lm_head.weight.data[3] = model.lm_head.weight.data[2]
-    model.config.eos_token_id = model.generation_config.eos_token_id = 3
-    tokenizer.save_pretrained(save_base(tmp_path / "base", corpus, model))
-    data = write_jsonl(tmp_path / "a.jsonl", [{"messages": PAIR}] * 4)
-    train(
-        tmp_path / "run",
-        model_name_or_path=tmp_path / "base",
-        dataset=data,
-        max_length=40,
-        max_steps=1,
-        **options,
-    )
-    assert ("Add --modules_to_save lm_head" in capsys.readouterr().err) == warns

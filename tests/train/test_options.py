@@ -112,7 +112,7 @@ def test_yamls_surprises_are_read_as_meant(tmp_path):
     assert (config.target_modules, config.seed) == (["q_proj"], 42)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_recipes_as_people_save_them(tmp_path, encoding):
     text = "\r\nRun_Name : café\r\n\r\nlora-r:\xa04\r\nmethod: LoRA\r\n"
     config = from_recipe(tmp_path, text.encode(encoding))

@@ -1,0 +1,72 @@
+"""Keeping a message's text as text where it spells a control token, such as the end token.
+
+A tokenizer cannot tell the template's `</s>` from one that a user has typed. So the typed one gets
+another spelling, its alias, while the template runs. The two spellings are then swapped, and a
+tokenizer that knows the control tokens by their aliases alone reads the result.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+from tokenizers import Encoding, Tokenizer
+from transformers import PreTrainedTokenizerBase
+
+from relora.errors import UserError
+
+_RARE_CHARACTER = "\u2e2d"
+
+
+class ControlTokens:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, tokens: Iterable[str]) -> None:
+        self._tokenizer = tokenizer
+        # An alias is as long as its token, so that positions in the text hold for both.
+        self._aliases = {token: _RARE_CHARACTER + token[1:] for token in tokens}
+        self._swapped = self._aliases | {alias: token for token, alias in self._aliases.items()}
+        self._token, self._either = any_of(self._aliases), any_of(self._swapped)
+
+    def with_aliases(self, value: Any) -> Any:
+        """Messages or tools, with an alias wherever their text spells a control token."""
+        if isinstance(value, list):
+            return [self.with_aliases(item) for item in value]
+        if isinstance(value, dict):
+            return {key: self.with_aliases(item) for key, item in value.items()}
+        if isinstance(value, str):
+            return self._token.sub(lambda match: self._aliases[match[0]], value)
+        return value
+
+    def has_aliases(self, text: str) -> bool:
+        return _RARE_CHARACTER in text
+
+    def encode(self, text: str) -> Encoding:
+        swapped = self._either.sub(lambda match: self._swapped[match[0]], text)
+        return self._renamed_tokenizer.encode(swapped, add_special_tokens=False)
+
+    @cached_property
+    def _renamed_tokenizer(self) -> Tokenizer:
+        if not self._tokenizer.is_fast:
+            raise UserError(
+                "a message spells a control token, which this tokenizer cannot read as text. "
+                "Use one with a tokenizer.json."
+            )
+        saved = json.loads(self._tokenizer.backend_tokenizer.to_str())
+        model, aliases = saved["model"], self._aliases
+        for token in saved["added_tokens"]:
+            token["content"] = aliases.get(token["content"], token["content"])
+        if model["type"] == "Unigram":
+            model["vocab"] = [[aliases.get(token, token), score] for token, score in model["vocab"]]
+        else:
+            model["vocab"] = {aliases.get(token, token): n for token, n in model["vocab"].items()}
+            model["unk_token"] = aliases.get(model["unk_token"], model["unk_token"])
+        if "merges" in model:
+            model["merges"] = [
+                pair for pair in model["merges"] if not aliases.keys() & {*pair, "".join(pair)}
+            ]
+        return Tokenizer.from_str(json.dumps(saved | {"truncation": None, "padding": None}))
+
+
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of the tokens that fits; nothing if there are none."""
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")

@@ -1,0 +1,42 @@
+"""A checkpoint of an earlier format goes on under today's rules, which may lay data out anew."""
+
+import dataclasses
+from pathlib import Path
+
+from relora.errors import warn
+from relora.hub import read_json
+from relora.run.plan import Plan
+from relora.saved import MANIFEST, Checkpoint, Manifest
+
+_FIRST_WITH_TODAYS_ROWS = 3
+_ALWAYS_READ_ALIKE = (".jsonl", ".json", ".txt", ".parquet")
+
+
+def migrate(checkpoint: Checkpoint, plan: Plan, changed_options: list[str]) -> Manifest:
+    """Its manifest, less the differences from `plan` that are the release's and not the user's."""
+    saved, config = checkpoint.manifest, plan.config
+    if read_json(checkpoint.folder / MANIFEST)["format_version"] >= _FIRST_WITH_TODAYS_ROWS:
+        return saved
+    options = {"rounding": config.rounding} | saved.options
+    if plan.length_is_in_epochs:  # and an epoch may have other rows today
+        options["max_steps"] = config.max_steps
+    fingerprint = saved.data_fingerprint
+    if fingerprint != plan.data.fingerprint and not changed_options and _rules_matter(plan):
+        warn(
+            f"{checkpoint.folder} is from a release that made other rows of this data. The run "
+            "goes on with today's. For a held-out loss to trust, use --eval_dataset."
+        )
+        fingerprint = plan.data.fingerprint
+    return dataclasses.replace(saved, options=options, data_fingerprint=fingerprint)
+
+
+def _rules_matter(plan: Plan) -> bool:
+    """False for plain text that every release reads alike: other tokens then mean other files."""
+    config = plan.config
+    names = [*config.dataset, *config.eval_dataset]
+    if len(config.eval_dataset) > 1 or config.text_column or plan.tokenizer("").input_ids:
+        return True
+    if not all(Path(name).is_file() and name.endswith(_ALWAYS_READ_ALIKE) for name in names):
+        return True
+    kinds = ("chats", "marked", "empty")
+    return any(part.counts[kind] for part in plan.data.train_parts for kind in kinds)
