@@ -44,12 +44,6 @@ def as_factors(matrices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return _joined(identity, matrices) if inputs <= outputs else _joined(matrices, identity)
 
 
-def at_most_full_rank(update: Update) -> Update:
-    if len(update.A) <= full_rank(update.A, update.B, update.experts):
-        return update
-    return _with_factors(update, *as_factors(product(update.A, update.B, update.experts)))
-
-
 def for_serving(adapter: Adapter) -> Adapter:
     """The same updates with one rank and one scale, in factors that bf16 holds well.
 

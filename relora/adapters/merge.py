@@ -96,26 +96,27 @@ def merge(
     with atomic_folder(output, _earlier_model) as staging:
         config = _output_config(layout, plan, dtype)
         totals = write_plain_model(staging, config, specs, tasks(), rounding, max_shard_size)
-        totals.check(rounding)
         copy_companions(files, staging)
         _add_stop_tokens(own_config, config, staging)
         if options := _run_options(alone[-1].companions if alone else [base, base.parent]):
             finish_tokenizer(options, base, staging, trust_remote_code)
-        report = [
-            f"wrote {output} ({_size(specs) / 1e6:,.1f} MB)",
-            f"base: {quantization or 'as it is stored'}",
-            f"weights changed: {len(totals.changed)} of {len(specs)} tensors",
-            *totals.report("--dtype float32"),
-        ]
+        verdict = []
         if verify:
             floats = {kind for kind, _ in specs.values() if kind.is_floating_point}
             coarsest = max(floats, key=lambda kind: torch.finfo(kind).eps)
-            report.append(
+            verdict.append(
                 verify_output(
                     load_base, adapters, plan.adopted, layout, staging, coarsest, rounding
                 )
             )
-    return "\n".join(report)
+        totals.check(rounding)
+    report = [
+        f"wrote {output} ({_size(specs) / 1e6:,.1f} MB)",
+        f"base: {quantization or 'as it is stored'}",
+        f"weights changed: {len(totals.changed)} of {len(specs)} tensors",
+        *totals.report("--dtype float32"),
+    ]
+    return "\n".join([*report, *verdict])
 
 
 def convert(adapter: Adapter, base: str | None, output: Path) -> str:

@@ -8,6 +8,7 @@ import torch
 import transformers as tf
 from merge import tiny
 from merge.tiny import load, refusal, run, save_base
+from tiny import tiny_config, train
 
 from relora import dequantize
 from relora.errors import UserError
@@ -92,3 +93,9 @@ def test_other_codes_are_not_dequantized(tmp_path):
     with pytest.raises(SystemExit):
         dequantize.main([str(base), str(tmp_path / "plain")])
     assert not (tmp_path / "plain").exists()
+
+
+def test_a_random_init_takes_only_the_shape_of_a_quantized_model(tmp_path, corpus):
+    tiny_config(quantization_config=FP8).save_pretrained(tmp_path / "shape")
+    out = train(tmp_path / "run", model_config=tmp_path / "shape", dataset=corpus)
+    assert "quantization_config" not in tiny.read(out / "final/config.json")
