@@ -12,7 +12,7 @@ from relora.adapters.writer import set_dtype, write_plain_model
 from relora.errors import ArgumentParser, UserError, exit_on_user_error
 from relora.files import atomic_folder
 from relora.hub import model_folder, read_json
-from relora.shards import map_weights, quantized_tensor
+from relora.shards import Specs, map_weights, quantized_tensor
 from relora.terminal import say
 
 _SCALE_SUFFIXES = ("_scale_inv", "_scale", "_scales")
@@ -28,7 +28,7 @@ def dequantize(base: Path, output: Path) -> None:
         raise UserError(
             f"{other} in {base} is not FP8 or MXFP4 with its scales. Get the unquantized model."
         )
-    specs = {}
+    specs: Specs = {}
     for key in kept:
         tensor = stored[key]
         if key in scales and key.endswith("_blocks"):  # two numbers a byte, and transposed

@@ -98,7 +98,7 @@ def holds_model(folder: Path) -> bool:
 
 def quantization_entries(config: dict[str, Any]) -> list[dict[str, Any]]:
     """Those at the top of a config, and those of its parts."""
-    found = []
+    found: list[dict[str, Any]] = []
     for key, value in config.items():
         if isinstance(value, dict) and value:
             found += [value] if key in QUANTIZATION_KEYS else quantization_entries(value)

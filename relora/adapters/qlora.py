@@ -11,7 +11,7 @@ from relora.adapters.layout import Layout
 from relora.adapters.model_config import config_beside
 from relora.adapters.plain import Adapter
 from relora.errors import UserError
-from relora.hub import quantization_entries, read_json
+from relora.hub import holds_model, quantization_entries, read_json
 from relora.weights.quantize import dequantize, quantize
 
 _EXACT_INSTEAD = "Pass --quantize none to merge into the unquantized base."
@@ -77,6 +77,8 @@ def _settings_in(folder: Path) -> dict[str, Any]:
     """A `quantization_config`, or ms-swift's arguments, which have most of its names."""
     if (config := config_beside(folder)) and (entries := quantization_entries(read_json(config))):
         return entries[0]
+    if holds_model(folder):  # whose arguments are those of an earlier run
+        return {}
     for path in filter(Path.is_file, [folder / "args.json", folder / "sft_args.json"]):
         arguments = read_json(path)
         if bits := arguments.get("quant_bits") or arguments.get("quantization_bit"):
