@@ -30,6 +30,23 @@ def written_config(model: Any) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key != "dtype"}
 
 
+def with_length(config: dict[str, Any], loaded: Any, length: int) -> dict[str, Any]:
+    """A config.json that states `length` positions, and whose model computes what `loaded` does."""
+    config, loaded = copy.deepcopy(config), loaded.get_text_config()
+    text, limit = config.get("text_config") or config, loaded.max_position_embeddings
+    rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
+    for part in (rope, *rope.values()):  # there may be one for each type of layer
+        kind = part.get("rope_type", part.get("type")) if isinstance(part, dict) else None
+        if kind == "dynamic":  # it stretches by itself, from the stated length on
+            return config
+        if kind in ("yarn", "longrope", "su", "llama3"):  # their defaults follow the stated length
+            original = getattr(loaded, "original_max_position_embeddings", None)
+            original = original or part.setdefault("original_max_position_embeddings", limit)
+            part["factor"] = part.get("factor") or limit / original
+    text[loaded.attribute_map.get("max_position_embeddings", "max_position_embeddings")] = length
+    return config
+
+
 def _updated(config: dict, before: dict, after: dict) -> dict:
     for key, value in after.items():
         if key in before and before[key] == value:

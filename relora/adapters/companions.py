@@ -1,126 +1,301 @@
-"""The tokenizer, chat template, generation and processor files that go with the weights."""
+"""The tokenizer, chat template, generation and processor files that go with the weights.
 
-import filecmp
+Exports get published, so a file is taken only if transformers would read it, or it is a licence.
+"""
+
+import ast
 import json
 import re
 import shutil
+import tempfile
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from relora.errors import UserError, warn
+from relora.errors import UserError
 from relora.hub import read_json
 
-_VOCABULARY = r"tokenizer\.json|vocab.*\.(json|txt)|tekken\.json|.*\.(model|spm|tiktoken)(\.v\d+)?"
+GENERATION_CONFIG = "generation_config.json"
+# Beside an adapter. Were it named config.json, transformers would look there for the base weights.
+TRAINED_CONFIG = "base_model_config.json"
+
+_VOCABULARY = (
+    r"(tokenizer|vocab|tekken|emoji)\.json|vocab\.txt"
+    r"|(tokenizer|spiece|spm|tiktoken|sentencepiece(\.bpe)?)\.model(\.v\d+)?|.*\.tiktoken"
+)
+_CUSTOM_VOCABULARY = r".*vocab.*\.(json|txt)|.*\.(model|spm)"  # of a tokenizer with its own code
 _TOKENIZER = (
-    rf"{_VOCABULARY}|(tokenizer_config|special_tokens_map|added_tokens)\.json|merges\.txt|.*\.codes"
+    rf"{_VOCABULARY}|(tokenizer_config|special_tokens_map|added_tokens)\.json"
+    r"|merges\.txt|bpe\.codes"
 )
 _TEMPLATE = r"chat_template\.(jinja|json)|additional_chat_templates"
-_OTHER = r"(generation_config|normalizer|.*processor.*)\.json|.*\.py|(LICEN[CS]E|NOTICE).*"
+_PROCESSOR = r"((audio|image|video)_)?(pre)?processor_config\.json"
+_SETTINGS = rf"((generation|tokenizer|base_model)_)?config\.json|{_PROCESSOR}"
+_LICENCE = r"(LICEN[CS]E|NOTICE)([-_.][A-Z][\w-]*)?(\.(txt|md|rst|pdf))?"
+_OTHER = rf"(generation_config|base_model_config|normalizer)\.json|{_PROCESSOR}|{_LICENCE}"
+_ABSOLUTE_PATH = r"(~|[A-Za-z]:)?[/\\][\w. -]+[/\\].*"
+_SAMPLE_TEXT = " It's 12345 o'Clock,\n\n\tsaid  Zoe\u0308: \uff21\u4e16\u754c! x_y(1.5) "
+
+_Files = dict[str, Path | str]
 
 
-def find_companions(folders: list[Path]) -> dict[str, Path | str]:
-    """The file, or the text, for each name in the output. A later folder wins."""
-    chosen: dict[str, Path | str] = {}
-    for position, folder in enumerate(folders):
-        wanted = re.compile(f"{_TOKENIZER}|{_TEMPLATE}|{_OTHER}")
-        files = {path.name: path for path in folder.iterdir() if wanted.fullmatch(path.name)}
-        files = {
-            name: path for name, path in files.items() if path.is_file() or _is(_TEMPLATE, name)
-        }
+def find_companions(folders: list[Path]) -> _Files:
+    """The file, or the text, for each name in the output: of a base, and then of its adapters."""
+    _check_same_token_ids(folders[1:])
+    files = overlay_companions(folders)
+    # Other tools train with the tokenizer's end token, and save no generation config to say so.
+    silent = [folder for folder in folders[1:] if not (folder / GENERATION_CONFIG).is_file()]
+    if silent and (folders[0] / "config.json").is_file():
+        files |= _stopping_at(map(_end_token_id, silent), files.get(GENERATION_CONFIG), folders[0])
+    return files
+
+
+def overlay_companions(folders: list[Path]) -> _Files:
+    """A later folder wins."""
+    chosen: _Files = {}
+    tokenizer: list[str] = []
+    for folder in folders:
+        files = _matching(folder, f"{_TEMPLATE}|{_OTHER}") | _named_code(folder)
+        files |= (own_tokenizer := _tokenizer_files(folder))
         # A tokenizer or a template wins whole: a file left from the other might override it.
         if _embedded_template(files) or any(_is(_TEMPLATE, name) for name in files):
             chosen = {name: path for name, path in chosen.items() if not _is(_TEMPLATE, name)}
         elif "tokenizer_config.json" in files and (template := _embedded_template(chosen)):
             chosen.setdefault("chat_template.jinja", template)
-        if vocabularies := [name for name in files if _is(_VOCABULARY, name)]:
-            earlier = [chosen[n] for n in vocabularies if n in chosen and position > 1]
-            if any(Path(p).parent != folders[0] and _differs(Path(p), folder) for p in earlier):
-                warn(f"the adapters have different tokenizers; the output gets that of {folder}")
-            chosen = {name: path for name, path in chosen.items() if not _is(_TOKENIZER, name)}
+        if any(_is(f"{_VOCABULARY}|{_CUSTOM_VOCABULARY}", name) for name in own_tokenizer):
+            chosen = {name: path for name, path in chosen.items() if name not in tokenizer}
         chosen |= files
+        tokenizer += own_tokenizer
     return chosen
 
 
-def copy_companions(companions: dict[str, Path | str], output: Path) -> None:
+def copy_companions(companions: _Files, output: Path) -> None:
+    """Then no settings file in `output` holds a path of this machine."""
     for name, source in companions.items():
+        if name == TRAINED_CONFIG and (output / "config.json").exists():
+            continue
         if isinstance(source, str):
             (output / name).write_text(source, encoding="utf-8")
         elif source.is_dir():
             (output / name).mkdir()
-            copy_companions({path.name: path for path in source.iterdir()}, output / name)
+            copy_companions({**_matching(source, r".*\.jinja")}, output / name)
         else:
             shutil.copyfile(source, output / name)
+    remove_paths(output)
+
+
+def remove_paths(folder: Path) -> None:
+    """Earlier releases of transformers saved where a model or a tokenizer was loaded from."""
+    for path in _matching(folder, _SETTINGS).values():
+        settings = _read(path)
+        cleaned = _without_paths(settings, has_own_code="auto_map" in settings)
+        if cleaned != settings:
+            path.write_text(json_text(cleaned), encoding="utf-8")
 
 
 def finish_tokenizer(
     run_options: dict[str, Any], base: Path, folder: Path, trust_remote_code: bool = False
 ) -> None:
-    """In a run's output, stop `generate` at the end token that the run trained with.
-
-    A tokenizer that is still the base's gets the base's files, which older tools read.
-    """
-    from relora.data.options import DataOptions
-    from relora.data.tokenizer import load_tokenizer  # which imports transformers
-
-    with suppress(UserError):  # the base may have no tokenizer
-        ours = load_tokenizer(DataOptions(), folder, 0, trust_remote_code)
-        if run_options.get("tokenizer") or run_options.get("special_tokens"):
-            _stop_also_at(ours.eos_token_id, base, folder)
-        if not run_options.get("tokenizer"):
-            its = load_tokenizer(DataOptions(), base, 0, trust_remote_code)
-            same_roles = ours.special_tokens_map == its.special_tokens_map
-            if same_roles and ours.get_vocab() == its.get_vocab():
-                _restore_tokenizer(base, folder)
+    """In what has been made from one of our checkpoints."""
+    if "end_token" not in run_options:  # earlier releases left it out of the stop tokens
+        with suppress(UserError):
+            _stop_at_end_tokens(base, folder, trust_remote_code)
+    restore_tokenizer(base, folder, trust_remote_code)
 
 
-def count_tokens(files: dict[str, Path | str]) -> int:
+def restore_tokenizer(base: Path, folder: Path, trust_remote_code: bool) -> None:
+    """Take the base's files, which older tools read, if they load as the folder's own do."""
+    with tempfile.TemporaryDirectory() as name, suppress(UserError):  # the base may have none
+        trial = Path(name)
+        # config.json too, by which transformers may choose the tokenizer's class.
+        copy_companions({**_matching(folder, rf"config\.json|.*\.py|{_TEMPLATE}")}, trial)
+        copy_companions({**_tokenizer_files(base)}, trial)
+        _embed_own_template(trial)
+        ours, its = (_load_tokenizer(place, trust_remote_code) for place in (folder, trial))
+        if _rules(ours) == _rules(its):
+            for path in _tokenizer_files(folder).values():
+                path.unlink()
+            copy_companions({**_tokenizer_files(trial)}, folder)
+
+
+def tokenises_alike(tokenizer: Any, folder: Path, trust_remote_code: bool) -> bool:
+    saved = _load_tokenizer(folder, trust_remote_code)
+    return saved(_SAMPLE_TEXT).input_ids == tokenizer(_SAMPLE_TEXT).input_ids
+
+
+def stop_ids(generation: dict[str, Any]) -> list[int]:
+    stated = generation.get("eos_token_id")
+    if stated is None:
+        return []
+    return stated if isinstance(stated, list) else [stated]
+
+
+def count_tokens(files: _Files) -> int:
     """One more than the highest id of an added token, or 0."""
-
-    def read(name: str) -> dict:
-        with suppress(KeyError, UserError):  # a merge only copies these files, whatever they hold
-            return read_json(Path(files[name]))
-        return {}
-
-    ids = [token.get("id") for token in read("tokenizer.json").get("added_tokens") or ()]
-    ids += [*read("added_tokens.json").values()]
-    ids += read("tokenizer_config.json").get("added_tokens_decoder") or ()
+    ids = [
+        token.get("id") for token in _read(files.get("tokenizer.json")).get("added_tokens") or ()
+    ]
+    ids += [*_read(files.get("added_tokens.json")).values()]
+    ids += _read(files.get("tokenizer_config.json")).get("added_tokens_decoder") or ()
     return max((int(number) + 1 for number in ids if str(number).isdigit()), default=0)
 
 
-def _restore_tokenizer(base: Path, folder: Path) -> None:
-    """The template stays the folder's."""
-    for path in [path for path in folder.iterdir() if _is(_TOKENIZER, path.name)]:
-        path.unlink()
-    copy_companions({p.name: p for p in base.iterdir() if _is(_TOKENIZER, p.name)}, folder)
+def json_text(settings: dict[str, Any]) -> str:
+    return json.dumps(settings, indent=2) + "\n"
+
+
+def _stopping_at(
+    tokens: Iterable[int | None], generation: Path | str | None, base: Path
+) -> dict[str, str]:
+    """A generation config that also stops at `tokens`, or nothing if this one does."""
+    settings = _read(generation or base / "config.json")
+    new = [token for token in dict.fromkeys(tokens) if token not in (None, *stop_ids(settings))]
+    if not new:
+        return {}
+    if not generation:
+        from transformers import GenerationConfig  # slow, so only here
+
+        settings = GenerationConfig.from_model_config(settings).to_diff_dict()
+    stops = list(dict.fromkeys([*stop_ids(settings), *new]))
+    return {GENERATION_CONFIG: json_text(settings | {"eos_token_id": stops})}
+
+
+def _stop_at_end_tokens(base: Path, folder: Path, trust_remote_code: bool) -> None:
+    from relora.data.chat import ChatFormat  # which imports transformers
+
+    tokenizer = _load_tokenizer(folder, trust_remote_code)
+    places = (place / GENERATION_CONFIG for place in (folder, base))
+    generation = next(filter(Path.is_file, places), None)
+    stops = stop_ids(_read(generation or base / "config.json"))
+    end_token = ChatFormat(tokenizer, None, False, stops).end_token
+    tokens = map(tokenizer.get_vocab().get, [tokenizer.eos_token, end_token])
+    copy_companions({**_stopping_at(tokens, generation, base)}, folder)
+
+
+def _end_token_id(folder: Path) -> int | None:
+    token = _read(folder / "tokenizer_config.json").get("eos_token")
+    token = token.get("content") if isinstance(token, dict) else token
+    return _token_ids(folder).get(token) if isinstance(token, str) else None
+
+
+def _token_ids(folder: Path) -> dict[str, int]:
+    """Read without transformers, which a merge does not import."""
+    saved = _read(folder / "tokenizer.json")
+    vocabulary = saved.get("model", {}).get("vocab") or _read(folder / "vocab.json")
+    if isinstance(vocabulary, list):  # Unigram's pairs of a token and its score
+        vocabulary = {token: number for number, (token, _) in enumerate(vocabulary)}
+    added = {token.get("content"): token.get("id") for token in saved.get("added_tokens") or ()}
+    return vocabulary | _read(folder / "added_tokens.json") | added
+
+
+def _check_same_token_ids(adapters: list[Path]) -> None:
+    """The last tokenizer is the output's, so it must serve every adapter."""
+    if len(adapters) < 2:
+        return
+    known = [(folder, ids) for folder in adapters if (ids := _token_ids(folder))]
+    for folder, ids in known[:-1]:
+        last, its_ids = known[-1]
+        if lost := [token for token, number in ids.items() if its_ids.get(token) != number]:
+            raise UserError(
+                f"the adapters have different tokenizers: {lost[0]} is token {ids[lost[0]]} in "
+                f"{folder} and not in {last}. If one has all the other's tokens, name it last; "
+                "otherwise merge them apart."
+            )
+
+
+def _load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
+    from relora.data.options import DataOptions
+    from relora.data.tokenizer import load_tokenizer  # which imports transformers
+
+    return load_tokenizer(DataOptions(), folder, 0, trust_remote_code)
+
+
+def _rules(tokenizer: Any) -> list[Any]:
+    """All that decides what a tokenizer makes of a text."""
+    settings = ["special_tokens_map", "chat_template", "model_max_length", "split_special_tokens"]
+    settings += ["padding_side", "truncation_side"]
+    steps = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else {}
+    return [
+        [getattr(tokenizer, name, None) for name in settings],
+        {name: step for name, step in steps.items() if name not in ("padding", "truncation")},
+        tokenizer.get_vocab(),
+        tokenizer(_SAMPLE_TEXT).input_ids,
+    ]
+
+
+def _tokenizer_files(folder: Path) -> dict[str, Path]:
+    has_own_code = "auto_map" in _read(folder / "tokenizer_config.json")
+    return _matching(folder, f"{_TOKENIZER}|{_CUSTOM_VOCABULARY}" if has_own_code else _TOKENIZER)
+
+
+def _named_code(folder: Path) -> dict[str, Path]:
+    """The modules that the folder's settings name in `auto_map`, and those that they import."""
+    modules = []
+    for path in _matching(folder, _SETTINGS).values():
+        settings = _read(path)
+        for part in (settings, *settings.values()):
+            if isinstance(part, dict):  # an entry is "module.Class", or a list of such
+                modules += re.findall(r'"([\w-]+)\.\w+"', json.dumps(part.get("auto_map")))
+    found: dict[str, Path] = {}
+    while modules:
+        path = folder / f"{modules.pop()}.py"
+        if path.is_file() and path.name not in found:
+            found[path.name] = path
+            modules += _relative_imports(path)
+    return found
+
+
+def _relative_imports(path: Path) -> list[str]:
+    modules = []
+    with suppress(SyntaxError, ValueError):  # a merge only copies the file, whatever it holds
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ImportFrom) and node.level == 1:
+                modules += [node.module] if node.module else [name.name for name in node.names]
+    return modules
+
+
+def _without_paths(settings: dict[str, Any], has_own_code: bool) -> dict[str, Any]:
+    """A model's own code may load a part from any entry, so it loses only transformers' own."""
+    kept = {}
+    for key, value in settings.items():
+        if isinstance(value, dict) and not has_own_code:
+            value = _without_paths(value, has_own_code)
+        elif isinstance(value, str):
+            is_source = key.endswith("name_or_path") or (key.endswith("_file") and "/" in value)
+            if is_source or (_is(_ABSOLUTE_PATH, value) and not has_own_code):
+                continue
+        kept[key] = value
+    return kept
+
+
+def _embed_own_template(folder: Path) -> None:
+    """Older tools read only the template in tokenizer_config.json, if it has one."""
     template, settings = folder / "chat_template.jinja", folder / "tokenizer_config.json"
-    embedded = _embedded_template(find_companions([base]))
+    embedded = _embedded_template({settings.name: settings})
     if embedded and template.is_file() and embedded != template.read_text("utf-8"):
         changed = read_json(settings) | {"chat_template": template.read_text("utf-8")}
-        settings.write_text(json.dumps(changed, indent=2) + "\n", encoding="utf-8")
+        settings.write_text(json_text(changed), encoding="utf-8")
 
 
-def _stop_also_at(token: int | None, base: Path, folder: Path) -> None:
-    path = folder / "generation_config.json"
-    settings = next((read_json(p) for p in (path, base / path.name) if p.is_file()), {})
-    stops = settings.get("eos_token_id", read_json(base / "config.json").get("eos_token_id"))
-    stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
-    if token not in (None, *stops):
-        settings["eos_token_id"] = [*stops, token]
-        path.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+def _embedded_template(files: dict) -> str | None:
+    template = _read(files.get("tokenizer_config.json")).get("chat_template")
+    if isinstance(template, list):  # several, by name
+        return next((t["template"] for t in template if t["name"] == "default"), None)
+    return template
+
+
+def _matching(folder: Path, pattern: str) -> dict[str, Path]:
+    paths = (path for path in sorted(folder.iterdir()) if _is(pattern, path.name))
+    return {path.name: path for path in paths if path.is_file() or _is(_TEMPLATE, path.name)}
+
+
+def _read(path: Path | str | None) -> dict[str, Any]:
+    """Empty if it is missing or no JSON: a merge only copies these files, whatever they hold."""
+    with suppress(UserError):
+        return read_json(Path(path)) if path else {}
+    return {}
 
 
 def _is(pattern: str, name: str) -> bool:
     return re.fullmatch(pattern, name) is not None
-
-
-def _differs(path: Path, folder: Path) -> bool:
-    return not filecmp.cmp(path, folder / path.name, shallow=False)
-
-
-def _embedded_template(files: dict) -> str | None:
-    path = files.get("tokenizer_config.json")
-    template = read_json(path).get("chat_template") if path else None
-    if isinstance(template, list):  # several, by name
-        return next((t["template"] for t in template if t["name"] == "default"), None)
-    return template

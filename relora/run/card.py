@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 from huggingface_hub import ModelCard
 
+from relora.adapters.companions import TRAINED_CONFIG
 from relora.config import Config
 from relora.hub import base_entries
 from relora.saved import Manifest
@@ -19,21 +20,32 @@ _LOADING = {
 model = {auto}.from_pretrained(folder)  # this folder, or its id on the hub
 """,
     "peft": """from peft import PeftModel
-from transformers import {auto}, AutoTokenizer
+from transformers import AutoConfig, {auto}, AutoTokenizer, GenerationConfig
 
 base = {auto}.from_pretrained({base})
+base.generation_config = GenerationConfig.from_pretrained(folder)  # with the stop tokens
 model = PeftModel.from_pretrained(base, folder)  # this folder, or its id on the hub
 """,
 }
 
 
 def write_card(
-    folder: Path, library: str, auto_class: str, config: Config, state: Manifest, note: str = ""
+    folder: Path,
+    library: str,
+    auto_class: str,
+    config: Config,
+    state: Manifest,
+    note: str,
+    losses: dict[str, float],
+    has_own_config: bool = False,
 ) -> None:
-    """`library` is transformers for a plain model, and peft for an adapter."""
+    """`library` is transformers for a plain model, and peft for an adapter.
+
+    `losses` are those of final/, as metrics.jsonl names them.
+    """
     named = base_entries(state.base)
     origin, revision = named["base_model_name_or_path"], named.get("revision")
-    base = origin and _without_path(origin)
+    base = origin and _public_name(origin)
     header = {
         "library_name": library,
         "pipeline_tag": "text-generation",
@@ -44,7 +56,7 @@ def write_card(
     }
     defaults = Config()
     options = {
-        option.name: _without_path(getattr(config, option.name))
+        option.name: _option_value(option.name, getattr(config, option.name))
         for option in dataclasses.fields(config)
         if getattr(config, option.name) != getattr(defaults, option.name)
         and not option.metadata.get("harmless")
@@ -53,15 +65,23 @@ def write_card(
     facts = {
         "base": base or "a random init",
         "licence of the base": header.get("license", "not stated") if base else None,
-        "data": _without_path(config.dataset),
+        "data": list(map(_public_name, config.dataset)),
         "steps": state.step,
         "tokens": state.tokens,
         "held-out loss, as trained": state.eval_loss and round(state.eval_loss, 4),
         "this export": note,
     }
-    loading = _LOADING[library].format(
-        auto=auto_class, base=repr(base) + f", revision={revision!r}" * bool(revision)
-    )
+    if library == "transformers" and "final_loss" in losses:
+        facts["held-out loss of this export"] = round(losses["final_loss"], 4)
+    on_exact_base = losses.get("exact_base_loss", losses.get("final_loss"))
+    if config.quantize and on_exact_base:
+        facts["held-out loss of the run on the unquantized base"] = round(on_exact_base, 4)
+    arguments = repr(base)
+    if revision:
+        arguments += f", revision={revision!r}"
+    if has_own_config:
+        arguments += f', config=AutoConfig.from_pretrained(f"{{folder}}/{TRAINED_CONFIG}")'
+    loading = _LOADING[library].format(auto=auto_class, base=arguments)
     loading += "tokenizer = AutoTokenizer.from_pretrained(folder)\n"
     kind = "An adapter" if library == "peft" else "A model"
     (folder / "README.md").write_text(
@@ -85,15 +105,27 @@ def _licence(base: str | None) -> dict[str, Any]:
 
 
 def _is_hub_id(name: Any) -> bool:
+    """A relative path may have the same form, and need not be a file: Megatron's is a prefix."""
     match = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*", name)
-    return match is not None and not Path(name).exists()
+    return match is not None and not Path(match[1]).exists()
 
 
-def _without_path(value: Any) -> Any:
+def _public_name(name: str) -> str:
+    return name if _is_hub_id(name) else _last_part(name)
+
+
+def _option_value(name: str, value: Any) -> Any:
+    """Only data is sure to be where it was named. Another path, once gone, passes for an id."""
     if isinstance(value, list):
-        return list(map(_without_path, value))
-    is_path = isinstance(value, str) and "{{" not in value and not _is_hub_id(value)
-    return Path(value).name if is_path else value
+        return [_option_value(name, item) for item in value]
+    if not isinstance(value, str) or "{{" in value:
+        return value
+    return _public_name(value) if name in ("dataset", "eval_dataset") else _last_part(value)
+
+
+def _last_part(path: str) -> str:
+    """Less the query of an address, which may hold a key."""
+    return Path(path.partition("?")[0] if "://" in path else path).name
 
 
 def _as_yaml(values: dict[str, Any]) -> str:

@@ -1,6 +1,8 @@
 """What a finished run leaves: its exports, and a last report."""
 
+import copy
 import json
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -12,10 +14,10 @@ from accelerate import Accelerator
 from transformers import PreTrainedTokenizerBase
 
 from relora.adapters.closest import closest, pretrained_base
-from relora.adapters.companions import copy_companions, find_companions, finish_tokenizer
 from relora.adapters.peft_format import read_peft, write_peft
 from relora.adapters.stream import Totals
 from relora.config import Config
+from relora.distributed import on_main
 from relora.errors import UserError, explain_out_of_memory
 from relora.export import write_adapter, write_model
 from relora.hub import base_entries, holds_weights, model_folder
@@ -25,6 +27,7 @@ from relora.metrics import evaluation_row
 from relora.model import auto_class_for, load_model, stored_dtype
 from relora.run.card import write_card
 from relora.run.checkpoint import TrainState
+from relora.run.export_loss import export_losses, loss_if_different
 from relora.run.loading import load_weights
 from relora.run.monitor import Monitor
 from relora.run.ownership import record_finish
@@ -35,6 +38,9 @@ from relora.saved import METRICS, Manifest, SavedModel
 from relora.shards import map_weights
 from relora.terminal import say
 from relora.weights.exact import ExactWeights
+from relora.weights.experts import Stack
+
+_REALLY_WORSE = 0.01  # in nats per token, which is 1% of perplexity
 
 
 @explain_out_of_memory("exporting the model")
@@ -45,7 +51,7 @@ def export(
     accelerator: Accelerator,
     monitor: Monitor,
 ) -> None:
-    """Write adapter/, final/ and ema/. The model in `state` is used up."""
+    """Write final/, adapter/ and ema/. The optimizer in `state` is used up."""
     config, progress, weights, run = (
         plan.config,
         checkpoints.progress,
@@ -53,11 +59,14 @@ def export(
         checkpoints.folder,
     )
     auto_class = auto_class_for(weights.model.config).__name__
+    state.optimizer.state.clear()  # room for measuring the exports
     with checkpoints.writing(run / "final") as folder:
-        if folder or config.fsdp:
-            note = write_final(weights, config, progress, folder)
+        note, losses = _write_final(weights, plan, progress, folder, accelerator)
         if folder:
-            write_card(folder, "transformers", auto_class, config, progress, note)
+            write_card(folder, "transformers", auto_class, config, progress, note, losses)
+    if "final_loss" in losses:
+        perplexity = evaluation_row(progress.step, losses["final_loss"])["eval_perplexity"]
+        monitor.log({"step": progress.step, **losses, "final_perplexity": perplexity})
     if weights.keep_cycles or config.adapter_rank:
         with checkpoints.writing(run / "adapter") as folder:
             note = "the whole run, exactly"
@@ -66,19 +75,13 @@ def export(
             elif folder:
                 note = _write_closest(checkpoints.source, config, folder, accelerator.device)
             if folder:
-                _copy_base_files(config, progress, folder)
-                write_card(folder, "peft", auto_class, config, progress, note)
+                has_config = checkpoints.changes_config
+                write_card(folder, "peft", auto_class, config, progress, note, losses, has_config)
     if state.average:
         with checkpoints.writing(run / "ema") as folder:
             if folder or config.fsdp:
                 _write_export(weights, state.average.tensor, config, progress, folder)
-    state.optimizer.state.clear()  # room for the model that is loaded next
-    if not config.fsdp:
-        state.optimizer.param_groups.clear()
-        weights.model.to("meta")
-    if state.average:
-        losses = saved_losses(plan, SavedModel(str(run / "ema")), accelerator)
-        row = evaluation_row(progress.step, *losses)
+        row = evaluation_row(progress.step, *export_losses(run / "ema", plan, accelerator))
         monitor.log({key.replace("eval_", "ema_", 1): value for key, value in row.items()})
         monitor.say(f"moving average, in {run / 'ema'}: perplexity {row['eval_perplexity']:.2f}")
     if accelerator.is_main_process:
@@ -99,10 +102,20 @@ def report_result(plan: Plan, accelerator: Accelerator, is_new: bool = True) -> 
     if not accelerator.is_main_process:
         return
     config, run = plan.config, Path(str(plan.config.output_dir))
-    rows = map(json.loads, (run / METRICS).read_text("utf-8").splitlines())
+    rows = [json.loads(line) for line in (run / METRICS).read_text("utf-8").splitlines()]
     values = [row["eval_perplexity"] or torch.nan for row in rows if "eval_loss" in row]
     say("" if is_new else "\nThe run is finished, and nothing is changed.")
     say(f"Held-out perplexity: {values[0]:.2f} before, {values[-1]:.2f} after.")
+    final = [row for row in rows if "eval_loss" in row or "final_loss" in row][-1]
+    if "final_loss" in final:
+        perplexity, loss = (final[f"final_{name}"] or torch.nan for name in ("perplexity", "loss"))
+        say(f"final/ itself, as it is stored: perplexity {perplexity:.2f}, loss {loss:.4f}.")
+    if "exact_base_loss" in final:
+        say(
+            "The run has learnt to make up for the quantization, so final/ holds the base as "
+            f"quantized. On the exact base, which adapter/ names, the loss is "
+            f"{final['exact_base_loss'] or torch.nan:.4f}."
+        )
     if config.sample_prompt:
         may_not_fit = config.fsdp or config.quantize
         device = torch.device("cpu") if may_not_fit else accelerator.device
@@ -112,17 +125,59 @@ def report_result(plan: Plan, accelerator: Accelerator, is_new: bool = True) -> 
         say(f"The run as one PEFT adapter is in {run / 'adapter'}")
 
 
-def write_final(weights: ExactWeights, config: Config, state: Manifest, folder: Path | None) -> str:
-    """The exact sum of all cycles, rounded once. Says, and returns, what that costs."""
+def _write_final(
+    weights: ExactWeights,
+    plan: Plan,
+    state: Manifest,
+    folder: Path | None,
+    accelerator: Accelerator,
+) -> tuple[str, dict[str, float]]:
+    """The exact sum of all cycles, rounded once; or the model as trained, if that is much better.
+
+    Returns a note for the card, and the held-out losses that may differ from the logged one.
+    """
+    config, dtype = plan.config, export_dtype(plan.config, state)
+    is_exact = dtype == torch.float32 and config.dtype == "float32" and not config.quantize
+
+    def write(tensor_named: Callable[[str], torch.Tensor]) -> tuple[Totals, float | None]:
+        totals = Totals()
+        if folder or config.fsdp:
+            totals = _write_export(weights, tensor_named, config, state, folder)
+        if is_exact:
+            return totals, None
+        written = Path(on_main(accelerator, lambda: str(folder)))
+        return totals, loss_if_different(written, weights.model, plan, accelerator)
+
     exact = partial(weights.tensor, with_adapter=True)
-    totals = _write_export(weights, exact, config, state, folder)
-    remedy = (
-        "--rounding stochastic or " * (config.rounding != "stochastic") + "--export_dtype float32"
-    )
-    lines = totals.report(f"running again with --resume_from_checkpoint auto and {remedy}")
-    if lines:
+    totals, loss = write(exact)
+    notes = [str(dtype).removeprefix("torch.")]
+    losses = {} if loss is None else {"final_loss": loss}
+    if config.quantize and loss and loss > (state.eval_loss or math.inf) + _REALLY_WORSE:
+        totals, as_trained = write(partial(_as_trained, weights))
+        if as_trained is not None and as_trained < loss - _REALLY_WORSE:
+            losses = {"final_loss": as_trained, "exact_base_loss": loss}
+            notes.append(f"on the base as training saw it, quantized to {config.quantize}")
+        else:  # the export's own rounding was the cause
+            totals, _ = write(exact)
+    remedy = "--export_dtype float32"
+    if config.rounding != "stochastic":
+        remedy = f"--rounding stochastic or {remedy}"
+    if lines := totals.report(f"running again with --resume_from_checkpoint auto and {remedy}"):
         say(f"final/: {lines[-1]}")
-    return "; ".join([str(export_dtype(config, state)).removeprefix("torch."), *lines[-1:]])
+    return "; ".join([*notes, *lines[-1:]]), losses
+
+
+def _as_trained(weights: ExactWeights, name: str) -> torch.Tensor:
+    """A quantized weight is decoded, with every finished cycle in it, and gets the live adapter."""
+    if weights.live(name) is not None:
+        return weights.tensor(name, with_adapter=True)
+    layer = weights.base_layer(name.removesuffix(".weight"))
+    decoded = copy.copy(weights)
+    decoded.originals = weights.originals | {
+        name: layer(torch.float32) if isinstance(layer, Stack) else layer.weight
+    }
+    decoded.cycles = {}
+    return decoded.tensor(name, with_adapter=True)
 
 
 def _write_export(
@@ -141,10 +196,7 @@ def _write_export(
     before = {} if method_named(config.method).grow else stored  # its blocks have moved
     rounding = config.rounding or "nearest"
     model, layout = weights.model, weights.layout
-    totals = write_model(model, layout, tensor_named, folder, dtype, wide, rounding, before)
-    if folder:
-        _copy_base_files(config, state, folder)
-    return totals
+    return write_model(model, layout, tensor_named, folder, dtype, wide, rounding, before)
 
 
 def _write_closest(saved: Any, config: Config, folder: Path, device: torch.device) -> str:
@@ -157,18 +209,6 @@ def _write_closest(saved: Any, config: Config, folder: Path, device: torch.devic
     write_peft(adapter, folder)
     say(f"adapter/: {report}")
     return report
-
-
-def _copy_base_files(config: Config, state: Manifest, folder: Path) -> None:
-    """Its processor, its licence and so on. Its tokenizer too, as older tools read it."""
-    if not state.base:
-        return
-    with suppress(UserError):
-        base = model_folder(state.base, weights=False)
-        files = find_companions([base, folder])
-        files |= {file.name: file for file in base.glob("generation_config.json")}
-        copy_companions({n: f for n, f in files.items() if f != folder / n}, folder)
-        finish_tokenizer(vars(config), base, folder, config.trust_remote_code)
 
 
 def export_dtype(config: Config, state: Manifest) -> torch.dtype:

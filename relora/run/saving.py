@@ -9,6 +9,7 @@ from pathlib import Path
 
 from accelerate import Accelerator
 
+from relora.adapters.companions import TRAINED_CONFIG, restore_tokenizer
 from relora.digests import keeping_digests
 from relora.distributed import on_main, sum_over_ranks, wait_for_main
 from relora.errors import explain_out_of_memory
@@ -17,6 +18,7 @@ from relora.run import ownership
 from relora.run.checkpoint import TrainState, load_training_state, write_checkpoint
 from relora.run.folder import prepare_folder, retire_checkpoints
 from relora.run.plan import Phase, Plan
+from relora.run.side_files import collect_side_files, folder_of, write_side_files
 from relora.run.stopping import exit_diverged
 from relora.saved import (
     EXPORTS,
@@ -40,9 +42,22 @@ class Checkpoints:
     source: SavedModel | None  # the weights to load next; None for a random init
     newest: Checkpoint | None
 
+    def __post_init__(self) -> None:
+        self._side_files: dict[str, bytes] = {}
+
+        def collect() -> None:
+            self._side_files = collect_side_files(self.plan, self.progress.base, self.source)
+
+        on_main(self.accelerator, collect)
+
     @property
     def folder(self) -> Path:
         return Path(str(self.plan.config.output_dir))
+
+    @property
+    def changes_config(self) -> bool:
+        """Whether the run's model has another config than its base. The main process knows."""
+        return TRAINED_CONFIG in self._side_files
 
     def run_is_finished(self) -> bool:
         return on_main(self.accelerator, lambda: ownership.is_finished(self.folder, self.progress))
@@ -78,7 +93,6 @@ class Checkpoints:
                 write_checkpoint(state, progress.base, folder, target)
             if folder:
                 shutil.copy(self.folder / METRICS, folder)
-                write_manifest(folder, progress)
         self.newest = Checkpoint(target, dataclasses.replace(progress))
         self.source = checkpoint_model(self.newest)
 
@@ -91,17 +105,27 @@ class Checkpoints:
 
     @contextmanager
     def writing(self, target: Path) -> Iterator[Path | None]:
-        """A folder that becomes `target`, with the tokenizer in it; None on the other ranks."""
+        """A folder that becomes `target`, with the side files added; None on the other ranks."""
         if self.accelerator.is_main_process:
             with (
                 atomic_folder(target, partial(ownership.export_files, target)) as folder,
                 keeping_digests(),
             ):
-                self.plan.tokenizer.save_pretrained(folder)
                 yield folder
+                self._complete(folder, is_export=target.name in EXPORTS)
                 files = checksums(folder) if target.name in EXPORTS else None
             if files:
                 ownership.record_export(target, files)
         else:
             yield None
         wait_for_main(self.accelerator)
+
+    def _complete(self, folder: Path, is_export: bool) -> None:
+        plan, progress = self.plan, self.progress
+        write_side_files(self._side_files, plan, folder)
+        if not is_export:
+            # A merge looks for the end token itself only in a checkpoint that does not name it.
+            options = progress.options | {"end_token": plan.data.end_token}
+            write_manifest(folder, dataclasses.replace(progress, options=options))
+        elif base := folder_of(progress.base):
+            restore_tokenizer(base, folder, plan.config.trust_remote_code)

@@ -1,0 +1,119 @@
+"""What each checkpoint and export holds beside its weights, so that a merge has only to copy it."""
+
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from transformers import GenerationConfig
+
+from relora.adapters.companions import (
+    GENERATION_CONFIG,
+    TRAINED_CONFIG,
+    copy_companions,
+    json_text,
+    overlay_companions,
+    remove_paths,
+    stop_ids,
+    tokenises_alike,
+)
+from relora.adapters.model_config import changed_config, read_beside
+from relora.errors import UserError
+from relora.hub import model_folder, read_json
+from relora.origin import with_length
+from relora.run.plan import Plan
+from relora.saved import DENSE_BASE, SavedModel
+
+
+def collect_side_files(plan: Plan, base: str | None, source: SavedModel | None) -> dict[str, bytes]:
+    """Read once, before the first step, since the folders that they are from may not last."""
+    names = [base, source.base, source.adapter] if source else []
+    folders = [folder for name in dict.fromkeys(names) if (folder := folder_of(name))]
+    tokenizer, length = plan.tokenizer, plan.config.max_length or 0
+    if _is_lengthened(plan):
+        tokenizer.model_max_length = max(tokenizer.model_max_length, length)
+    with tempfile.TemporaryDirectory() as name:
+        own = Path(name)
+        tokenizer.save_pretrained(own)
+        files = overlay_companions([*folders, own])
+        files.pop(TRAINED_CONFIG, None)
+        files |= _generation_config(plan, files.get(GENERATION_CONFIG))
+        with suppress(UserError):  # the base is gone or has grown, so no adapter will stand on it
+            files |= _trained_config(plan, folders) if folder_of(base) else {}
+        copy_companions({name: file for name, file in files.items() if file != own / name}, own)
+        paths = filter(Path.is_file, own.rglob("*"))
+        found = {path.relative_to(own).as_posix(): path.read_bytes() for path in paths}
+        if plan.config.tokenizer:
+            _check_tokenizer(plan, own)
+    return found
+
+
+def write_side_files(files: dict[str, bytes], plan: Plan, folder: Path) -> None:
+    """After the weights and their config."""
+    models = [place for place in (folder, folder / DENSE_BASE) if (place / "config.json").is_file()]
+    for name, content in files.items():
+        if name != TRAINED_CONFIG or not models:
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
+    for place in models:
+        if _is_lengthened(plan):
+            config = _at_trained_length(read_json(place / "config.json"), plan)
+            (place / "config.json").write_text(json_text(config), encoding="utf-8")
+        remove_paths(place)
+
+
+def folder_of(model: str | Path | None) -> Path | None:
+    """None if it is gone, which a run with dense checkpoints survives."""
+    with suppress(UserError):
+        return model_folder(str(model), weights=False) if model else None
+    return None
+
+
+def _generation_config(plan: Plan, inherited: Path | str | None) -> dict[str, str]:
+    """One that stops where the run's documents and responses end; nothing if `inherited` does."""
+    tokenizer = plan.tokenizer
+    if inherited:
+        settings = read_json(Path(inherited))
+    else:
+        settings = GenerationConfig.from_model_config(plan.empty_model.config).to_diff_dict()
+    stops = stop_ids(settings)
+    if plan.config.tokenizer:  # in which the model's stop ids may be ordinary words
+        stops = [token for token in stops if token in tokenizer.added_tokens_decoder]
+    for token in filter(None, [tokenizer.eos_token, plan.data.end_token]):
+        if (number := tokenizer.convert_tokens_to_ids(token)) not in stops:
+            stops = [*stops, number]
+    if stops != stop_ids(settings):
+        return {GENERATION_CONFIG: json_text(settings | {"eos_token_id": stops})}
+    return {} if inherited else {GENERATION_CONFIG: json_text(settings)}
+
+
+def _trained_config(plan: Plan, folders: list[Path]) -> dict[str, str]:
+    """The base's config.json as the run has it, or nothing if that is the same."""
+    base, *later = folders
+    trained = original = changed_config(read_json(base / "config.json"), read_beside(base))
+    for folder in later:
+        trained = changed_config(trained, read_beside(folder))
+    trained = _at_trained_length(trained, plan)
+    return {} if trained == original else {TRAINED_CONFIG: json_text(trained)}
+
+
+def _is_lengthened(plan: Plan) -> bool:
+    limit = getattr(plan.empty_model.config.get_text_config(), "max_position_embeddings", None)
+    return 0 < (limit or 0) < (plan.config.max_length or 0)
+
+
+def _at_trained_length(config: dict[str, Any], plan: Plan) -> dict[str, Any]:
+    if not _is_lengthened(plan):
+        return config
+    return with_length(config, plan.empty_model.config, plan.config.max_length or 0)
+
+
+def _check_tokenizer(plan: Plan, folder: Path) -> None:
+    """Beside the config of some architectures, transformers applies their own tokenizer's rules."""
+    config = plan.empty_model.config
+    config.to_json_file(folder / "config.json")
+    if not tokenises_alike(plan.tokenizer, folder, plan.config.trust_remote_code):
+        raise UserError(
+            f"beside a {config.model_type} model, transformers splits text otherwise with "
+            f"{plan.config.tokenizer} than the run would. Name a tokenizer of that family."
+        )
