@@ -4,6 +4,7 @@ Exports get published, so a file is taken only if transformers would read it, or
 """
 
 import ast
+import filecmp
 import json
 import re
 import shutil
@@ -191,16 +192,19 @@ def _token_ids(folder: Path) -> dict[str, int]:
 
 def _check_same_token_ids(adapters: list[Path]) -> None:
     """The last tokenizer is the output's, so it must serve every adapter."""
-    if len(adapters) < 2:
-        return
-    known = [(folder, ids) for folder in adapters if (ids := _token_ids(folder))]
-    for folder, ids in known[:-1]:
-        last, its_ids = known[-1]
-        if lost := [token for token, number in ids.items() if its_ids.get(token) != number]:
+    owners = [folder for folder in adapters if _matching(folder, _VOCABULARY)]
+    for folder in owners[:-1]:
+        ids, last_ids = _token_ids(folder), _token_ids(owners[-1])
+        if ids and last_ids:
+            is_served = ids.items() <= last_ids.items()
+        else:  # such as SentencePiece's, which can only be compared as files
+            names = _matching(folder, _VOCABULARY)
+            is_served = not filecmp.cmpfiles(folder, owners[-1], names, shallow=False)[1]
+        if not is_served:
             raise UserError(
-                f"the adapters have different tokenizers: {lost[0]} is token {ids[lost[0]]} in "
-                f"{folder} and not in {last}. If one has all the other's tokens, name it last; "
-                "otherwise merge them apart."
+                f"the adapters have different tokenizers: that of {owners[-1]} lacks tokens of "
+                f"{folder}, or numbers them otherwise. If one has all the other's tokens, name it "
+                "last; otherwise merge them apart."
             )
 
 

@@ -145,7 +145,7 @@ def test_the_last_adapters_tokenizer_must_have_the_others_tokens(tmp_path, base)
     files = find_companions([base, tmp_path / "none", tmp_path / "a"])
     assert files["tokenizer.json"] == tmp_path / "a/tokenizer.json"
     for last in ("none", "b"):
-        with pytest.raises(UserError, match="different tokenizers: <a>"):
+        with pytest.raises(UserError, match="different tokenizers"):
             find_companions([base, tmp_path / "a", tmp_path / last])
 
 
