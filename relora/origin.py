@@ -33,7 +33,11 @@ def written_config(model: Any) -> dict[str, Any]:
 def with_length(config: dict[str, Any], loaded: Any, length: int) -> dict[str, Any]:
     """A config.json that states `length` positions, and whose model computes what `loaded` does."""
     config, loaded = copy.deepcopy(config), loaded.get_text_config()
-    text, limit = config.get("text_config") or config, loaded.max_position_embeddings
+    text = config.get("text_config") or config
+    key = loaded.attribute_map.get("max_position_embeddings", "max_position_embeddings")
+    limit = text.get(key) or loaded.max_position_embeddings
+    if limit >= length:
+        return config
     rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
     for part in (rope, *rope.values()):  # there may be one for each type of layer
         kind = part.get("rope_type", part.get("type")) if isinstance(part, dict) else None
@@ -43,7 +47,7 @@ def with_length(config: dict[str, Any], loaded: Any, length: int) -> dict[str, A
             original = getattr(loaded, "original_max_position_embeddings", None)
             original = original or part.setdefault("original_max_position_embeddings", limit)
             part["factor"] = part.get("factor") or limit / original
-    text[loaded.attribute_map.get("max_position_embeddings", "max_position_embeddings")] = length
+    text[key] = length
     return config
 
 

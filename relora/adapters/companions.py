@@ -14,12 +14,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from relora.adapters.model_config import TRAINED_CONFIG
 from relora.errors import UserError
 from relora.hub import read_json
 
 GENERATION_CONFIG = "generation_config.json"
-# Beside an adapter. Were it named config.json, transformers would look there for the base weights.
-TRAINED_CONFIG = "base_model_config.json"
 
 _VOCABULARY = (
     r"(tokenizer|vocab|tekken|emoji)\.json|vocab\.txt"
@@ -169,7 +168,7 @@ def _stop_at_end_tokens(base: Path, folder: Path, trust_remote_code: bool) -> No
     places = (place / GENERATION_CONFIG for place in (folder, base))
     generation = next(filter(Path.is_file, places), None)
     stops = stop_ids(_read(generation or base / "config.json"))
-    end_token = ChatFormat(tokenizer, None, False, stops).end_token
+    end_token = ChatFormat(tokenizer, None, [], stops).end_token
     tokens = map(tokenizer.get_vocab().get, [tokenizer.eos_token, end_token])
     copy_companions({**_stopping_at(tokens, generation, base)}, folder)
 

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 from huggingface_hub import ModelCard
 
-from relora.adapters.companions import TRAINED_CONFIG
+from relora.adapters.model_config import TRAINED_CONFIG
 from relora.config import Config
 from relora.hub import base_entries
 from relora.saved import Manifest

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from accelerate import Accelerator
 
-from relora.adapters.companions import TRAINED_CONFIG, restore_tokenizer
+from relora.adapters.companions import restore_tokenizer
+from relora.adapters.model_config import TRAINED_CONFIG
 from relora.digests import keeping_digests
 from relora.distributed import on_main, sum_over_ranks, wait_for_main
 from relora.errors import explain_out_of_memory

@@ -9,7 +9,6 @@ from transformers import GenerationConfig
 
 from relora.adapters.companions import (
     GENERATION_CONFIG,
-    TRAINED_CONFIG,
     copy_companions,
     json_text,
     overlay_companions,
@@ -17,7 +16,7 @@ from relora.adapters.companions import (
     stop_ids,
     tokenises_alike,
 )
-from relora.adapters.model_config import changed_config, read_beside
+from relora.adapters.model_config import TRAINED_CONFIG, changed_config, read_beside
 from relora.errors import UserError
 from relora.hub import model_folder, read_json
 from relora.origin import with_length
@@ -37,7 +36,7 @@ def collect_side_files(plan: Plan, base: str | None, source: SavedModel | None) 
         tokenizer.save_pretrained(own)
         files = overlay_companions([*folders, own])
         files.pop(TRAINED_CONFIG, None)
-        files |= _generation_config(plan, files.get(GENERATION_CONFIG))
+        files |= _generation_config(plan, files.get(GENERATION_CONFIG), source)
         with suppress(UserError):  # the base is gone or has grown, so no adapter will stand on it
             files |= _trained_config(plan, folders) if folder_of(base) else {}
         copy_companions({name: file for name, file in files.items() if file != own / name}, own)
@@ -69,7 +68,9 @@ def folder_of(model: str | Path | None) -> Path | None:
     return None
 
 
-def _generation_config(plan: Plan, inherited: Path | str | None) -> dict[str, str]:
+def _generation_config(
+    plan: Plan, inherited: Path | str | None, source: SavedModel | None
+) -> dict[str, str]:
     """One that stops where the run's documents and responses end; nothing if `inherited` does."""
     tokenizer = plan.tokenizer
     if inherited:
@@ -77,6 +78,10 @@ def _generation_config(plan: Plan, inherited: Path | str | None) -> dict[str, st
     else:
         settings = GenerationConfig.from_model_config(plan.empty_model.config).to_diff_dict()
     stops = stop_ids(settings)
+    if source and source.adapter:  # the config beside it may name another end token
+        own = stop_ids(read_beside(source.adapter))
+        if own != stop_ids(read_beside(model_folder(source.base, weights=False))):
+            stops = list(dict.fromkeys([*stops, *own]))
     if plan.config.tokenizer:  # in which the model's stop ids may be ordinary words
         stops = [token for token in stops if token in tokenizer.added_tokens_decoder]
     for token in filter(None, [tokenizer.eos_token, plan.data.end_token]):

@@ -79,8 +79,8 @@ def test_a_random_init_keeps_the_keys_of_its_config(tmp_path, corpus):
 def test_the_template_of_the_run_replaces_that_of_the_base(tmp_path, old_base):
     settings = {"eos_token": "<|endoftext|>", "chat_template": "{{ 'old' }}"}
     (old_base / "tokenizer_config.json").write_text(json.dumps(settings))
-    chat = [{"role": "user", "content": "the"}, {"role": "assistant", "content": "fox"}]
-    (data := tmp_path / "chats.jsonl").write_text((json.dumps({"messages": chat}) + "\n") * 9)
+    records = (json.dumps({"prompt": "the" * n, "completion": "fox"}) for n in range(1, 10))
+    (data := tmp_path / "chats.jsonl").write_text("\n".join(records))
     run = train(
         tmp_path / "run",
         model_name_or_path=old_base,

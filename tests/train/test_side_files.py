@@ -116,6 +116,18 @@ def test_another_tools_adapter_stops_at_its_tokenizers_end_token(tmp_path, chat_
     assert stops(merged(adapter)) == {"<|endoftext|>", "<|im_end|>"}
 
 
+def test_the_config_beside_a_starting_adapter_reaches_every_output(tmp_path, chat_base, corpus):
+    adapter = save_adapter(tmp_path / "mine", chat_base)
+    shutil.copy(chat_base / "config.json", adapter)
+    edit_json(adapter / "config.json", eos_token_id=VOCAB + 1, max_position_embeddings=200)
+    run = train(tmp_path / "run", model_name_or_path=adapter, dataset=corpus, max_length=80)
+    for folder in outputs(run):
+        path = folder / "base_model_config.json" if folder.name == "adapter" else folder
+        assert AutoConfig.from_pretrained(path).max_position_embeddings == 200
+        assert stops(folder) == {"<|endoftext|>", "<|im_end|>"}
+    assert not (run / "adapter/config.json").exists()
+
+
 @pytest.mark.parametrize("step", ["post_processor", "normalizer"])
 def test_every_output_tokenises_as_the_run_did(tmp_path, base, corpus, step):
     adapter, tokenizer = save_adapter(tmp_path / "mine", base), AutoTokenizer.from_pretrained(base)
