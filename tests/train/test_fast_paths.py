@@ -76,6 +76,12 @@ def assert_matches_the_models_own_loss(plain, inputs, precision="no", checkpoint
     ids=["summed", "dense_gradient", "two_branches", "dropout"],
 )
 def test_loss_and_gradients_are_the_plain_ones(monkeypatch, kind, rank, rows, dropout):
+    def with_the_fast_paths_masks(layer, x):
+        ones = torch.ones_like(x).flatten(0, -2)
+        return x * _DroppedProduct.apply(ones, torch.eye(x.shape[-1]), layer.p).view(x.shape)
+
+    if dropout:
+        monkeypatch.setattr(torch.nn.Dropout, "forward", with_the_fast_paths_masks)
     monkeypatch.setitem(head._CHUNK, "cpu", 7 * VOCAB)
     assert_matches_the_models_own_loss(adapted(kind, rank, dropout), batch(rows, 15))
 

@@ -254,7 +254,7 @@ def test_each_tuner_really_learns_with_its_defaults(tmp_path, fine_tuning, metho
 
 def test_lora_plus_multiplies_the_rate_of_b(tmp_path, fine_tuning):
     run = train(tmp_path, **fine_tuning, method="lora", lora_plus_ratio=4, max_steps=1)
-    tensors = load_file(run / "adapter" / "adapter_model.safetensors")
+    tensors = load_file(run / "checkpoint-1" / "adapter_model.safetensors")
     largest = max(tensor.abs().max() for name, tensor in tensors.items() if "lora_B" in name)
     assert largest.item() == pytest.approx(4 * rows(run)[0]["lr"], rel=1e-3)
 

@@ -62,7 +62,7 @@ def test_odd_gradients_leave_a_usable_factor():
 @pytest.mark.parametrize("options", [{}, {"quantize": "nf4"}, {"mixed_precision": "fp16"}], ids=str)
 def test_the_first_cycle_and_each_restart_are_aligned(tmp_path, fine_tuning, options):
     run = train(tmp_path, **fine_tuning | options, restart_init="gradient", lora_learning_rate=0)
-    tensors = load_file(run / "adapter" / "adapter_model.safetensors")
+    tensors = load_file(run / "checkpoint-7" / "adapter_model.safetensors")
     cycles = next(a for name, a in tensors.items() if "up_proj.lora_A" in name).view(3, 3, -1)
     torch.testing.assert_close(cycles @ cycles.mT, torch.eye(3).expand(3, 3, 3))
     assert not torch.allclose(cycles[0], cycles[1], atol=0.01)

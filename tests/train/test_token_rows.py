@@ -25,6 +25,7 @@ from tiny import (
 from transformers import AutoTokenizer
 
 import merge_lora
+from relora.fast import head
 from relora.run import loading
 
 TWINS = ["<|call|>", "<|spare|>", "<|idle|>", "<|end|>"]
@@ -144,9 +145,17 @@ def test_rows_resume_and_are_in_every_export(tmp_path, chatting, kind, options):
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "gemma2", "llama"])
-def test_both_losses_train_the_exported_model(tmp_path, chatting, kind):
+def test_both_losses_train_the_exported_model(tmp_path, chatting, monkeypatch, kind):
     settings = chatting(kind) | {"optim": "sgd"}
+    calls, chunked = [], head.chunked_loss
+
+    def counted(*arguments, **options):
+        calls.append(arguments)
+        return chunked(*arguments, **options)
+
+    monkeypatch.setattr(head, "chunked_loss", counted)
     run = train(tmp_path / "fast", **settings)
+    assert bool(calls) == (kind != "gemma2")  # which caps its logits
     assert_alike(run, train(tmp_path / "plain", **settings, fast_paths=False))
     again = train(tmp_path / "again", **settings | {"model_name_or_path": run / "final"})
     assert eval_losses(again)[0] == pytest.approx(eval_losses(run)[-1], abs=1e-5)
