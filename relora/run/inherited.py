@@ -59,8 +59,8 @@ def _without_rows(saved: Adapter) -> tuple[Adapter, Rows]:
     rest = from_peft_keys(config, others)
     if rest.not_plain:  # PEFT will read all of it
         return saved, {}
-    parts = {"updates": rest.updates, "tensors": rest.tensors, "config": config}
-    return replace(saved, **parts, not_plain=None, is_amended=True), rows
+    saved = replace(saved, updates=rest.updates, tensors=rest.tensors, config=config)
+    return replace(saved, not_plain=None, is_amended=True), rows
 
 
 def why_no_cycle(saved: Adapter, plan: Plan, phase: Phase) -> str | None:
