@@ -30,6 +30,7 @@ from relora.reset import reset_optimizer
 from relora.restart import merge_and_reinit, named_factors
 from relora.run import stopping
 from relora.run.checkpoint import TrainState
+from relora.run.largest_pass import try_largest_pass
 from relora.run.loading import load_weights
 from relora.run.monitor import Monitor
 from relora.run.plan import Phase, Plan
@@ -81,6 +82,7 @@ def set_up_phase(
     if not is_resumed:
         sample_loss = partial(loss_on_sample, model, plan, phase.start)
         start_first_cycle(weights, config, phase.start, sample_loss)
+    try_largest_pass(model, selection, plan)
     optimizer = build_optimizer(model, config, selection.projected)
     # On a CPU, Accelerate enables neither a scaler nor FSDP, so those and autocast are PyTorch's.
     scaler = torch.amp.GradScaler(accelerator.device.type, enabled=config.mixed_precision == "fp16")

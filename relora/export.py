@@ -5,7 +5,6 @@ Under FSDP every rank calls these functions, and only the one that was given a f
 
 import copy
 import itertools
-import json
 import re
 import sys
 from collections import deque
@@ -131,9 +130,6 @@ def write_adapter(
     for layer, (ids, values) in rows.items():
         adapter.config.setdefault("trainable_token_indices", {})[layer] = ids
         adapter.tensors[f"{layer}.token_adapter.trainable_tokens_delta"] = values
-    if folder and weights.keep_cycles and weights.has_own_config:
-        config = origin_of(weights.model).config_of(weights.model)
-        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     if folder and adapter.updates:
         linear = [name for name, u in adapter.updates.items() if not (u.embedding or u.experts)]
         adapter.config["fan_in_fan_out"] = any(map(is_transposed, map(weights.base_layer, linear)))

@@ -86,6 +86,7 @@ def held_out_loss(
         rank=accelerator.process_index,
         world_size=accelerator.num_processes,
         widths=plan.widths,
+        max_tokens=plan.max_tokens,
     )
     model.eval()
     losses, count = [], 0

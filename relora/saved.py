@@ -27,11 +27,12 @@ from relora.hub import (
 )
 from relora.terminal import say
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "checkpoint.json"
 WARM_START = "warm_start"
 CONFIG, METRICS = "config.yaml", "metrics.jsonl"
 EXPORTS = ("final", "adapter", "ema")
+# The checksums of each export's files, and what the last complete set was made from.
 EXPORT_RECORD = ".relora-exports.json"
 DENSE_BASE = "base"
 
@@ -60,6 +61,7 @@ class Manifest:
 class Checkpoint:
     folder: Path
     manifest: Manifest
+    format_version: int = FORMAT_VERSION
 
 
 @dataclass(frozen=True)
@@ -123,8 +125,9 @@ def open_checkpoint(folder: Path, verify: bool = True) -> Checkpoint:
         if digest != expected[name]:
             fault = "has changed since it was saved" if digest else "is missing"
             raise DamagedCheckpoint(f"{folder} is damaged: {name} {fault}.")
-    del content["format_version"], content["sha256"]
-    return Checkpoint(folder, Manifest(**content))
+    del content["sha256"]
+    version = content.pop("format_version")
+    return Checkpoint(folder, Manifest(**content), version)
 
 
 def numbered_checkpoints(run: Path) -> dict[int, Path]:

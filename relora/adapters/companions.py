@@ -95,10 +95,10 @@ def remove_paths(folder: Path) -> None:
 
 
 def finish_tokenizer(
-    run_options: dict[str, Any], base: Path, folder: Path, trust_remote_code: bool = False
+    format_version: int, base: Path, folder: Path, trust_remote_code: bool = False
 ) -> None:
     """In what has been made from one of our checkpoints."""
-    if "end_token" not in run_options:  # earlier releases left it out of the stop tokens
+    if format_version < 3:  # which left the end token out of the stop tokens
         with suppress(UserError):
             _stop_at_end_tokens(base, folder, trust_remote_code)
     restore_tokenizer(base, folder, trust_remote_code)
@@ -132,10 +132,10 @@ def stop_ids(generation: dict[str, Any]) -> list[int]:
 
 
 def count_tokens(files: _Files) -> int:
-    """One more than the highest id of an added token, or 0."""
-    ids = [
-        token.get("id") for token in _read(files.get("tokenizer.json")).get("added_tokens") or ()
-    ]
+    """One more than the highest id of a token, or 0."""
+    saved = _read(files.get("tokenizer.json"))
+    ids = [token.get("id") for token in saved.get("added_tokens") or ()]
+    ids.append(len(saved.get("model", {}).get("vocab") or ()) - 1)
     ids += [*_read(files.get("added_tokens.json")).values()]
     ids += _read(files.get("tokenizer_config.json")).get("added_tokens_decoder") or ()
     return max((int(number) + 1 for number in ids if str(number).isdigit()), default=0)

@@ -20,6 +20,7 @@ from relora.adapters.companions import (
     count_tokens,
     find_companions,
     finish_tokenizer,
+    stop_ids,
 )
 from relora.adapters.layout import Layout, find_layout
 from relora.adapters.model_config import TRAINED_CONFIG, changed_config, config_beside
@@ -98,8 +99,8 @@ def merge(
         totals = write_plain_model(staging, config, specs, tasks(), rounding, max_shard_size)
         copy_companions(files, staging)
         _add_stop_tokens(own_config, config, staging)
-        if options := _run_options(alone[-1].companions if alone else [base, base.parent]):
-            finish_tokenizer(options, base, staging, trust_remote_code)
+        if version := _format_version(alone[-1].companions if alone else [base, base.parent]):
+            finish_tokenizer(version, base, staging, trust_remote_code)
         verdict = []
         if verify:
             floats = {kind for kind, _ in specs.values() if kind.is_floating_point}
@@ -109,12 +110,11 @@ def merge(
                     load_base, adapters, plan.adopted, layout, staging, coarsest, rounding
                 )
             )
-        totals.check(rounding)
     report = [
         f"wrote {output} ({_size(specs) / 1e6:,.1f} MB)",
         f"base: {quantization or 'as it is stored'}",
         f"weights changed: {len(totals.changed)} of {len(specs)} tensors",
-        *totals.report("--dtype float32"),
+        *totals.report("--rounding stochastic" if rounding == "nearest" else "--dtype float32"),
     ]
     return "\n".join([*report, *verdict])
 
@@ -130,9 +130,9 @@ def convert(adapter: Adapter, base: str | None, output: Path) -> str:
             if config := config_beside(folder) or config_beside(folder / DENSE_BASE):
                 files[TRAINED_CONFIG] = config
         copy_companions(files, staging)
-        if base and (options := _run_options(adapter.companions)):
+        if base and (version := _format_version(adapter.companions)):
             with suppress(UserError):  # a conversion does not need the base
-                finish_tokenizer(options, model_folder(base, weights=False), staging)
+                finish_tokenizer(version, model_folder(base, weights=False), staging)
     return f"wrote {output}: a PEFT adapter on {len(adapter.updates)} modules"
 
 
@@ -156,10 +156,10 @@ def check_output(output: Path, inputs: list[Path], overwrite: bool) -> Path:
     return place
 
 
-def _run_options(folders: list[Path]) -> dict[str, Any]:
-    """Empty unless one of the folders is a checkpoint of ours."""
+def _format_version(folders: list[Path]) -> int | None:
+    """None unless one of the folders is a checkpoint of ours."""
     manifests = (read_json(file) for folder in folders for file in folder.glob(MANIFEST))
-    return next((manifest.get("options", {}) for manifest in manifests), {})
+    return next((manifest.get("format_version") for manifest in manifests), None)
 
 
 def _earlier_model(folder: Path) -> list[Path]:
@@ -190,13 +190,6 @@ def _add_stop_tokens(before: dict[str, Any], after: dict[str, Any], folder: Path
         settings = read_json(path)
         stops = list(dict.fromkeys([*stop_ids(settings), *stop_ids(after)]))
         path.write_text(json.dumps(settings | {"eos_token_id": stops}, indent=2) + "\n")
-
-
-def stop_ids(generation: dict[str, Any]) -> list[int]:
-    stated = generation.get("eos_token_id")
-    if stated is None:
-        return []
-    return stated if isinstance(stated, list) else [stated]
 
 
 def _check_tokenizer(files: dict[str, Path | str], base: Path, config: dict[str, Any]) -> None:

@@ -84,7 +84,6 @@ def merge_into_nemo(
                 raise UserError(
                     f"{base} has no weight for {min(unused)}. Is it the adapter's base?"
                 )
-            totals.check(rounding)
     report = [f"wrote {output / name}", f"weights changed: {len(totals.changed)} tensors"]
     return "\n".join([*report, *totals.report("--rounding stochastic")])
 

@@ -85,13 +85,6 @@ class Totals:
         """The share of the update that rounding has taken."""
         return max(0.0, 1 - self.kept / self.update) if self.update else 0.0
 
-    def check(self, rounding: str) -> None:
-        """Stochastic rounding is unbiased: what it seems to lose is the noise of a few weights."""
-        if rounding == "nearest" and self.lost > _TOLERATED_LOSS:
-            raise UserError(
-                f"--rounding nearest loses {self.lost:.0%} of the update. Leave that flag out."
-            )
-
     def report(self, remedy: str) -> list[str]:
         """Warns if rounding has cost much. `remedy` holds the flags that avoid it."""
         if not self.update:

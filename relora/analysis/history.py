@@ -69,7 +69,8 @@ class History:
         """As the run logged them. Format 1 logged only their number, and had equal cycles."""
         config, logged = self.config, list(self.series("restart"))
         unlogged = int(next(reversed(self.series("restarts").values()), 0)) - len(logged)
-        first = [config.warm_start_steps + config.relora_steps * n for n in range(1, unlogged + 1)]
+        cycle = config.relora_steps or 0
+        first = [config.warm_start_steps + cycle * n for n in range(1, unlogged + 1)]
         return first + logged
 
 

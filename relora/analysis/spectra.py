@@ -18,6 +18,7 @@ from relora.export import write_random_model
 from relora.hub import at_revision, model_folder
 from relora.methods.targets import decoder_blocks
 from relora.model import load_model, outline, read_model_config
+from relora.run.inherited import without_rows
 from relora.saved import (
     WARM_START,
     checkpoint_model,
@@ -76,7 +77,7 @@ def update_ranks(run: History) -> dict[int, float]:
         for step in steps[::-1][:: math.ceil(len(steps) / _MOST_CHECKPOINTS)][::-1]:
             saved = checkpoint_model(open_checkpoint(checkpoints[step], verify=False))
             base = load_model(model_folder(saved.base), config.trust_remote_code).state_dict()
-            live = read_peft(saved.adapter, mapped=True) if saved.adapter else Adapter()
+            live = without_rows(read_peft(saved.adapter))[0] if saved.adapter else Adapter()
             found = []
             for name in names:
                 update = copied(base[name], dtype=torch.float32) - first[name]

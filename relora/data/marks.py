@@ -42,7 +42,8 @@ class Marked:
     def lost(self, points: list[Point]) -> list[Piece]:
         """The pieces that the template has left out. A call is there if any part of it is."""
         seen = {point.number for point in points}
-        shown, lost = [], []
+        shown: list[Piece] = []
+        lost: list[Piece] = []
         for index, piece in enumerate(self.pieces):
             (shown if {2 * index, 2 * index + 1} <= seen else lost).append(piece)
         calls = {piece for piece in shown if piece.call is not None}

@@ -47,6 +47,10 @@ class Data:
     def packs_examples(self) -> bool:
         return self.train.packs_examples or self.eval.packs_examples
 
+    @property
+    def usual_length(self) -> int:
+        return self.train.count_all()[0] // len(self.train)
+
     def summary(self) -> list[str]:
         lines = []
         for name, note in self._notes.items():

@@ -4,7 +4,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers import (
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+    PreTrainedTokenizerFast,
+)
 
 from relora.data.cache import cached
 from relora.data.options import DataOptions
@@ -17,9 +22,15 @@ _SAMPLE_CHARACTERS = 50_000_000
 
 
 def load_tokenizer(
-    options: DataOptions, folder: Path | None, vocab_size: int, trust_remote_code: bool
+    options: DataOptions,
+    folder: Path | None,
+    vocab_size: int,
+    trust_remote_code: bool,
+    model_config: PreTrainedConfig | None = None,
 ) -> PreTrainedTokenizerBase:
     """The tokenizer in `folder`; with None, a byte-level BPE trained on the data."""
+    # Beside some models, transformers applies their own rules to a tokenizer, as it will in final/.
+    config = model_config if folder is None else None
     if folder is None:
         split = options.dataset_split if options.dataset else options.eval_split
         names = options.dataset or options.eval_dataset
@@ -29,7 +40,9 @@ def load_tokenizer(
             options, "tokenizers", [key, vocab_size], lambda new: _train(sources, vocab_size, new)
         )
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, config=config, trust_remote_code=trust_remote_code
+        )
     except Exception as error:  # each backend raises its own types
         cause = " ".join(str(error).split())[:300].rstrip(".")
         raise UserError(

@@ -23,6 +23,7 @@ from relora.seeds import derive_seed
 TUNERS = {kind.value.lower(): options for kind, options in PEFT_TYPE_TO_CONFIG_MAPPING.items()}
 TUNERS["bone"] = TUNERS["miss"]  # its successor
 del TUNERS["lora"]
+SEED_OPTION = re.compile("(^|_)(seed|prng_key)$")
 
 # The trainer sets these, from its own flags.
 _RESERVED = (
@@ -60,7 +61,7 @@ def tuner_config(model: PreTrainedModel, adapted: list[str], config: Config) -> 
         **{"total_step": steps, "tinit": steps // 10, "tfinal": max(1, steps // 5)},
     }
     # Such as the key of VeRA's frozen projections.
-    seeds = [name for name in fields if re.search("(^|_)(seed|prng_key)$", name)]
+    seeds = [name for name in fields if SEED_OPTION.search(name)]
     defaults |= dict.fromkeys(seeds, derive_seed("tuner", config.seed) % 2**31)
     options = {name: v for name, v in defaults.items() if name in fields and v is not None}
     options |= _user_options(config, {name: field.default for name, field in fields.items()})
@@ -94,6 +95,8 @@ def _user_options(config: Config, defaults: dict[str, Any]) -> dict[str, Any]:
             value = text
         if kind in (int, float) and type(value) not in (int, float):
             raise UserError(f"--tuner_options {name} must be a number, not {text!r}.")
+        if kind is int and type(value) is not int:
+            raise UserError(f"--tuner_options {name} must be a whole number, with no dot: {text}.")
         options[name] = value
     return options
 

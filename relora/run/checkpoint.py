@@ -93,6 +93,10 @@ def write_checkpoint(
             (folder / _TRAINED_TOKENS).write_text(json.dumps(ids) + "\n", encoding="utf-8")
 
 
+def optimized_parameters(folder: Path) -> set[str]:
+    return {key.partition("/")[0] for key in _read_named(folder, "optimizer")}
+
+
 def read_trained_tokens(checkpoint: SavedModel) -> dict[str, list[int]] | None:
     """For each layer, the tokens whose rows are trained. Their values are in the model."""
     path = (checkpoint.adapter or Path(checkpoint.base)) / _TRAINED_TOKENS

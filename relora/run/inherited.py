@@ -28,7 +28,7 @@ def read_adapter(source: SavedModel | None, plan: Plan) -> tuple[Adapter, Rows]:
     """The adapter, less its trained token rows, and those rows."""
     if source is None or source.adapter is None:
         return Adapter(), {}
-    saved, rows = _without_rows(read_peft(source.adapter))
+    saved, rows = without_rows(read_peft(source.adapter))
     if saved.config.get("target_parameters"):
         saved = name_parameters(saved, layout_of(plan.empty_model, {}, {}))
     if saved.is_amended and saved.config.get("use_dora") and not rows:  # as torchtune writes it
@@ -38,7 +38,7 @@ def read_adapter(source: SavedModel | None, plan: Plan) -> tuple[Adapter, Rows]:
     return saved, rows
 
 
-def _without_rows(saved: Adapter) -> tuple[Adapter, Rows]:
+def without_rows(saved: Adapter) -> tuple[Adapter, Rows]:
     config = dict(saved.config)
     indices = config.pop("trainable_token_indices", None)
     if not indices or saved.peft_folder is None:

@@ -35,6 +35,7 @@ from relora.run.inherited import (
     replace_tensors,
     why_no_cycle,
 )
+from relora.run.migration import with_saved_seeds, with_saved_targets
 from relora.run.plan import Phase, Plan
 from relora.saved import SavedModel
 from relora.seeds import derive_seed, generator_for
@@ -73,13 +74,15 @@ def load_weights(
 
     replaced = replace_tensors(model, saved)
     selection = method.select(model, config)
+    if resuming and saved.peft_folder:
+        selection = with_saved_targets(selection, model, saved.peft_folder)
+        config = with_saved_seeds(config, saved.config)
     untie_adapted(model, [*selection.adapted, *saved.updates])
     separate_experts(model, selection, config, saved.updates)
     weights = ExactWeights(
         model, keep_cycles, torch.device("cpu") if config.merge_on_cpu else device
     )
     weights.replaced, weights.rounding = replaced, config.rounding or "nearest"
-    weights.has_own_config = bool(changes)
     trained_rows = {}
     if method is not EVALUATION:
         recorded = read_trained_tokens(source) if source and resuming else None

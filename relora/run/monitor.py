@@ -67,7 +67,7 @@ class Monitor:
             "peak_memory": peak_memory(device),
         }
         if peak := peak_flops(device, config.mixed_precision):
-            flops = speed * flops_per_token(model, config.max_length or 0)
+            flops = speed * flops_per_token(model, self._plan.data.usual_length)
             row["utilisation"] = flops / peak / self._accelerator.num_processes
         if skipped and progress.nonfinite_steps:
             cause = f"loss {row['loss']}, gradient norm {row['grad_norm']}"

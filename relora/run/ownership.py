@@ -13,6 +13,7 @@ from relora.files import atomic_write
 from relora.hub import read_json
 from relora.saved import (
     CONFIG,
+    EXPORT_RECORD,
     MANIFEST,
     METRICS,
     Checkpoint,
@@ -22,8 +23,6 @@ from relora.saved import (
     unchanged_files,
 )
 
-# The checksums of each export's files, and what the last complete set was made from.
-_RECORD = ".relora-exports.json"
 _SHAPE_AN_EXPORT = ["export_dtype", "rounding", "adapter_rank"]
 
 
@@ -82,12 +81,12 @@ def export_files(target: Path, moved_to: Path) -> list[Path]:
 
 def record_export(target: Path, files: dict[str, str | None]) -> None:
     recorded = _read_record(target.parent)["files"] | {target.name: files}
-    atomic_write(target.parent / _RECORD, json.dumps({"files": recorded}, indent=1))
+    atomic_write(target.parent / EXPORT_RECORD, json.dumps({"files": recorded}, indent=1))
 
 
 def record_finish(folder: Path, state: Manifest) -> None:
     record = _read_record(folder) | {"made_from": _origin(state)}
-    atomic_write(folder / _RECORD, json.dumps(record, indent=1))
+    atomic_write(folder / EXPORT_RECORD, json.dumps(record, indent=1))
 
 
 def is_finished(folder: Path, state: Manifest) -> bool:
@@ -106,6 +105,6 @@ def _origin(state: Manifest) -> list[Any]:
 
 def _read_record(folder: Path) -> dict[str, Any]:
     try:
-        return {"files": {}} | read_json(folder / _RECORD)
+        return {"files": {}} | read_json(folder / EXPORT_RECORD)
     except UserError:  # format 1 kept none
         return {"files": {}}

@@ -6,8 +6,10 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from relora.adapters.companions import GENERATION_CONFIG, stop_ids
+from relora.adapters.model_config import read_beside
 from relora.checks import check_length
 from relora.config import Config
 from relora.data.batches import StepBatch, step_batch
@@ -25,6 +27,7 @@ from relora.model import outline, read_model_config
 from relora.origin import Origin
 from relora.saved import Checkpoint, SavedModel
 from relora.schedule import Schedule, fitting_cycle, rewarmup_steps
+from relora.textfile import read_text
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
@@ -103,7 +106,9 @@ def make_plan(
         model_files = model_folder(
             at_revision(str(config.model_config), config.model_revision), weights=False
         )
-    model_config = read_model_config(model_files, config.trust_remote_code)
+    adapter = source.adapter if source else None
+    changes = read_beside(adapter) if adapter else None
+    model_config = read_model_config(model_files, config.trust_remote_code, changes)
     text_config = model_config.get_text_config()
 
     resumed = checkpoint.manifest.options if checkpoint and is_resumed(config, checkpoint) else {}
@@ -119,8 +124,12 @@ def make_plan(
 
     positions = _positions(config, text_config)
     folder = _tokenizer_folder(config, source, checkpoint, model_files)
-    tokenizer = load_tokenizer(config, folder, text_config.vocab_size, config.trust_remote_code)
-    stops = _stop_ids(model_files, text_config) if source else []
+    tokenizer = load_tokenizer(
+        config, folder, text_config.vocab_size, config.trust_remote_code, model_config
+    )
+    if adapter and not config.tokenizer and (template := adapter / "chat_template.jinja").is_file():
+        tokenizer.chat_template = read_text(template)  # also where it lies there with no tokenizer
+    stops = _stop_ids([adapter, model_files], text_config) if source else []
     require_end_token(tokenizer, stops)
     if source is None:
         text_config.bos_token_id = tokenizer.bos_token_id
@@ -172,12 +181,13 @@ def _in_steps(config: Config, max_steps: int, steps_an_epoch: float) -> Config:
     return dataclasses.replace(config, evals_per_epoch=None, saves_per_epoch=None)
 
 
-def _stop_ids(folder: Path, text_config: object) -> list[int]:
-    """The tokens at which the model's `generate` ends."""
-    generation = folder / "generation_config.json"
-    stated = read_json(generation).get("eos_token_id") if generation.is_file() else None
-    stated = getattr(text_config, "eos_token_id", None) if stated is None else stated
-    return stated if isinstance(stated, list) else [] if stated is None else [stated]
+def _stop_ids(folders: list[Path | None], text_config: PreTrainedConfig) -> list[int]:
+    """The tokens at which the model's `generate` ends, by the first folder that says."""
+    for folder in filter(None, folders):
+        generation = folder / GENERATION_CONFIG
+        if generation.is_file() and (stops := stop_ids(read_json(generation))):
+            return stops
+    return stop_ids(vars(text_config))
 
 
 def is_own(config: Config, checkpoint: Checkpoint) -> bool:

@@ -93,7 +93,10 @@ def loss_on_sample(model: PreTrainedModel, plan: Plan, step: int) -> torch.Tenso
             "since each reaches other experts. Leave the experts out of --target_modules."
         )
     config = dataclasses.replace(
-        plan.config, total_batch_size=rows, per_device_train_batch_size=rows
+        plan.config,
+        total_batch_size=rows,
+        per_device_train_batch_size=rows,
+        max_length=plan.data.longest,
     )
     batch = dataclasses.replace(plan, config=config).batch(
         step, job.process_index, job.num_processes

@@ -125,8 +125,6 @@ class Checkpoints:
         plan, progress = self.plan, self.progress
         write_side_files(self._side_files, plan, folder)
         if not is_export:
-            # A merge looks for the end token itself only in a checkpoint that does not name it.
-            options = progress.options | {"end_token": plan.data.end_token}
-            write_manifest(folder, dataclasses.replace(progress, options=options))
+            write_manifest(folder, progress)
         elif base := folder_of(progress.base):
             restore_tokenizer(base, folder, plan.config.trust_remote_code)

@@ -96,7 +96,7 @@ def summarise(plan: Plan, world_size: int, device: str) -> str:
             f"restarts: {len(restarts)}, after steps {', '.join(map(str, shown))}; "
             f"reset {config.optimizer_reset}, warm-up {schedule.relora_warmup_steps}"
         )
-    batch, length = config.total_batch_size or 1, config.max_length or 1
+    batch, length = config.total_batch_size or 1, plan.data.longest
     passes = math.ceil(math.ceil(batch / world_size) / config.per_device_train_batch_size)
     epochs = schedule.max_steps * batch / len(plan.data.train)
     tokens = round(epochs * plan.data.train.count_all()[0], -2)
@@ -147,7 +147,7 @@ def memory_per_device(
     memory = {
         "weights": sum(size.values()) / shards,
         "gradients": 4 * trainable / shards,
-        "optimizer": _optimizer_bytes(model, selection, config) / shards,
+        "optimizer": optimizer_bytes(model, selection, config) / shards,
     }
     if shards > 1:  # the largest unit with its gradients, and the next one on its way
         units = [set(block.parameters()) for block in blocks_of(model)]
@@ -158,7 +158,7 @@ def memory_per_device(
     return memory
 
 
-def _optimizer_bytes(model: PreTrainedModel, selection: Selection, config: Config) -> int:
+def optimizer_bytes(model: PreTrainedModel, selection: Selection, config: Config) -> int:
     per_number = 2 if "8bit" in config.optim else 4 if config.optim == "sgd" else 8
     one_moment = hidden_matrices(model) if config.optim == "muon" else set()
     total = 0

@@ -30,7 +30,6 @@ class ExactWeights(MergedCycles):
         self.tied = tied_weights(model)
         self.layout = plain_layout(model)
         self.replaced: dict[str, torch.Tensor] = {}  # frozen tensors from an inherited adapter
-        self.has_own_config = False  # whether an inherited adapter came with a config.json
         # Modules whose cycles have outgrown their full rank: only their sum is kept from then on.
         self.dense: set[str] = set()
         self.bases: dict[str, Any] = {}  # the adapted weights as the base has them, to subtract

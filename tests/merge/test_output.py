@@ -86,7 +86,7 @@ def companions(folder):
 
 def test_companions_are_copied_and_training_files_are_not(tmp_path):
     simple_case(tmp_path)
-    kept = ["tokenizer.model", "chat_template.jinja", "preprocessor_config.json", "modeling_x.py"]
+    kept = ["tokenizer.model", "chat_template.jinja", "preprocessor_config.json"]
     kept = dict.fromkeys([*kept, "additional_chat_templates/tools.jinja", "LICENSE"], "{}")
     junk = dict.fromkeys(["optimizer.safetensors", "trainer_state.json"], "{}")
     put(tmp_path / "base", kept | junk | {"checkpoint.json": "{}"})
@@ -116,16 +116,6 @@ def test_the_adapters_tokenizer_wins_but_no_template_is_lost(tmp_path, base, ada
     put(tmp_path / "base", base)
     put(tmp_path / "adapter", adapter)
     assert companions(run(tmp_path / "adapter", tmp_path / "out")) == adapter | inherited
-
-
-def test_adapters_with_different_tokenizers_warn(tmp_path, capsys):
-    base = save_base(tmp_path / "base")
-    for name in "ab":
-        save_adapter(tmp_path / name, load(base))
-        put(tmp_path / name, {"tokenizer.json": name})
-    out = run([tmp_path / "a", tmp_path / "b"], tmp_path / "out")
-    assert "different tokenizers" in capsys.readouterr().err
-    assert companions(out) == {"tokenizer.json": "b"}
 
 
 def test_report_measures_the_update_and_what_rounding_takes(tmp_path, capsys):

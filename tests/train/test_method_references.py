@@ -41,7 +41,7 @@ def test_the_first_factors_multiply_to_what_pefts_do(tmp_path, base, fine_tuning
     run = train(
         tmp_path, **fine_tuning, method="lora", lora_init=init, learning_rate=0, max_steps=1
     )
-    ours = load_file(run / "adapter" / "adapter_model.safetensors")
+    ours = load_file(run / "checkpoint-1" / "adapter_model.safetensors")
     lora = LoraConfig(r=3, lora_alpha=5, target_modules=["up_proj"], init_lora_weights=init)
     a, b = factors(get_peft_model(load(base), lora).get_submodule(LAYER))
     product = ours[f"{LAYER}.lora_B.weight"][:, 3:] @ ours[f"{LAYER}.lora_A.weight"][3:]

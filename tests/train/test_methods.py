@@ -336,10 +336,7 @@ def test_the_moving_average_is_that_of_the_effective_weights(tmp_path, fine_tuni
 
     again = train(tmp_path / "again", **settings, resume_from_checkpoint=run / "checkpoint-4")
     torch.testing.assert_close(weights(again / "ema"), average, rtol=0, atol=0)
-    exported = fine_tuning | {
-        "model_name_or_path": run / "ema",
-        "quantize": options.get("quantize"),
-    }
+    exported = fine_tuning | {"model_name_or_path": run / "ema"}
     (row,) = rows(run, "ema_loss")
     assert eval_losses(train(tmp_path / "eval", **exported, eval_only=True)) == [row["ema_loss"]]
 

@@ -59,27 +59,22 @@ def flat(folder):
     return torch.cat([tensor.flatten() for tensor in weights(folder).values()]).double()
 
 
-def test_a_merge_refuses_to_round_the_update_away(tmp_path, small_update, capsys):
-    run = train(tmp_path / "run", **small_update, rounding="nearest")
-    (lost,) = re.findall(r"lost to rounding: ([\d.]+)%", capsys.readouterr().out)
-    with pytest.raises(SystemExit):
-        merged(run, tmp_path / "out", "--rounding", "nearest")
-    (refused,) = re.findall(r"nearest loses (\d+)%", capsys.readouterr().err)
-    assert 50 < float(lost) == pytest.approx(float(refused), abs=1)
-    assert not (tmp_path / "out").exists()
-
-
-def test_final_and_the_merge_keep_the_same_share(tmp_path, small_update, capsys):
-    run = train(tmp_path / "run", **small_update)
-    out = merged(run, tmp_path / "out", "--verify")
+@pytest.mark.parametrize(("rounding", "least", "most"), [(None, 0.9, 1.1), ("nearest", 0, 0.5)])
+def test_final_and_the_merge_keep_the_same_share(
+    tmp_path, small_update, capsys, rounding, least, most
+):
+    run = train(tmp_path / "run", **small_update, rounding=rounding)
+    out = merged(run, tmp_path / "out", "--verify", *(["--rounding", rounding] if rounding else []))
     printed = capsys.readouterr()
     start = flat(small_update["model_name_or_path"])
     update = flat(merged(run, tmp_path / "exact", "--dtype", "float32")) - start
     reported = re.findall(r"lost to rounding: ([\d.]+)%", printed.out)
     for folder, lost in zip((run / "final", out), reported, strict=True):
         kept = ((flat(folder) - start) @ update / (update @ update)).item()
-        assert 0.9 < kept < 1.1 and float(lost) == pytest.approx(max(0, 100 - 100 * kept), abs=0.2)
-    assert "rounding loses" not in printed.err
+        assert least < kept < most and float(lost) == pytest.approx(
+            max(0, 100 - 100 * kept), abs=0.2
+        )
+    assert printed.err.count("--rounding stochastic") == (2 if rounding else 0)
     assert (
         flat(out) != flat(run / "final")
     ).double().mean() < 1e-3  # float32 sums in another order

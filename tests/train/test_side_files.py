@@ -97,11 +97,11 @@ def test_a_second_stage_keeps_the_side_files_of_the_first(tmp_path, chat_base, c
 
 @pytest.mark.parametrize("method", ["relora", "full"])
 def test_an_earlier_releases_checkpoint_merges_to_a_model_that_stops(
-    tmp_path, chat_base, chats, method
+    tmp_path, chat_base, chats, method, monkeypatch
 ):
     run = train(tmp_path / "run", model_name_or_path=chat_base, method=method, **chats)
     manifest = open_checkpoint(old := run / "checkpoint-7").manifest
-    del manifest.options["end_token"]
+    monkeypatch.setattr("relora.saved.FORMAT_VERSION", 2)
     for name in ("checkpoint.json", "generation_config.json"):
         (old / name).unlink()
     if method == "full":

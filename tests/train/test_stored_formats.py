@@ -76,3 +76,32 @@ def test_a_run_keeps_its_own_values_when_its_shipped_recipe_has_changed(monkeypa
     assert losses(Path("again")) == pytest.approx(losses(STORED / "pretraining"), abs=1e-4)
     with pytest.raises(SystemExit):
         train_relora.main(f"{resume} other --learning_rate 0.5".split())
+
+
+@pytest.mark.parametrize("run", ["experts", "fourierft"])
+def test_format_1_goes_on_with_the_layers_and_the_seed_that_it_had(run):
+    """PEFT then adapted one more layer of the mixture, and FourierFT had PEFT's own seed."""
+    trainer(run, f"--resume_from_checkpoint {run}/checkpoint-5 --output_dir again --save_steps 7")
+    trainer(run, "--resume_from_checkpoint again/checkpoint-7 --output_dir later")
+    for measure in (losses, eval_losses):
+        assert measure(Path("later")) == pytest.approx(measure(STORED / run), abs=1e-4)
+
+
+def test_a_run_whose_rows_have_changed_with_the_release_goes_on(capsys):
+    """Its prompts spell the end token, which format 2 read as that token."""
+    run = shutil.copytree(STORED.with_name("format_2") / "chats", Path("chats"))
+    shutil.copy(run / "chats.jsonl", ".")
+    trainer(run, "--resume_from_checkpoint chats/checkpoint-5 --output_dir again --save_steps 7")
+    assert "made other rows" in capsys.readouterr().err
+    assert losses(Path("again"))[:5] == losses(run)[:5] and len(losses(Path("again"))) == 10
+
+    Path("chats.jsonl").write_text(Path("chats.jsonl").read_text().replace("red", "tall"))
+    with pytest.raises(SystemExit):
+        trainer(run, "--resume_from_checkpoint again/checkpoint-7 --output_dir later")
+
+
+def test_an_earlier_run_is_still_refused_if_its_plain_text_has_changed(capsys):
+    Path("corpus.jsonl").write_text(Path("corpus.jsonl").read_text().replace("red", "tall"))
+    with pytest.raises(SystemExit):
+        trainer("fine_tuning", "--resume_from_checkpoint fine_tuning/checkpoint-5 --output_dir no")
+    assert "the files have changed" in capsys.readouterr().err
