@@ -22,11 +22,11 @@ import torch
 
 import plot_runs
 from relora.analysis.history import read_runs, shown
-from relora.cli import parse_config
-from relora.errors import ArgumentParser, UserError, exit_on_user_error
+from relora.formats.run_folder import is_run_folder
+from relora.run.cli import parse_config
 from relora.run.stopping import handling_stop_signals
-from relora.saved import is_run_folder
-from relora.terminal import say
+from relora.util.errors import ArgumentParser, UserError, exit_on_user_error
+from relora.util.terminal import say
 
 TRAINER = Path(__file__).resolve().with_name("train_relora.py")
 

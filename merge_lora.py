@@ -8,18 +8,18 @@ from pathlib import Path
 
 import torch
 
-from relora.adapters.closest import closest, needs_base, pretrained_base
-from relora.adapters.locate import read_adapter, resolve_adapter
-from relora.adapters.low_rank import for_serving
-from relora.adapters.merge import check_output, convert, merge
-from relora.adapters.nemo_base import is_nemo_model, merge_into_nemo
-from relora.adapters.plain import Adapter
-from relora.adapters.qlora import Quantization, recorded_quantization
-from relora.errors import ArgumentParser, UserError, exit_on_user_error, explain_out_of_memory
-from relora.hub import model_folder
-from relora.rounding import ROUNDINGS
-from relora.saved import SavedModel, last_step, needs_quantized_base
-from relora.terminal import say
+from relora.formats.adapter import Adapter
+from relora.formats.low_rank import for_serving
+from relora.formats.rounding import ROUNDINGS
+from relora.formats.run_folder import SavedModel, last_step, needs_quantized_base
+from relora.merge.closest import closest, needs_base, pretrained_base
+from relora.merge.locate import read_adapter, resolve_adapter
+from relora.merge.models import check_output, convert, merge
+from relora.merge.nemo_base import is_nemo_model, merge_into_nemo
+from relora.merge.qlora import Quantization, recorded_quantization
+from relora.util.errors import ArgumentParser, UserError, exit_on_user_error, explain_out_of_memory
+from relora.util.hub import model_folder
+from relora.util.terminal import say
 
 
 def _bytes(text: str) -> int:

@@ -17,8 +17,14 @@ from relora.analysis.history import (
     seeds_table,
 )
 from relora.analysis.spectra import Spectra, rank_table, update_ranks, update_spectra
-from relora.errors import ArgumentParser, UserError, exit_on_user_error, explain_out_of_memory, warn
-from relora.terminal import printable, say
+from relora.util.errors import (
+    ArgumentParser,
+    UserError,
+    exit_on_user_error,
+    explain_out_of_memory,
+    warn,
+)
+from relora.util.terminal import printable, say
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:

@@ -18,28 +18,28 @@ from functools import partial
 import torch
 from accelerate import Accelerator
 
-from relora.cli import parse_config
-from relora.distributed import accelerator_options, launched, set_up_process, sum_over_ranks
-from relora.errors import exit_on_user_error, explain_out_of_memory
-from relora.loss import autocast, held_out_losses, predict
-from relora.methods.inits import start_cycle, start_first_cycle
-from relora.methods.table import cycle_init
+from relora.inits import start_cycle
+from relora.loss import autocast, predict
 from relora.methods.tuners import is_adalora, orthogonality_penalty
 from relora.optim import build_optimizer, set_learning_rate, trained_parameters
 from relora.reset import reset_optimizer
 from relora.restart import merge_and_reinit, named_factors
 from relora.run import stopping
 from relora.run.checkpoint import TrainState
+from relora.run.cli import parse_config
+from relora.run.distributed import accelerator_options, launched, set_up_process, sum_over_ranks
+from relora.run.evaluation import held_out_losses
 from relora.run.largest_pass import try_largest_pass
 from relora.run.loading import load_weights
 from relora.run.monitor import Monitor
 from relora.run.plan import Phase, Plan
-from relora.run.preparation import ddp_options, loss_on_sample, prepare_model
+from relora.run.preparation import ddp_options, loss_on_sample, prepare_model, start_first_cycle
 from relora.run.results import export, report_result
 from relora.run.saving import Checkpoints
 from relora.run.setup import evaluate_only, locked_folder, plan_run, print_plan
 from relora.run.stopping import count_nonfinite
 from relora.seeds import seed_dropout
+from relora.util.errors import exit_on_user_error, explain_out_of_memory
 from relora.weights.average import MovingAverage
 
 
@@ -65,7 +65,7 @@ def restart_adapters(state: TrainState, plan: Plan, step: int) -> None:
     config, model, seed = plan.config, state.weights.model, plan.config.seed
     merge_and_reinit(model, seed, step, merge=state.weights.merge)
     sample_loss = partial(loss_on_sample, model, plan, step)
-    start_cycle(state.weights, cycle_init(config), seed, step, sample_loss)  # if not at random
+    start_cycle(model, state.weights.merge, config.restart_init, seed, step, sample_loss)
     factors = named_factors(model)
     reset_optimizer(
         state.optimizer, factors, config.optimizer_reset, config.prune_ratio, seed, step
@@ -78,16 +78,16 @@ def set_up_phase(
     """From the newest checkpoint, if any: the adapter phase loads the saved warm start."""
     config, is_resumed = plan.config, checkpoints.progress.step > phase.start
     weights, selection = load_weights(plan, phase, checkpoints.source, is_resumed, accelerator)
-    model = prepare_model(weights.model, plan, accelerator.device)
+    model = weights.model
+    unreached = prepare_model(model, plan, accelerator.device)
     if not is_resumed:
-        sample_loss = partial(loss_on_sample, model, plan, phase.start)
-        start_first_cycle(weights, config, phase.start, sample_loss)
+        start_first_cycle(weights, plan, phase.start)
     try_largest_pass(model, selection, plan)
     optimizer = build_optimizer(model, config, selection.projected)
     # On a CPU, Accelerate enables neither a scaler nor FSDP, so those and autocast are PyTorch's.
     scaler = torch.amp.GradScaler(accelerator.device.type, enabled=config.mixed_precision == "fp16")
     if not config.fsdp:  # which has sharded the model as it loaded
-        accelerator.ddp_handler = ddp_options(model, selection, config)
+        accelerator.ddp_handler = ddp_options(model, selection, config, unreached)
         model = accelerator.prepare(model)
     state = TrainState(model, weights, optimizer, scaler, phase.start)
     if config.ema_decay and phase == plan.phases[-1]:

@@ -16,7 +16,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from relora.fast.cpu import reuse_freed_memory
-from relora.metrics import peak_memory
+from relora.run.metrics import peak_memory
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")

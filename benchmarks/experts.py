@@ -40,7 +40,7 @@ def held_bytes(value: Any, seen: set[int]) -> int:
 
 def one_run(argv: list[str]) -> None:
     import train_relora
-    from relora.metrics import peak_memory
+    from relora.run.metrics import peak_memory
 
     export = train_relora.export
 

@@ -29,10 +29,10 @@ def build(folder: Path, width: int, inner: int, layers: int) -> None:
     import torch
     import transformers
 
-    from relora.adapters.peft_format import write_peft
-    from relora.adapters.plain import Adapter, Update
-    from relora.files import atomic_folder
-    from relora.shards import write_shards
+    from relora.formats.adapter import Adapter, Update
+    from relora.formats.peft import write_peft
+    from relora.formats.weight_files import write_shards
+    from relora.util.files import atomic_folder
 
     torch.manual_seed(0)
     sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers}

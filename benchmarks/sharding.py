@@ -22,7 +22,7 @@ FLAGS = """--model_config llama_350m --dataset python-stdlib --max_length 16 --m
 
 def one_rank(argv: list[str]) -> None:
     import train_relora
-    from relora.metrics import peak_memory
+    from relora.run.metrics import peak_memory
     from relora.run.summary import memory_per_device, trainable_outline
 
     set_up_phase, noted = train_relora.set_up_phase, []

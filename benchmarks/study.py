@@ -19,8 +19,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from compare_methods import TRAINER
-from relora.cli import parse_config
 from relora.config import Config
+from relora.run.cli import parse_config
 
 # The option that sets each recipe's rate for the blocks' matrices, and its first trial.
 TUNED = {

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from relora.data.options import DataOptions
-from relora.option import option
+from relora.util.option import option
 
 DType = Literal["float32", "bfloat16", "float16"]
 AUTOCAST_TYPES = {"bf16": "bfloat16", "fp16": "float16"}

@@ -11,9 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from relora.config import Config
-from relora.fast.cpu import Float32Muon
-from relora.methods.galore import GaLore
-from relora.methods.table import cycle_init
+from relora.fast.optimizers import Float32Muon, GaLore
 from relora.restart import factors, lora_layers
 from relora.weights.token_rows import row_parameters
 
@@ -110,7 +108,7 @@ def _parameter_groups(
         ends = set(parameters) - adapters - hidden_matrices(model)
     own_rates = dict.fromkeys(adapters, config.lora_learning_rate)
     own_rates |= dict.fromkeys(ends, config.embedding_learning_rate)
-    is_offset = cycle_init(config) == "orthogonal"
+    is_offset = config.restart_init == "orthogonal"
     rows = row_parameters(model)  # last, so that no other group's number depends on them
     order = sorted(
         parameters, key=lambda p: (p in rows, p not in adapters, p in boosted, p in ends)

@@ -14,8 +14,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from relora.analysis.history import History
 from relora.analysis.spectra import Spectra, kinds_in
-from relora.errors import warn
-from relora.files import superseded_name
+from relora.util.errors import warn
+from relora.util.files import superseded_name
 
 _SIGNATURE = "relora plot_runs.py"
 _MOST_RESTART_MARKS = 60

@@ -11,15 +11,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from relora.cli import parse_config
 from relora.config import Config
-from relora.errors import UserError, warn
-from relora.hub import read_json
+from relora.formats.run_folder import MANIFEST, is_run_folder, numbered_checkpoints
 from relora.methods.table import method_named
+from relora.run.cli import parse_config
 from relora.run.plan import schedule_of
-from relora.saved import MANIFEST, is_run_folder, numbered_checkpoints
-from relora.terminal import printable, say
-from relora.textfile import read_text
+from relora.util.errors import UserError, warn
+from relora.util.hub import read_json
+from relora.util.terminal import printable, say
+from relora.util.textfile import read_text
 
 
 @dataclass(frozen=True)

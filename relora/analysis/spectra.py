@@ -10,23 +10,24 @@ from pathlib import Path
 import torch
 import transformers
 
-from relora.adapters.peft_format import read_peft
-from relora.adapters.plain import Adapter
 from relora.analysis.history import History
-from relora.errors import UserError
-from relora.export import write_random_model
-from relora.hub import at_revision, model_folder
-from relora.methods.targets import decoder_blocks
-from relora.model import load_model, outline, read_model_config
-from relora.run.inherited import without_rows
-from relora.saved import (
+from relora.formats.adapter import Adapter
+from relora.formats.base_files import BaseFiles
+from relora.formats.peft import read_peft
+from relora.formats.run_folder import (
     WARM_START,
     checkpoint_model,
     find_model,
     numbered_checkpoints,
     open_checkpoint,
 )
-from relora.shards import copied
+from relora.formats.transformers_model import load_model, outline, read_model_config
+from relora.formats.weight_files import copied
+from relora.methods.targets import decoder_blocks
+from relora.run.export import write_random_model
+from relora.run.inherited import without_rows
+from relora.util.errors import UserError
+from relora.util.hub import at_revision, model_folder
 
 _MOST_CHECKPOINTS = 16
 Spectra = dict[str, list[torch.Tensor]]  # by kind of layer, one tensor for each block
@@ -46,7 +47,9 @@ def update_spectra(run: History) -> Spectra:
     spectra = defaultdict(list)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         start = _start_folder(run, Path(scratch))
-        before, after = (load_model(path, config.trust_remote_code) for path in (start, final))
+        before, after = (
+            load_model(path, config.trust_remote_code).model for path in (start, final)
+        )
         first = before.state_dict()
         for name, weight in after.state_dict().items():
             kind = re.search(r"\.\d+\.(.+?)(\.weight)?$", name)
@@ -67,7 +70,7 @@ def update_ranks(run: History) -> dict[int, float]:
     if len(steps) < 2 or config.method not in ("relora", "lora", "full", "galore"):
         return {}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        start = load_model(_start_folder(run, Path(scratch)), config.trust_remote_code)
+        start = load_model(_start_folder(run, Path(scratch)), config.trust_remote_code).model
         blocks, first = decoder_blocks(start), start.state_dict()
         names = [
             n
@@ -76,7 +79,7 @@ def update_ranks(run: History) -> dict[int, float]:
         ]
         for step in steps[::-1][:: math.ceil(len(steps) / _MOST_CHECKPOINTS)][::-1]:
             saved = checkpoint_model(open_checkpoint(checkpoints[step], verify=False))
-            base = load_model(model_folder(saved.base), config.trust_remote_code).state_dict()
+            base = load_model(model_folder(saved.base), config.trust_remote_code).model.state_dict()
             live = without_rows(read_peft(saved.adapter))[0] if saved.adapter else Adapter()
             found = []
             for name in names:
@@ -123,5 +126,7 @@ def _start_folder(run: History, scratch: Path) -> Path:
             raise UserError("it began from an adapter, whose update would count as its own.")
         return model_folder(start.base)
     shape = read_model_config(run.folder / "final", config.trust_remote_code)
-    write_random_model(outline(shape, config.trust_remote_code), config.seed, scratch / "init")
+    write_random_model(
+        outline(shape, config.trust_remote_code), BaseFiles(), config.seed, scratch / "init"
+    )
     return scratch / "init"

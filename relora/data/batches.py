@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from relora.data.mixture import AnyRows, Mixture
-from relora.errors import UserError
 
 _EVAL_BATCHES_SORTED_TOGETHER = 64
 
@@ -66,35 +65,6 @@ def eval_batches(
 
 def rows_in_a_pass(length: int, micro_batch_size: int, max_tokens: int | None) -> int:
     return max(1, min(micro_batch_size, max_tokens // length)) if max_tokens else micro_batch_size
-
-
-def check_examples_are_isolated(model: torch.nn.Module) -> None:
-    """Refuse a model whose output for a packed example depends on the example before it."""
-    device = next(model.parameters()).device
-    positions = torch.tensor([[0, 1, 2, 0, 1, 2]], device=device)
-    was_training = model.training
-    model.eval()
-    try:
-        with torch.no_grad():
-            first, second = (
-                model(
-                    input_ids=torch.tensor([[*earlier, 7, 8, 9]], device=device),
-                    position_ids=positions,
-                    use_cache=False,
-                ).logits.float()[0]
-                for earlier in ([1, 2, 3], [4, 5, 6])
-            )
-        # Experts round differently with other tokens beside them, so allow for a little noise.
-        change = (first - second).abs()
-        isolated = bool(change[3:].mean() <= 1e-3 * change[:3].mean())
-    except TypeError:  # the model takes no position_ids
-        isolated = False
-    finally:
-        model.train(was_training)
-    if not isolated:
-        raise UserError(
-            "this architecture lets packed examples attend to each other. Use --packing false."
-        )
 
 
 def _row_at(position: int, rows: AnyRows, seed: object) -> int:

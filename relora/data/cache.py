@@ -10,8 +10,8 @@ from typing import Any
 from filelock import FileLock
 
 from relora.data.options import DataOptions
-from relora.errors import UserError
-from relora.files import atomic_folder, atomic_write, remove_leftovers
+from relora.util.errors import UserError
+from relora.util.files import atomic_folder, atomic_write, remove_leftovers
 
 # Raise this whenever the same input would be read, tokenised or stored differently.
 _VERSION = 2

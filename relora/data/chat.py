@@ -14,7 +14,7 @@ from relora.data.control_tokens import ControlTokens, any_of
 from relora.data.marks import MARK, Marked, Piece, Point, find_points, mark, mark_of
 from relora.data.records import Chat
 from relora.data.templates import BUILT_IN, MEND, Template
-from relora.errors import UserError
+from relora.util.errors import UserError
 
 Span = tuple[int, int]
 _QUESTION = {"role": "user", "content": mark_of(9_999_998)}

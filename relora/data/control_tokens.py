@@ -14,7 +14,7 @@ from typing import Any
 from tokenizers import Encoding, Tokenizer
 from transformers import PreTrainedTokenizerBase
 
-from relora.errors import UserError
+from relora.util.errors import UserError
 
 _RARE_CHARACTER = "\u2e2d"
 

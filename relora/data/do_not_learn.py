@@ -4,7 +4,7 @@ from typing import Any
 
 from relora.data.fields import as_switch, decoded
 from relora.data.options import DataOptions
-from relora.errors import UserError
+from relora.util.errors import UserError
 
 _WEIGHTS = {
     *("weight", "loss", "loss_weight", "loss_scale", "sample_weight", "train_weight"),

@@ -20,7 +20,7 @@ from relora.data.options import DataOptions
 from relora.data.parallel import parallel_map
 from relora.data.records import Chat, Record, Text, Tokens
 from relora.data.rows import UNTRAINED
-from relora.errors import UserError
+from relora.util.errors import UserError
 
 USUAL_LENGTH = 1024  # of a row of running text or packed examples, with no --max_length
 _NO_LIMIT = 10**8

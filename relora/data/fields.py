@@ -10,7 +10,7 @@ from typing import Any
 
 from relora.data.options import DataOptions
 from relora.data.readers import MAX_NESTING, MAX_RECORD_CHARACTERS, TOO_DEEP, TOO_LARGE
-from relora.errors import UserError, did_you_mean
+from relora.util.errors import UserError, did_you_mean
 
 CONVERSATIONS = ("messages", "conversations", "conversation")
 ROLES = {

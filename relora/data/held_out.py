@@ -10,7 +10,7 @@ from relora.data.keys import NO_PROMPT
 from relora.data.options import DataOptions
 from relora.data.overlap import excerpt_share, find_copies, index_of, without
 from relora.data.tokenised import Tokenised
-from relora.errors import UserError
+from relora.util.errors import UserError
 
 _HOLD_OUT_ONE_IN = 50
 _MOST_HELD_OUT = 1000

@@ -11,7 +11,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from relora.files import atomic_write
+from relora.util.files import atomic_write
 
 _FILE = "journal.json"
 _SECONDS_BETWEEN_SAVES = 30.0

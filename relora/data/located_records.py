@@ -15,8 +15,8 @@ from relora.data.megatron import TokenFile
 from relora.data.options import DataOptions
 from relora.data.readers import read_json, read_lines, read_table
 from relora.data.records import Record, Text, Tokens, parse_record, split_document
-from relora.errors import UserError
-from relora.textfile import stream_text
+from relora.util.errors import UserError
+from relora.util.textfile import stream_text
 
 Progress = Callable[[int], object]
 _Numbered = tuple[int | str, Any]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from relora.data.records import Chat
 from relora.data.templates import MEND
 from relora.data.turns import REASONING
-from relora.errors import UserError
+from relora.util.errors import UserError
 
 # Digits pass through tojson, repr and upper. An even number opens a piece, and the next closes it.
 _PREFIX = "97310862"

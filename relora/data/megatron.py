@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from relora.data.rows import UNTRAINED, Rows
-from relora.errors import UserError
+from relora.util.errors import UserError
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, document boundaries
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from relora.data.paths import STDLIB, find_paths, has_dataset_card
-from relora.errors import UserError, warn
-from relora.option import option
-from relora.textfile import read_text
+from relora.util.errors import UserError
+from relora.util.option import option
+from relora.util.textfile import read_text
 
 
 @dataclass
@@ -77,60 +76,6 @@ class DataOptions:
         lambda: os.environ.get("RELORA_CACHE") or "~/.cache/relora",
         "where tokens are kept (default: $RELORA_CACHE, else ~/.cache/relora)",
     )
-
-    def check_data_options(self) -> None:
-        """Refuse contradictions and missing files, without reading any data."""
-        if self.text_column and (self.prompt_column or self.response_column):
-            raise UserError(
-                "--text_column contradicts --prompt_column and --response_column: "
-                "give the first for plain text, or the other two for examples."
-            )
-        limits = {
-            "max_length": (3, 1e8),
-            "max_eval_samples": (1, 1e15),
-            "shuffle_window": (2, 1e15),
-        }
-        for name, (least, most) in limits.items():
-            value = getattr(self, name)
-            if value is not None and not least <= value <= most:
-                raise UserError(
-                    f"--{name} must be at least {least} and at most {most:g}, not {value:.12g}."
-                )
-        if self.eval_split == self.dataset_split and not self.eval_dataset:
-            raise UserError(
-                f"--eval_split {self.eval_split} is the split that is trained on. "
-                "Name another, or leave it out to hold out a share."
-            )
-        found = [find_paths(name) for name in [*self.dataset, *self.eval_dataset] if name != STDLIB]
-        if self.dataset_config and all(paths and not has_dataset_card(paths[0]) for paths in found):
-            if any(paths[0].is_dir() for paths in found):
-                raise UserError(
-                    f"--dataset_config {self.dataset_config} cannot choose among the files of a "
-                    "plain folder. Name the subfolder to read, and give --dataset_config none."
-                )
-            warn("--dataset_config is ignored: the files are named one by one.")
-        if self.dataset_revision and all(found):
-            raise UserError(
-                "--dataset_revision is only for hub datasets, and these are local. "
-                "Check out that revision yourself, and leave the flag out."
-            )
-        if self.val_set_size and (self.eval_dataset or self.eval_split):
-            warn("--val_set_size is ignored, since the evaluation data is given.")
-        weights = self.dataset_weights
-        if weights and (
-            len(weights) != len(self.dataset) or not all(0 < w < 1e15 for w in weights)
-        ):
-            raise UserError(
-                f"--dataset_weights needs a number above 0 for each of the {len(self.dataset)} "
-                f"source(s) of --dataset, not {' '.join(f'{weight:g}' for weight in weights)}."
-            )
-        try:
-            "a".encode(self.encoding or "utf-8")
-        except LookupError:
-            raise UserError(
-                f"--encoding {self.encoding} is not known. Use a name such as cp1250 or shift_jis."
-            ) from None
-        self.read_chat_template()
 
     def read_chat_template(self) -> str | None:
         """`--chat_template`, with a file's name replaced by its text."""

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any, TypeVar
 
-from relora.errors import UserError
+from relora.util.errors import UserError
 
 _T = TypeVar("_T")
 _ITEMS_WITHOUT_WORKERS = 8  # small inputs are done before workers would pay off

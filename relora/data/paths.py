@@ -8,10 +8,10 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from relora.errors import UserError, did_you_mean, warn
-from relora.hub import holds_weights
-from relora.saved import is_run_output
-from relora.textfile import DECOMPRESSORS
+from relora.formats.run_folder import is_run_output
+from relora.util.errors import UserError, did_you_mean, warn
+from relora.util.hub import holds_weights
+from relora.util.textfile import DECOMPRESSORS
 
 STDLIB = "python-stdlib"
 _FORMATS = {

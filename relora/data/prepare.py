@@ -26,8 +26,8 @@ from relora.data.mixture import AnyRows, joined
 from relora.data.options import DataOptions
 from relora.data.sources import Source, first_records, open_sources
 from relora.data.tokenised import describe, map_in_place, tokenise
-from relora.errors import UserError
-from relora.terminal import printable
+from relora.util.errors import UserError
+from relora.util.terminal import printable
 
 _Groups = list[Parts]  # each has a weight, or a held-out loss, of its own
 

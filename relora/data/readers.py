@@ -15,8 +15,8 @@ from typing import Any
 
 from relora.data.paths import warn_once
 from relora.data.splits import is_test_name
-from relora.errors import UserError
-from relora.textfile import stream_text
+from relora.util.errors import UserError
+from relora.util.textfile import stream_text
 
 MAX_RECORD_CHARACTERS = 16_000_000
 MAX_NESTING = 64

@@ -22,7 +22,7 @@ from relora.data.fields import (
 )
 from relora.data.options import DataOptions
 from relora.data.turns import add_to_response, read_tools, read_turns, refuse_media, role_of
-from relora.errors import UserError
+from relora.util.errors import UserError
 
 ALPACA_INPUT = "\n\n### Input:\n"
 _MAX_TURNS = 10_000

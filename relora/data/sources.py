@@ -23,7 +23,7 @@ from relora.data.megatron import TokenFile, open_token_file
 from relora.data.options import DataOptions
 from relora.data.records import Text
 from relora.data.splits import evaluation_files, training_files
-from relora.errors import UserError, warn
+from relora.util.errors import UserError, warn
 
 _LARGE_BYTES = 10**9
 _MOST_MIXED = 32  # each holds a file open

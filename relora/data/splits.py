@@ -6,7 +6,7 @@ from pathlib import Path
 
 from relora.data import paths
 from relora.data.options import DataOptions
-from relora.errors import UserError
+from relora.util.errors import UserError
 
 _TRAINING = re.compile(r"train(ing)?(set|data|split)?")
 _EVALUATION = re.compile(

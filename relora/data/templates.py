@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 
 from relora.data.records import Chat
 from relora.data.turns import REASONING
-from relora.errors import UserError
+from relora.util.errors import UserError
 
 BUILT_IN = {
     "plain": (

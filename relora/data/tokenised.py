@@ -21,8 +21,8 @@ from relora.data.options import DataOptions
 from relora.data.packing import make_rows
 from relora.data.rows import SENTENCE_ENTRY, Rows, open_rows, write_rows
 from relora.data.sources import Source, read_sources
-from relora.errors import UserError
-from relora.terminal import say
+from relora.util.errors import UserError
+from relora.util.terminal import say
 
 _COUNTED_IF_ANY = {
     "too long": "dropped as too long",

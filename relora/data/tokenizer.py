@@ -5,7 +5,6 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import (
-    AutoTokenizer,
     PreTrainedConfig,
     PreTrainedTokenizerBase,
     PreTrainedTokenizerFast,
@@ -15,7 +14,8 @@ from relora.data.cache import cached
 from relora.data.options import DataOptions
 from relora.data.records import Chat, Text
 from relora.data.sources import Source, open_sources, read_sources
-from relora.errors import UserError, warn
+from relora.formats.side_files import read_tokenizer
+from relora.util.errors import UserError, warn
 
 _END_TOKEN = "<|endoftext|>"
 _SAMPLE_CHARACTERS = 50_000_000
@@ -39,18 +39,7 @@ def load_tokenizer(
         folder = cached(
             options, "tokenizers", [key, vocab_size], lambda new: _train(sources, vocab_size, new)
         )
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            folder, config=config, trust_remote_code=trust_remote_code
-        )
-    except Exception as error:  # each backend raises its own types
-        cause = " ".join(str(error).split())[:300].rstrip(".")
-        raise UserError(
-            f"cannot load a tokenizer from {folder}: {cause}. Name one with --tokenizer."
-        ) from error
-    # From a folder with only config.json, transformers makes a tokenizer with no vocabulary.
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise UserError(f"{folder} has no tokenizer files. Name a tokenizer with --tokenizer.")
+    tokenizer = read_tokenizer(folder, trust_remote_code, config)
     _set_special_tokens(tokenizer, options.special_tokens or [])
     return tokenizer
 

@@ -7,7 +7,7 @@ from typing import Any
 from relora.data.do_not_learn import is_mark, says_to_learn
 from relora.data.fields import ROLES, Fields, as_list, as_switch, as_text, decoded, plain_name
 from relora.data.options import DataOptions
-from relora.errors import UserError
+from relora.util.errors import UserError
 
 REASONING = ("reasoning_content", "thinking", "reasoning")  # as chat templates call it
 _THOUGHTS = (

@@ -23,8 +23,8 @@ from relora.dialects.rules import (
     switch,
     word,
 )
-from relora.hub import read_json
-from relora.saved import MANIFEST
+from relora.formats.run_folder import MANIFEST
+from relora.util.hub import read_json
 
 _OPTIMIZERS = {
     "adam(_zero)?|adamw(_(torch|torch_fused|hf|apex_fused))?": "adamw",

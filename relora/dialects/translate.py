@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from relora.dialects import tables
 from relora.dialects.rules import Options, Rule, Unsupported, count, is_off, number, word
-from relora.errors import UserError, did_you_mean, warn
+from relora.util.errors import UserError, did_you_mean, warn
 
 # A flag for one of these replaces the file's value for the others.
 _ALTERNATIVES = [

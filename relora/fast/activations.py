@@ -19,19 +19,24 @@ def recompute_activations(model: nn.Module, checkpointing: bool) -> None:
     for module in model.modules():
         children = dict(module.named_children()).keys()
         if children == {"gate_proj", "up_proj", "down_proj", "act_fn"} and _is_swiglu(module):
-            vars(module)["is_checkpointed"] = checkpointing
-            module.forward = MethodType(_swiglu_mlp, module)
+            module.forward = MethodType(_swiglu_mlp if checkpointing else _recomputing_mlp, module)
         elif type(module).__name__.endswith("RMSNorm") and _is_plain_rms_norm(module):
             module.forward = MethodType(_rms_norm, module)
 
 
 def _swiglu_mlp(mlp: Any, x: torch.Tensor) -> torch.Tensor:
+    """Under activation checkpointing, which stores nothing anyway."""
+    if is_hooked(mlp.act_fn):
+        return type(mlp).forward(mlp, x)
+    return mlp.down_proj(_SwiGLU.apply(mlp.gate_proj(x), mlp.up_proj(x)))
+
+
+def _recomputing_mlp(mlp: Any, x: torch.Tensor) -> torch.Tensor:
+    """The backward pass computes the input of `down_proj` again, from those of the activation."""
     if is_hooked(mlp.act_fn):
         return type(mlp).forward(mlp, x)
     gate, up = mlp.gate_proj(x), mlp.up_proj(x)
     hidden = _SwiGLU.apply(gate, up)
-    if mlp.is_checkpointed:  # that stores nothing anyway, and the hooks below would hide its own
-        return mlp.down_proj(hidden)
     address, count, inputs = hidden.data_ptr(), hidden.numel(), (gate.detach(), up.detach())
 
     def pack(saved: torch.Tensor) -> Callable[[], torch.Tensor]:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from relora.config import Config
-from relora.model import blocks_of
+from relora.formats.transformers_model import blocks_of
 
 
 def compile_blocks(model: Any) -> None:

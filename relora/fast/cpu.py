@@ -3,7 +3,6 @@
 import ctypes
 import os
 import platform
-from typing import Any
 
 import psutil
 import torch
@@ -42,33 +41,3 @@ def return_freed_memory() -> None:
 def _set_malloc_option(option: int, value: int) -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(option, value)
-
-
-class Float32Muon(torch.optim.Muon):
-    """Muon orthogonalises in bfloat16, whose products most CPUs can only emulate, slowly."""
-
-    @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for weight in (p for p in group["params"] if p.grad is not None):
-                state, momentum, lr = self.state[weight], group["momentum"], group["lr"]
-                if "momentum_buffer" not in state:
-                    state["momentum_buffer"] = torch.zeros_like(weight)
-                average = state["momentum_buffer"].lerp_(weight.grad, 1 - momentum)
-                update = weight.grad.lerp(average, momentum) if group["nesterov"] else average
-                gain = max(1, len(weight) / len(weight.T)) ** 0.5
-                if group["adjust_lr_fn"] == "match_rms_adamw":
-                    gain = 0.2 * max(weight.shape) ** 0.5
-                weight.mul_(1 - lr * group["weight_decay"])
-                weight.add_(_orthogonalised(update, group), alpha=-lr * gain)
-
-
-def _orthogonalised(matrix: torch.Tensor, group: dict[str, Any]) -> torch.Tensor:
-    """Newton-Schulz iterations, on the side that makes the smaller Gram matrix."""
-    (a, b, c), is_tall = group["ns_coefficients"], len(matrix) > len(matrix.T)
-    x = matrix.T if is_tall else matrix
-    x = x / x.norm().clamp(min=group["eps"])
-    for _ in range(group["ns_steps"]):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.T if is_tall else x

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -31,7 +30,7 @@ def head_gives_the_logits(model: PreTrainedModel, device: torch.device) -> bool:
     stand_in = torch.ones(1, 1, 1, device=device)
     try:
         for returned in (large, stand_in):
-            with replaced_head(model, lambda _, returned=returned: returned.clone()):  # type: ignore[misc]
+            with _replaced_head(model, lambda _, returned=returned: returned.clone()):  # type: ignore[misc]
                 if not torch.equal(model(input_ids=ids, use_cache=False).logits, returned):
                     return False
     except (RuntimeError, IndexError):  # it goes on to use the logits in some way
@@ -39,12 +38,28 @@ def head_gives_the_logits(model: PreTrainedModel, device: torch.device) -> bool:
     return True
 
 
+class _ChunkingHead:
+    """Takes the place of a head's `forward`. While it has targets, it returns their summed loss."""
+
+    def __init__(self, head: nn.Linear, trained: TokenRows | None) -> None:
+        self._head, self._logits, self._trained = head, head.forward, trained
+        self.targets: tuple[torch.Tensor, torch.Tensor] | None = None  # positions and tokens
+
+    def __call__(self, hidden: torch.Tensor) -> torch.Tensor:
+        if self.targets is None:
+            return self._logits(hidden)
+        return chunked_loss(self._head, *self.targets, hidden, self._trained)
+
+
 def skip_logits_if_possible(model: PreTrainedModel, device: torch.device) -> None:
-    model.may_skip_logits = head_gives_the_logits(model, device)
+    if head_gives_the_logits(model, device):
+        head, layers = model.get_output_embeddings(), token_rows(model).items()
+        trained = next((rows for name, rows in layers if model.get_submodule(name) is head), None)
+        head.forward = _ChunkingHead(head, trained)
 
 
 def can_skip_logits(model: PreTrainedModel) -> bool:
-    if not getattr(model, "may_skip_logits", False):
+    if not isinstance(getattr(model.get_output_embeddings(), "forward", None), _ChunkingHead):
         return False
     watched = [] if isinstance(model, FSDPModule) else [model]  # FSDP has hooks of its own there
     return not is_hooked(model.get_output_embeddings(), *watched)
@@ -58,20 +73,21 @@ def forward_without_logits(
 ) -> tuple[Any, torch.Tensor]:
     """The model's output less its logits, and the summed loss. `model` may be wrapped by DDP."""
     plain: Any = getattr(model, "module", model)
-    head, layers = plain.get_output_embeddings(), token_rows(plain).items()
-    trained = next((rows for name, rows in layers if plain.get_submodule(name) is head), None)
-    loss_at = partial(chunked_loss, head, positions, targets, trained=trained)
-    with replaced_head(plain, loss_at):
+    head = plain.get_output_embeddings().forward
+    head.targets = positions, targets
+    try:
         output = model(**inputs, use_cache=False)
+    finally:
+        head.targets = None
     loss = output.logits.sum()
     return dataclasses.replace(output, logits=None), loss
 
 
 @contextmanager
-def replaced_head(
+def _replaced_head(
     model: PreTrainedModel, function: Callable[[torch.Tensor], torch.Tensor]
 ) -> Iterator[None]:
-    """What `function` returns comes out as the logits, inside the pass that DDP and FSDP wrap."""
+    """What `function` returns comes out as the logits."""
     head = model.get_output_embeddings()
     own = vars(head).get("forward")  # it has one if some of its rows are trained
     head.forward = function

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from relora.errors import UserError
+from relora.util.errors import UserError
 
 
 def set_attention(model: Any, name: str) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from relora.fast.hooks import is_hooked
-from relora.gradient import linear_lora_layers
+from relora.inits import linear_lora_layers
 from relora.restart import ADAPTER, factors, is_transposed, magnitude
 from relora.weights.precision import FrozenLinear, compute_dtype
 

@@ -12,8 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from relora.data.batches import check_examples_are_isolated
-from relora.errors import UserError
+from relora.util.errors import UserError
 from relora.weights.precision import compute_dtype
 
 _NAME = "relora_packed"
@@ -97,3 +96,32 @@ def _has_varlen_kernel(
     fits = size == value.shape[-1] and size % 8 == 0 and size <= 128 and not dropout
     is_ampere = query.is_cuda and torch.version.cuda and torch.cuda.get_device_capability()[0] >= 8
     return bool(fits and is_ampere and dtype.itemsize == 2)
+
+
+def check_examples_are_isolated(model: torch.nn.Module) -> None:
+    """Refuse a model whose output for a packed example depends on the example before it."""
+    device = next(model.parameters()).device
+    positions = torch.tensor([[0, 1, 2, 0, 1, 2]], device=device)
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad():
+            first, second = (
+                model(
+                    input_ids=torch.tensor([[*earlier, 7, 8, 9]], device=device),
+                    position_ids=positions,
+                    use_cache=False,
+                ).logits.float()[0]
+                for earlier in ([1, 2, 3], [4, 5, 6])
+            )
+        # Experts round differently with other tokens beside them, so allow for a little noise.
+        change = (first - second).abs()
+        isolated = bool(change[3:].mean() <= 1e-3 * change[:3].mean())
+    except TypeError:  # the model takes no position_ids
+        isolated = False
+    finally:
+        model.train(was_training)
+    if not isolated:
+        raise UserError(
+            "this architecture lets packed examples attend to each other. Use --packing false."
+        )

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from relora.errors import UserError
 from relora.library.loop import ReLoRA, cycle_options, whole_run
 from relora.restart import ADAPTER
+from relora.util.errors import UserError
 
 
 class ReLoRACallback(TrainerCallback):

@@ -8,16 +8,16 @@ import torch
 from accelerate.utils import extract_model_from_parallel
 from torch import nn
 
-from relora.checks import check_cycle
 from relora.config import CycleOptions
-from relora.errors import UserError, did_you_mean, warn
+from relora.inits import start_cycle
 from relora.library.rewarmup import Rewarmup
 from relora.library.whole_run import WholeRun
-from relora.methods.inits import start_cycle
 from relora.reset import reset_optimizer
 from relora.restart import factors, merge_and_reinit, named_factors
+from relora.run.checks import check_cycle
 from relora.schedule import Schedule, fitting_cycle, rewarmup_steps
 from relora.sharded import assign
+from relora.util.errors import UserError, did_you_mean, warn
 
 _SAMPLE = 64  # entries of each original weight, by which a saved state knows its base
 
@@ -128,7 +128,9 @@ class ReLoRA:
 
     def _start_cycle(self) -> None:
         init, loss = self.options.restart_init, self._sample_loss
-        start_cycle(self._run.unfold(), init, self.seed, self.steps_done, loss)  # type: ignore[arg-type]
+        start_cycle(
+            self._run.model, self._run.unfold().merge, init, self.seed, self.steps_done, loss
+        )
 
     def _check_is_running(self) -> None:
         if self._is_finished:

@@ -14,11 +14,11 @@ import torch
 from peft import PeftModel
 from torch import nn
 
-from relora.adapters.low_rank import as_factors, full_rank, product
-from relora.adapters.peft_format import init_changes_base
-from relora.errors import UserError
-from relora.hub import read_json
+from relora.formats.low_rank import as_factors, full_rank, product
+from relora.formats.peft import init_changes_base
 from relora.restart import ADAPTER, factors, lora_layers
+from relora.util.errors import UserError
+from relora.util.hub import read_json
 from relora.weights.foreign import ForeignWeights, check_layers, shaped_like
 
 _LIVE_RANKS = "relora_ranks.json"  # beside an adapter that was saved in training

@@ -9,18 +9,18 @@ import torch
 from transformers import PreTrainedModel
 
 from relora.config import Config
-from relora.errors import UserError
+from relora.formats.transformers_model import LoadedModel, outline
 from relora.methods.targets import OUTPUT_PROJECTIONS, Selection, decoder_blocks
-from relora.model import outline
-from relora.origin import origin_of
+from relora.util.errors import UserError
 
 
 def default_block_count(model: PreTrainedModel) -> int:
     return math.ceil(len(decoder_blocks(model)) / 4)
 
 
-def expand(model: PreTrainedModel, config: Config) -> PreTrainedModel:
+def expand(loaded: LoadedModel, config: Config) -> LoadedModel:
     """Each new block copies the one before it, with zeros where it writes its output."""
+    model = loaded.model
     blocks = decoder_blocks(model)
     count = config.llamapro_blocks or 1
     if count > len(blocks):
@@ -38,9 +38,6 @@ def expand(model: PreTrainedModel, config: Config) -> PreTrainedModel:
     deeper.generation_config = model.generation_config
 
     prefix = blocks[0].rpartition(".")[0]
-    origin = origin_of(model)
-    unused = _renumbered(origin.unused, prefix, sources)
-    deeper.origin = dataclasses.replace(origin, stored_as={}, unused=unused)
     state = {k: v for k, v in model.state_dict().items() if not k.startswith(f"{prefix}.")}
     for index, source in enumerate(sources):
         for name, tensor in model.get_submodule(blocks[source]).state_dict().items():
@@ -59,7 +56,8 @@ def expand(model: PreTrainedModel, config: Config) -> PreTrainedModel:
             before, after = (m.eval()(input_ids=ids).logits.float() for m in (model, deeper))
         if not torch.allclose(before, after, rtol=0.02, atol=0.02 * before.std().item()):
             raise UserError(_unsupported(model, "its new blocks would not start as the identity"))
-    return deeper
+    unused = _renumbered(loaded.base_files.unused, prefix, sources)
+    return LoadedModel(deeper, dataclasses.replace(loaded.base_files, stored_as={}, unused=unused))
 
 
 def select_new_blocks(model: PreTrainedModel, config: Config) -> Selection:

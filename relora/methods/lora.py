@@ -8,8 +8,8 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from relora.config import Config
-from relora.errors import UserError
 from relora.methods.targets import Selection, parameters_of, select_adapted, text_modules
+from relora.util.errors import UserError
 from relora.weights.experts import stack_names
 
 

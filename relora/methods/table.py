@@ -12,13 +12,13 @@ from peft.utils.constants import DUMMY_TARGET_MODULES
 from transformers import PreTrainedModel
 
 from relora.config import Config
-from relora.errors import UserError, did_you_mean
+from relora.formats.transformers_model import LoadedModel, tied_weights, untie
 from relora.methods.llamapro import expand, select_new_blocks
 from relora.methods.lora import lora_config, select_lora
 from relora.methods.targets import Selection, select_adapted, select_projected, select_unfrozen
 from relora.methods.tuners import TUNERS, tuner_config
-from relora.model import tied_weights, untie
 from relora.restart import ADAPTER
+from relora.util.errors import UserError, did_you_mean
 from relora.weights.experts import Stack, StackLora, make_stacks, stack_names
 
 
@@ -28,7 +28,7 @@ class Method:
     options: tuple[str, ...] = ()  # those that other methods may ignore
     adapters: Callable[[PreTrainedModel, list[str], Config], PeftConfig] | None = None
     restarts: bool = False
-    grow: Callable[[PreTrainedModel, Config], PreTrainedModel] | None = None
+    grow: Callable[[LoadedModel, Config], LoadedModel] | None = None
     shards: bool = True  # whether it works under FSDP
     keeps_optimizer: bool = False  # after a warm start, and so needs no new warm-up
 
@@ -75,10 +75,6 @@ def method_named(name: str) -> Method:
     return METHODS[name]
 
 
-def cycle_init(config: Config) -> str:
-    return config.restart_init if method_named(config.method).restarts else "random"
-
-
 def ignored_options(config: Config) -> list[str]:
     """The options that can have no effect, given the method and the other options."""
     method = method_named(config.method)
@@ -91,7 +87,8 @@ def ignored_options(config: Config) -> list[str]:
         "prune_ratio": config.optimizer_reset in ("magnitude", "random"),
         "relora_warmup_steps": method.restarts or warms_up_again,
         "new_schedule_after_warm_start": warms_up_again,
-        "gradient_batch_size": config.lora_init == "lora_ga" or cycle_init(config) == "gradient",
+        "gradient_batch_size": config.lora_init == "lora_ga"
+        or (method.restarts and config.restart_init == "gradient"),
         "decay_steps": config.lr_scheduler_type == "warmup_stable_decay",
         "min_lr_ratio": config.lr_scheduler_type != "constant",
         "momentum": "adamw" not in config.optim,

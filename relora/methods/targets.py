@@ -10,8 +10,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from relora.config import Config
-from relora.errors import UserError, did_you_mean
-from relora.model import blocks_of, tied_weights
+from relora.formats.transformers_model import blocks_of, tied_weights
+from relora.util.errors import UserError, did_you_mean
 from relora.weights.experts import stack_names
 from relora.weights.precision import is_plain_linear
 

@@ -13,10 +13,10 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from relora.errors import UserError
+from relora.formats.transformers_model import tied_weights
+from relora.formats.weight_files import copied
 from relora.methods.targets import Selection, takes_adapter
-from relora.model import tied_weights
-from relora.shards import copied
+from relora.util.errors import UserError
 from relora.weights.token_rows import TokenRows
 
 _ROWS_SEARCHED = 5000  # of the training data, evenly spaced
@@ -60,10 +60,11 @@ def needed_rows(
     head, _ = end_layers(model)
     if not any(head in layers for layers in matrices.values()):
         return {}
+    padding = getattr(model.get_input_embeddings(), "padding_idx", None)
     needed = {}
     for owner in matrices:
         matrix = getattr(model.get_submodule(owner), "weight", torch.empty(0))
-        targets = needed[owner] = _with_twins(matrix, targets)
+        targets = needed[owner] = _with_twins(matrix, targets, padding)
     return needed
 
 
@@ -83,7 +84,7 @@ def _sharing(model: PreTrainedModel, name: str) -> list[str]:
     return [owner, *(tied for tied, source in ties.items() if source == owner)]
 
 
-def _with_twins(matrix: torch.Tensor, tokens: Iterable[int]) -> list[int]:
+def _with_twins(matrix: torch.Tensor, tokens: Iterable[int], padding: int | None) -> list[int]:
     """The tokens whose row is next to another one, or next to zero."""
     ids = [token for token in tokens if token < len(matrix)]
     if not ids:
@@ -91,6 +92,8 @@ def _with_twins(matrix: torch.Tensor, tokens: Iterable[int]) -> list[int]:
     rows = matrix.detach()[ids].float()
     # The two least distances of each row. One will be that to itself.
     least, total = rows.norm(dim=1, keepdim=True), torch.zeros(len(ids))
+    if padding in ids:  # whose row is zero on purpose; some models zero it whenever they load
+        least[ids.index(padding)] = torch.inf
     for block in matrix.detach().split(_BLOCK):
         distances = torch.cdist(rows, copied(block, dtype=torch.float32))
         least = torch.cat([least, distances], 1).topk(2, largest=False).values

@@ -15,10 +15,10 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from relora.config import Config
-from relora.errors import UserError, did_you_mean
 from relora.methods.targets import OUTPUT_PROJECTIONS
 from relora.restart import ADAPTER
 from relora.seeds import derive_seed
+from relora.util.errors import UserError, did_you_mean
 
 TUNERS = {kind.value.lower(): options for kind, options in PEFT_TYPE_TO_CONFIG_MAPPING.items()}
 TUNERS["bone"] = TUNERS["miss"]  # its successor

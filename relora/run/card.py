@@ -9,10 +9,10 @@ from typing import Any
 import yaml
 from huggingface_hub import ModelCard
 
-from relora.adapters.model_config import TRAINED_CONFIG
 from relora.config import Config
-from relora.hub import base_entries
-from relora.saved import Manifest
+from relora.formats.model_config import TRAINED_CONFIG
+from relora.formats.run_folder import Manifest
+from relora.util.hub import base_entries
 
 _LOADING = {
     "transformers": """from transformers import {auto}, AutoTokenizer

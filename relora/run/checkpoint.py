@@ -10,13 +10,13 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from relora.export import write_adapter, write_model, write_tensors
-from relora.hub import read_json
+from relora.formats.run_folder import DENSE_BASE, SavedModel
+from relora.formats.weight_files import copied, map_file
 from relora.methods.tuners import is_adalora, load_tuner_state, tuner_state
 from relora.restart import lora_layers, named_factors
-from relora.saved import DENSE_BASE, SavedModel
+from relora.run.export import write_adapter, write_model, write_tensors
 from relora.sharded import assign, whole
-from relora.shards import copied, map_file
+from relora.util.hub import read_json
 from relora.weights.average import MovingAverage
 from relora.weights.exact import ExactWeights
 from relora.weights.token_rows import token_rows
@@ -55,7 +55,8 @@ def write_checkpoint(
     has_adapters = weights.wrapper is not None
     if not weights.keep_cycles:
         write_model(
-            learner.weights.model,
+            weights.model,
+            weights.base_files,
             weights.layout,
             lambda name: weights.tensor(name, with_adapter=False),
             folder / DENSE_BASE if folder and has_adapters else folder,

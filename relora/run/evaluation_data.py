@@ -7,11 +7,11 @@ from typing import Any
 from relora.config import Config
 from relora.data.options import DataOptions
 from relora.data.paths import STDLIB, find_paths
-from relora.errors import UserError
+from relora.formats.run_folder import MANIFEST, Checkpoint, SavedModel, open_checkpoint
 from relora.run.ownership import written_options
 from relora.run.plan import Plan, make_plan
-from relora.saved import MANIFEST, Checkpoint, SavedModel, open_checkpoint
-from relora.terminal import say
+from relora.util.errors import UserError
+from relora.util.terminal import say
 
 _DATA_OPTIONS = {option.name for option in dataclasses.fields(DataOptions)} - {"cache_dir"}
 

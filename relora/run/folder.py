@@ -14,18 +14,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from relora.config import Config
-from relora.errors import UserError, warn
-from relora.files import (
-    atomic_remove,
-    atomic_write,
-    explain_full_disk,
-    remove_files,
-    remove_leftovers,
-)
-from relora.hub import holds_weights
-from relora.run import ownership
-from relora.run.resume import is_own, run_differences
-from relora.saved import (
+from relora.formats.run_folder import (
     CONFIG,
     EXPORTS,
     MANIFEST,
@@ -34,6 +23,17 @@ from relora.saved import (
     Checkpoint,
     numbered_checkpoints,
 )
+from relora.run import ownership
+from relora.run.resume import is_own, run_differences
+from relora.util.errors import UserError, warn
+from relora.util.files import (
+    atomic_remove,
+    atomic_write,
+    explain_full_disk,
+    remove_files,
+    remove_leftovers,
+)
+from relora.util.hub import holds_weights
 
 _LOCK = ".lock"
 # Format 1 did not mark its temporary names, so what has one may be a user's.

@@ -6,20 +6,20 @@ from dataclasses import replace
 import torch
 from transformers import PreTrainedModel
 
-from relora.adapters.layout import layout_of
-from relora.adapters.peft_format import from_peft_keys, init_changes_base, read_peft
-from relora.adapters.plain import Adapter
-from relora.adapters.stacks import name_parameters
-from relora.adapters.torchtune import order_magnitudes
-from relora.adapters.with_peft import merge_into
-from relora.errors import UserError
-from relora.hub import model_folder, read_json
+from relora.formats.adapter import Adapter
+from relora.formats.layout import layout_of
+from relora.formats.peft import from_peft_keys, init_changes_base, read_peft
+from relora.formats.peft_experts import name_parameters
+from relora.formats.run_folder import SavedModel
+from relora.formats.torchtune import order_magnitudes
+from relora.formats.transformers_model import LoadedModel, tied_weights, untie
+from relora.formats.weight_files import map_weights
+from relora.merge.with_peft import merge_into
 from relora.methods.targets import takes_adapter
 from relora.methods.tuners import TUNERS
-from relora.model import tied_weights, untie
 from relora.run.plan import Phase, Plan
-from relora.saved import SavedModel
-from relora.shards import map_weights
+from relora.util.errors import UserError
+from relora.util.hub import model_folder, read_json
 
 Rows = dict[str, dict[int, torch.Tensor]]  # by layer and token
 
@@ -102,8 +102,9 @@ def merged_by_peft(model: PreTrainedModel, saved: Adapter) -> PreTrainedModel:
     return model
 
 
-def replace_tensors(model: PreTrainedModel, saved: Adapter) -> dict[str, torch.Tensor]:
+def replace_tensors(loaded: LoadedModel, saved: Adapter) -> dict[str, torch.Tensor]:
     """Put in the adapter's whole tensors and its LoRA biases, and return them."""
+    model = loaded.model
     current = model.state_dict()
     shapes = {name: tuple(tensor.shape) for name, tensor in current.items()}
     # A tuner's own tensors come from the checkpoint's exact copy of its state.
@@ -126,7 +127,7 @@ def replace_tensors(model: PreTrainedModel, saved: Adapter) -> dict[str, torch.T
     current = model.state_dict(keep_vars=True)
     for name, tensor in tensors.items():
         current[name].data = tensor
-        getattr(model, "unread_experts", {}).pop(current[name], None)
+        loaded.unread_experts.pop(current[name], None)
     return tensors
 
 

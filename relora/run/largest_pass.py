@@ -7,11 +7,11 @@ from accelerate import PartialState
 from transformers import PreTrainedModel
 
 from relora.data.batches import rows_in_a_pass
-from relora.errors import explain_out_of_memory
 from relora.loss import autocast, predict
 from relora.methods.targets import Selection
 from relora.run.plan import Plan
 from relora.run.summary import optimizer_bytes
+from relora.util.errors import explain_out_of_memory
 
 
 @explain_out_of_memory("training")

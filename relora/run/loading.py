@@ -1,6 +1,7 @@
 """From files to a model that is ready to train. A fresh start and a resume take the same path."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,18 @@ import torch
 from accelerate import Accelerator
 from transformers import PreTrainedModel
 
-from relora.adapters.plain import Adapter
-from relora.distributed import on_main, sharder
-from relora.errors import explain_out_of_memory
-from relora.export import write_random_model
-from relora.files import temporary_name
-from relora.hub import model_folder
+from relora.formats.adapter import Adapter
+from relora.formats.base_files import written_config
+from relora.formats.run_folder import SavedModel
+from relora.formats.transformers_model import (
+    LoadedModel,
+    load_model,
+    random_model,
+    tied_weights,
+    untie,
+)
+from relora.formats.weight_files import copied
+from relora.loss import set_router_weight
 from relora.methods.table import EVALUATION, make_trainable, separate_experts, untie_adapted
 from relora.methods.targets import Selection
 from relora.methods.tokens import (
@@ -23,9 +30,10 @@ from relora.methods.tokens import (
     needed_rows,
     special_targets,
 )
-from relora.model import load_model, random_model, tied_weights, untie
 from relora.restart import factors, is_transposed, lora_layers, magnitude, reinit
 from relora.run.checkpoint import read_cycle_ranks, read_dense_history, read_trained_tokens
+from relora.run.distributed import on_main, sharder
+from relora.run.export import write_random_model
 from relora.run.inherited import (
     Rows,
     cannot_start,
@@ -36,12 +44,13 @@ from relora.run.inherited import (
     why_no_cycle,
 )
 from relora.run.migration import with_saved_seeds, with_saved_targets
-from relora.run.plan import Phase, Plan
-from relora.saved import SavedModel
+from relora.run.plan import Phase, Plan, storage_of
 from relora.seeds import derive_seed, generator_for
 from relora.sharded import assign
-from relora.shards import copied
-from relora.terminal import say
+from relora.util.errors import explain_out_of_memory
+from relora.util.files import temporary_name
+from relora.util.hub import model_folder
+from relora.util.terminal import say
 from relora.weights.exact import ExactWeights
 from relora.weights.placement import place
 from relora.weights.token_rows import token_rows
@@ -61,18 +70,26 @@ def load_weights(
     if obstacle and keep_cycles and not config.adapter_rank:
         raise cannot_start(saved, f"no one adapter/ could hold both it and this run: {obstacle}")
 
-    changes = saved.model_config
-    model = _load_base(plan, source, accelerator, bool(obstacle or method.grow), changes)
-    check_rows_fit(model, saved, rows)
-    rows = _with_tied_head(model, rows)
+    loaded = _load_base(
+        plan, source, accelerator, bool(obstacle or method.grow), saved.model_config
+    )
+    check_rows_fit(loaded.model, saved, rows)
+    rows = _with_tied_head(loaded.model, rows)
     if resuming:
         keep_cycles = bool(source and source.fingerprint)
     elif obstacle:
-        model, saved, keep_cycles = merged_by_peft(model, saved), Adapter(), False
+        loaded.model, saved, keep_cycles = merged_by_peft(loaded.model, saved), Adapter(), False
     if method.grow and not resuming:
-        model = method.grow(model, config)
+        loaded = method.grow(loaded, config)
 
-    replaced = replace_tensors(model, saved)
+    model, replaced = loaded.model, replace_tensors(loaded, saved)
+    if config.router_aux_loss_coef is not None:
+        # For training alone: the exports keep the base's own setting.
+        exported = loaded.base_files.config_of(model)
+        set_router_weight(model, config.router_aux_loss_coef)
+        loaded.base_files = replace(
+            loaded.base_files, config=exported, as_loaded=written_config(model)
+        )
     selection = method.select(model, config)
     if resuming and saved.peft_folder:
         selection = with_saved_targets(selection, model, saved.peft_folder)
@@ -80,7 +97,10 @@ def load_weights(
     untie_adapted(model, [*selection.adapted, *saved.updates])
     separate_experts(model, selection, config, saved.updates)
     weights = ExactWeights(
-        model, keep_cycles, torch.device("cpu") if config.merge_on_cpu else device
+        model,
+        loaded.base_files,
+        keep_cycles,
+        torch.device("cpu") if config.merge_on_cpu else device,
     )
     weights.replaced, weights.rounding = replaced, config.rounding or "nearest"
     trained_rows = {}
@@ -97,7 +117,7 @@ def load_weights(
     is_bf16 = (config.mixed_precision, config.dtype) == ("bf16", "bfloat16")
     gather_as = torch.bfloat16 if is_bf16 else None
     shard = sharder(accelerator, config.fsdp_within_node, gather_as) if config.fsdp else None
-    place(weights, config, device, shard)
+    place(weights, storage_of(config), device, shard, loaded.unread_experts)
     for own_rows in set(token_rows(model).values()):
         own_rows.connect(model)
     if not base_lasts and not config.eval_only:
@@ -119,16 +139,19 @@ def _load_base(
     accelerator: Accelerator,
     read_experts: bool,
     changes: dict[str, Any],
-) -> PreTrainedModel:
+) -> LoadedModel:
     config = plan.config
     if source:
         return load_model(
             model_folder(source.base), config.trust_remote_code, read_experts, changes
         )
     if not config.fsdp:
-        return random_model(plan.empty_model, config.seed)
+        return LoadedModel(random_model(plan.empty_model, config.seed), plan.base_files)
     folder = _initial_folder(plan)  # no rank may hold the whole model, so it goes through a file
-    on_main(accelerator, lambda: write_random_model(plan.empty_model, config.seed, folder))
+    on_main(
+        accelerator,
+        lambda: write_random_model(plan.empty_model, plan.base_files, config.seed, folder),
+    )
     return load_model(folder, config.trust_remote_code, read_experts)
 
 

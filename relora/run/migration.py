@@ -7,12 +7,12 @@ from typing import Any
 from torch import nn
 
 from relora.config import Config
-from relora.errors import warn
+from relora.formats.run_folder import Checkpoint, Manifest
 from relora.methods.targets import Selection, takes_adapter
 from relora.methods.tuners import SEED_OPTION
 from relora.run.checkpoint import optimized_parameters
 from relora.run.plan import Plan
-from relora.saved import Checkpoint, Manifest
+from relora.util.errors import warn
 
 _FIRST_WITH_TODAYS_ROWS = 3
 _ALWAYS_READ_ALIKE = (".jsonl", ".json", ".txt", ".parquet")

@@ -8,13 +8,13 @@ from typing import Any, Self
 from accelerate import Accelerator
 from transformers import PreTrainedModel
 
-from relora.distributed import on_main
-from relora.errors import explain_out_of_memory
-from relora.loss import held_out_loss
-from relora.metrics import Metrics, evaluation_row, peak_flops, peak_memory
+from relora.formats.run_folder import METRICS, Manifest
+from relora.run.distributed import on_main
+from relora.run.evaluation import held_out_loss
+from relora.run.metrics import Metrics, evaluation_row, peak_flops, peak_memory
 from relora.run.plan import Plan
 from relora.run.summary import count_trainable, flops_per_token
-from relora.saved import METRICS, Manifest
+from relora.util.errors import explain_out_of_memory
 
 _PROBE_BATCHES = 4
 

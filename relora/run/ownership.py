@@ -8,10 +8,7 @@ from typing import Any
 
 import yaml
 
-from relora.errors import UserError
-from relora.files import atomic_write
-from relora.hub import read_json
-from relora.saved import (
+from relora.formats.run_folder import (
     CONFIG,
     EXPORT_RECORD,
     MANIFEST,
@@ -22,6 +19,9 @@ from relora.saved import (
     open_checkpoint,
     unchanged_files,
 )
+from relora.util.errors import UserError
+from relora.util.files import atomic_write
+from relora.util.hub import read_json
 
 _SHAPE_AN_EXPORT = ["export_dtype", "rounding", "adapter_rank"]
 

@@ -8,26 +8,27 @@ from pathlib import Path
 
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from relora.adapters.companions import GENERATION_CONFIG, stop_ids
-from relora.adapters.model_config import read_beside
-from relora.checks import check_length
 from relora.config import Config
 from relora.data.batches import StepBatch, step_batch
 from relora.data.encode import USUAL_LENGTH
 from relora.data.held_out import Parts
 from relora.data.prepare import Data, prepare_data
 from relora.data.tokenizer import load_tokenizer, require_end_token
-from relora.device import runs_on_cpu
-from relora.errors import UserError, explain_out_of_memory
 from relora.fast.kernels import set_attention
-from relora.hub import at_revision, model_folder, read_json
+from relora.formats.base_files import BaseFiles
+from relora.formats.model_config import read_beside
+from relora.formats.run_folder import Checkpoint, SavedModel
+from relora.formats.side_files import GENERATION_CONFIG, stop_ids
+from relora.formats.transformers_model import outline, read_model_config
 from relora.methods.llamapro import default_block_count
 from relora.methods.table import FULL_RANK, Method, ignored_options, method_named
-from relora.model import outline, read_model_config
-from relora.origin import Origin
-from relora.saved import Checkpoint, SavedModel
+from relora.run.checks import check_length
+from relora.run.device import runs_on_cpu
 from relora.schedule import Schedule, fitting_cycle, rewarmup_steps
-from relora.textfile import read_text
+from relora.util.errors import UserError, explain_out_of_memory
+from relora.util.hub import at_revision, model_folder, read_json
+from relora.util.textfile import read_text
+from relora.weights.placement import Storage
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
@@ -43,6 +44,7 @@ class Phase:
 class Plan:
     config: Config  # with every default resolved
     empty_model: PreTrainedModel
+    base_files: BaseFiles  # of a random init, whose export keeps the keys of its config
     tokenizer: PreTrainedTokenizerBase
     data: Data
     schedule: Schedule
@@ -138,9 +140,9 @@ def make_plan(
     empty_model = outline(model_config, config.trust_remote_code)
     if config.attn_implementation and not config.dry_run:
         set_attention(copy.deepcopy(empty_model), config.attn_implementation)  # before tokenising
-    if source is None:
-        given = model_files / "config.json" if model_files.is_dir() else model_files
-        empty_model.origin = Origin(read_json(given))
+    base_files = BaseFiles(
+        read_json(model_files / "config.json" if model_files.is_dir() else model_files)
+    )
     method = method_named(config.method)
     is_grown = bool(checkpoint and checkpoint.manifest.step > config.warm_start_steps)
     if method.grow and not config.llamapro_blocks:
@@ -162,7 +164,7 @@ def make_plan(
     schedule = schedule_of(config, max_steps)
     if not config.eval_only:
         check_length(config, max_steps, len(schedule.restart_steps))
-    return Plan(config, empty_model, tokenizer, data, schedule, is_grown, in_epochs)
+    return Plan(config, empty_model, base_files, tokenizer, data, schedule, is_grown, in_epochs)
 
 
 def _in_steps(config: Config, max_steps: int, steps_an_epoch: float) -> Config:
@@ -174,6 +176,8 @@ def _in_steps(config: Config, max_steps: int, steps_an_epoch: float) -> Config:
     if config.relora_steps is None and "relora_steps" not in ignored_options(config):
         dips = (config.relora_warmup_steps or 0) + config.relora_anneal_steps
         config.relora_steps = fitting_cycle(max_steps - config.warm_start_steps, dips)
+    if not method_named(config.method).restarts:
+        config.restart_init = "random"
     if config.evals_per_epoch:
         config.eval_steps = math.ceil(steps_an_epoch / config.evals_per_epoch)
     if config.saves_per_epoch:
@@ -242,3 +246,7 @@ def schedule_of(config: Config, max_steps: int) -> Schedule:
         relora_anneal_steps=config.relora_anneal_steps,
         starts_anew=config.new_schedule_after_warm_start and not method.keeps_optimizer,
     )
+
+
+def storage_of(config: Config) -> Storage:
+    return Storage(config.dtype or "float32", config.quantize, config.double_quantization)

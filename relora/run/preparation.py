@@ -12,28 +12,30 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
 from relora.config import Config
-from relora.data.batches import check_examples_are_isolated
-from relora.errors import UserError
 from relora.fast.activations import recompute_activations
 from relora.fast.compiling import compile_blocks
 from relora.fast.cpu import reuse_freed_memory
 from relora.fast.head import skip_logits_if_possible
 from relora.fast.kernels import apply_liger, set_attention
 from relora.fast.lora import speed_up_lora
-from relora.fast.packed import attend_by_example
+from relora.fast.packed import attend_by_example, check_examples_are_isolated
+from relora.inits import start_adapters, start_cycle
 from relora.loss import autocast, predict
 from relora.methods.targets import Selection, has_single_experts, may_leave_gradients_out
 from relora.restart import lora_layers
-from relora.router import router_weight
 from relora.run.plan import Plan
 from relora.run.probe import probe
 from relora.seeds import seed_dropout
+from relora.util.errors import UserError
+from relora.weights.exact import ExactWeights
 
 
-def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> PreTrainedModel:
-    """Turn on activation checkpointing, the fast paths and the compiler, as the options ask."""
+def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> list[str]:
+    """Turn on activation checkpointing, the fast paths and the compiler, as the options ask.
+
+    Returns the trained parameters that text does not reach.
+    """
     config = plan.config
-    model.router_weight = router_weight(model, config.router_aux_loss_coef)
     if config.attn_implementation:
         set_attention(model, config.attn_implementation)
     if config.use_liger_kernel:
@@ -42,7 +44,7 @@ def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> P
     is_narrow = config.fsdp or "flash" in str(config.attn_implementation)
     probing = partial(autocast, config, device) if is_narrow else nullcontext
     with probing():
-        model.unreached = probe(model, config, device)
+        unreached = probe(model, config, device)
     if plan.data.packs_examples:
         with probing():
             check_examples_are_isolated(model)
@@ -65,14 +67,15 @@ def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> P
         compile_blocks(model)
     elif config.fast_paths and not config.use_liger_kernel:
         recompute_activations(model, config.gradient_checkpointing)
-    return model.train()
+    model.train()
+    return unreached
 
 
 def ddp_options(
-    model: PreTrainedModel, selection: Selection, config: Config
+    model: PreTrainedModel, selection: Selection, config: Config, unreached: list[str]
 ) -> DistributedDataParallelKwargs:
     has_gaps = may_leave_gradients_out(model, selection) or config.method in ("loha", "lokr")
-    has_gaps |= bool(model.unreached)
+    has_gaps |= bool(unreached)
     return _DDPOptions(find_unused_parameters=has_gaps, gradient_as_bucket_view=True)
 
 
@@ -106,3 +109,18 @@ def loss_on_sample(model: PreTrainedModel, plan: Plan, step: int) -> torch.Tenso
         prediction = predict(model, batch.micro_batches[0])
     balancing = 0 if prediction.router_loss is None else prediction.router_loss * prediction.count
     return prediction.loss + balancing
+
+
+def start_first_cycle(weights: ExactWeights, plan: Plan, step: int) -> None:
+    """--lora_init decides how the first adapters start, or else --restart_init does."""
+    config, model = plan.config, weights.model
+    loss = partial(loss_on_sample, model, plan, step)
+
+    def weight_of(layer: str) -> torch.Tensor:
+        return weights.tensor(f"{layer}.weight", with_adapter=False)
+
+    if config.lora_init == "random":
+        start_cycle(model, weights.merge, config.restart_init, config.seed, step, loss)
+    else:
+        start_adapters(model, weights.merge, config.lora_init, weight_of, loss)
+    model.zero_grad()

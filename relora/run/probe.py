@@ -5,10 +5,9 @@ from typing import Any
 import torch
 
 from relora.config import Config
-from relora.errors import UserError, explain_out_of_memory, warn
-from relora.methods.table import cycle_init
+from relora.loss import no_router_loss, router_weight
 from relora.methods.targets import has_single_experts, text_modules, without_layer_numbers
-from relora.router import no_router_loss
+from relora.util.errors import UserError, explain_out_of_memory, warn
 
 _LENGTH = 8
 
@@ -24,7 +23,7 @@ def probe(model: Any, config: Config, device: torch.device) -> list[str]:
         return embedded.clone()
 
     ids = torch.arange(3, 3 + _LENGTH, device=device)[None]
-    asked = {"output_router_logits": True} if model.router_weight else {}
+    asked = {"output_router_logits": True} if router_weight(model) else {}
     hook = model.get_input_embeddings().register_forward_hook(watch)
     try:
         output = model.eval()(input_ids=ids, use_cache=False, **asked)
@@ -68,7 +67,7 @@ def _check_reach(model: Any, config: Config, unreached: list[str]) -> None:
     adapters = [name.partition(".lora_")[0] for name in missed if ".lora_" in name]
     kinds = ", ".join(without_layer_numbers(adapters))
     # Such an init takes the adapter's start off the weight, which the model may read directly.
-    is_offset = config.lora_init != "random" or cycle_init(config) == "orthogonal"
+    is_offset = config.lora_init != "random" or config.restart_init == "orthogonal"
     if is_offset and {f"{name}.base_layer" for name in adapters} & {*text_modules(model)}:
         raise UserError(
             f"text does not reach the adapters of {kinds}, so they can only start at random. "

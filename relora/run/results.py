@@ -13,30 +13,29 @@ import torch
 from accelerate import Accelerator
 from transformers import PreTrainedTokenizerBase
 
-from relora.adapters.closest import closest, pretrained_base
-from relora.adapters.peft_format import read_peft, write_peft
-from relora.adapters.stream import Totals
 from relora.config import Config
-from relora.distributed import on_main
-from relora.errors import UserError, explain_out_of_memory
-from relora.export import write_adapter, write_model
-from relora.hub import base_entries, holds_weights, model_folder
-from relora.loss import held_out_losses
+from relora.formats.peft import read_peft, write_peft
+from relora.formats.run_folder import METRICS, Manifest, SavedModel
+from relora.formats.streaming import Totals
+from relora.formats.transformers_model import auto_class_for, load_model, stored_dtype
+from relora.formats.weight_files import map_weights
+from relora.merge.closest import closest, pretrained_base
 from relora.methods.table import EVALUATION, method_named
-from relora.metrics import evaluation_row
-from relora.model import auto_class_for, load_model, stored_dtype
 from relora.run.card import write_card
 from relora.run.checkpoint import TrainState
-from relora.run.export_loss import export_losses, loss_if_different
+from relora.run.distributed import on_main
+from relora.run.evaluation import export_losses, held_out_losses, loss_if_different
+from relora.run.export import write_adapter, write_model
 from relora.run.loading import load_weights
+from relora.run.metrics import evaluation_row
 from relora.run.monitor import Monitor
 from relora.run.ownership import record_finish
 from relora.run.plan import Phase, Plan
 from relora.run.preparation import prepare_model
 from relora.run.saving import Checkpoints
-from relora.saved import METRICS, Manifest, SavedModel
-from relora.shards import map_weights
-from relora.terminal import say
+from relora.util.errors import UserError, explain_out_of_memory
+from relora.util.hub import base_entries, holds_weights, model_folder
+from relora.util.terminal import say
 from relora.weights.exact import ExactWeights
 from relora.weights.experts import Stack
 
@@ -92,9 +91,8 @@ def saved_losses(
     plan: Plan, source: SavedModel | None, accelerator: Accelerator
 ) -> tuple[float, dict[str, float]]:
     weights, _ = load_weights(plan, Phase(EVALUATION, 0, 0), source, False, accelerator)
-    return held_out_losses(
-        prepare_model(weights.model, plan, accelerator.device), plan, accelerator
-    )
+    prepare_model(weights.model, plan, accelerator.device)
+    return held_out_losses(weights.model, plan, accelerator)
 
 
 @explain_out_of_memory("sampling from the model")
@@ -196,7 +194,9 @@ def _write_export(
     before = {} if method_named(config.method).grow else stored  # its blocks have moved
     rounding = config.rounding or "nearest"
     model, layout = weights.model, weights.layout
-    return write_model(model, layout, tensor_named, folder, dtype, wide, rounding, before)
+    return write_model(
+        model, weights.base_files, layout, tensor_named, folder, dtype, wide, rounding, before
+    )
 
 
 def _write_closest(saved: Any, config: Config, folder: Path, device: torch.device) -> str:
@@ -219,7 +219,7 @@ def sample(
     folder: Path, tokenizer: PreTrainedTokenizerBase, config: Config, device: torch.device
 ) -> str:
     """The exported model's continuation of --sample_prompt."""
-    model = load_model(folder, config.trust_remote_code)
+    model = load_model(folder, config.trust_remote_code).model
     model = model.to(device, torch.float32 if device.type == "cpu" else stored_dtype(folder))
     ids = tokenizer(config.sample_prompt).input_ids
     ids = ids[:-1] if ids[-1:] == [tokenizer.eos_token_id] else ids

@@ -7,13 +7,7 @@ from typing import Any
 
 from relora.config import Config
 from relora.data.options import DataOptions
-from relora.errors import UserError, did_you_mean, warn
-from relora.hub import at_revision, model_folder
-from relora.methods.table import ignored_options
-from relora.model import stored_dtype
-from relora.run.migration import migrate
-from relora.run.plan import Plan, is_own, is_resumed
-from relora.saved import (
+from relora.formats.run_folder import (
     MANIFEST,
     WARM_START,
     Checkpoint,
@@ -25,6 +19,12 @@ from relora.saved import (
     newest_whole_checkpoint,
     open_checkpoint,
 )
+from relora.formats.transformers_model import stored_dtype
+from relora.methods.table import ignored_options
+from relora.run.migration import migrate
+from relora.run.plan import Plan, is_own, is_resumed
+from relora.util.errors import UserError, did_you_mean, warn
+from relora.util.hub import at_revision, model_folder
 
 _DATA_OPTIONS = [option.name for option in dataclasses.fields(DataOptions)]
 _MODEL_PATHS = ["model_name_or_path", "model_config"]

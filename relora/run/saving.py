@@ -9,19 +9,8 @@ from pathlib import Path
 
 from accelerate import Accelerator
 
-from relora.adapters.companions import restore_tokenizer
-from relora.adapters.model_config import TRAINED_CONFIG
-from relora.digests import keeping_digests
-from relora.distributed import on_main, sum_over_ranks, wait_for_main
-from relora.errors import explain_out_of_memory
-from relora.files import atomic_folder
-from relora.run import ownership
-from relora.run.checkpoint import TrainState, load_training_state, write_checkpoint
-from relora.run.folder import prepare_folder, retire_checkpoints
-from relora.run.plan import Phase, Plan
-from relora.run.side_files import collect_side_files, folder_of, write_side_files
-from relora.run.stopping import exit_diverged
-from relora.saved import (
+from relora.formats.model_config import TRAINED_CONFIG
+from relora.formats.run_folder import (
     EXPORTS,
     METRICS,
     WARM_START,
@@ -32,7 +21,18 @@ from relora.saved import (
     checksums,
     write_manifest,
 )
+from relora.formats.side_files import restore_tokenizer
+from relora.run import ownership
+from relora.run.checkpoint import TrainState, load_training_state, write_checkpoint
+from relora.run.distributed import on_main, sum_over_ranks, wait_for_main
+from relora.run.folder import prepare_folder, retire_checkpoints
+from relora.run.plan import Phase, Plan
+from relora.run.side_files import collect_side_files, folder_of, write_side_files
+from relora.run.stopping import exit_diverged
 from relora.sharded import local
+from relora.util.digests import keeping_digests
+from relora.util.errors import explain_out_of_memory
+from relora.util.files import atomic_folder
 
 
 @dataclasses.dataclass

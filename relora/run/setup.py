@@ -8,9 +8,8 @@ from pathlib import Path
 from accelerate import Accelerator
 
 from relora.config import Config
-from relora.distributed import on_main
-from relora.errors import warn
-from relora.metrics import append_row, check_trackers, evaluation_row
+from relora.formats.run_folder import CONFIG, METRICS, Checkpoint, SavedModel
+from relora.run.distributed import on_main
 from relora.run.evaluation_data import evaluation_plan
 from relora.run.folder import (
     check_folder_is_free,
@@ -18,14 +17,15 @@ from relora.run.folder import (
     check_is_same_attempt,
     locked,
 )
+from relora.run.metrics import append_row, check_trackers, evaluation_row
 from relora.run.ownership import holds_own_metrics
 from relora.run.plan import Plan, make_plan
 from relora.run.results import saved_losses
 from relora.run.resume import find_start, first_manifest
 from relora.run.saving import Checkpoints
 from relora.run.summary import memory_table, summarise, warn_if_too_large
-from relora.saved import CONFIG, METRICS, Checkpoint, SavedModel
-from relora.terminal import say
+from relora.util.errors import warn
+from relora.util.terminal import say
 
 
 @contextmanager

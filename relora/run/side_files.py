@@ -7,7 +7,10 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from relora.adapters.companions import (
+from relora.formats.base_files import with_length
+from relora.formats.model_config import TRAINED_CONFIG, changed_config, read_beside
+from relora.formats.run_folder import DENSE_BASE, SavedModel
+from relora.formats.side_files import (
     GENERATION_CONFIG,
     copy_companions,
     json_text,
@@ -16,12 +19,9 @@ from relora.adapters.companions import (
     stop_ids,
     tokenises_alike,
 )
-from relora.adapters.model_config import TRAINED_CONFIG, changed_config, read_beside
-from relora.errors import UserError
-from relora.hub import model_folder, read_json
-from relora.origin import with_length
 from relora.run.plan import Plan
-from relora.saved import DENSE_BASE, SavedModel
+from relora.util.errors import UserError
+from relora.util.hub import model_folder, read_json
 
 
 def collect_side_files(plan: Plan, base: str | None, source: SavedModel | None) -> dict[str, bytes]:

@@ -17,10 +17,10 @@ import torch
 from accelerate import Accelerator
 from torch import distributed, nn
 
-from relora.distributed import first_rank_decides
-from relora.launcher import launcher_process
-from relora.saved import Manifest
-from relora.terminal import discard_blocked_output, say
+from relora.formats.run_folder import Manifest
+from relora.run.distributed import first_rank_decides
+from relora.util.launcher import launcher_process
+from relora.util.terminal import discard_blocked_output, say
 
 _SECONDS_BEFORE_PAUSE = 3  # `accelerate launch` kills a single process 5 seconds after a signal
 

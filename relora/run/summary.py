@@ -11,15 +11,15 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 from transformers import PreTrainedModel
 
-from relora.checks import can_shard
 from relora.config import Config
-from relora.errors import explain_out_of_memory, warn
+from relora.formats.transformers_model import LoadedModel, blocks_of
+from relora.loss import router_weight, set_router_weight
 from relora.methods.table import Method, make_trainable, separate_experts, untie_adapted
 from relora.methods.targets import Selection, decoder_blocks, without_layer_numbers
-from relora.model import blocks_of
 from relora.optim import hidden_matrices
-from relora.router import router_weight
-from relora.run.plan import Plan
+from relora.run.checks import can_shard
+from relora.run.plan import Plan, storage_of
+from relora.util.errors import explain_out_of_memory, warn
 from relora.weights.experts import QuantizedStack
 from relora.weights.placement import storage_types
 from relora.weights.precision import QuantizedLinear
@@ -33,7 +33,7 @@ def trainable_outline(plan: Plan, method: Method) -> tuple[PreTrainedModel, Sele
     """The model as `method` would train it, on the meta device."""
     model = copy.deepcopy(plan.empty_model)
     if method.grow and not plan.is_grown:
-        model = method.grow(model, plan.config)
+        model = method.grow(LoadedModel(model), plan.config).model
     selection = method.select(model, plan.config)
     untie_adapted(model, selection.adapted)
     separate_experts(model, selection, plan.config)
@@ -117,7 +117,7 @@ def summarise(plan: Plan, world_size: int, device: str) -> str:
 def _frozen_weights(model: PreTrainedModel, config: Config) -> str:
     if not config.quantize:
         return f"frozen weights in {config.dtype}"
-    types = storage_types(model, config)
+    types = storage_types(model, storage_of(config))
     frozen = {n: p.numel() for n, p in model.named_parameters() if not p.requires_grad}
     share = sum(size for n, size in frozen.items() if types[n] == config.quantize)
     share /= sum(frozen.values())
@@ -125,8 +125,10 @@ def _frozen_weights(model: PreTrainedModel, config: Config) -> str:
 
 
 def _router_lines(plan: Plan, parts: int) -> list[str]:
-    model, config = plan.empty_model, plan.config
-    weight = router_weight(model, config.router_aux_loss_coef)
+    model = copy.deepcopy(plan.empty_model)
+    if plan.config.router_aux_loss_coef is not None:
+        set_router_weight(model, plan.config.router_aux_loss_coef)
+    weight = router_weight(model)
     if weight and parts > 1:
         warn(
             f"the experts' balancing loss is taken over each of a batch's {parts} micro-batches "
@@ -141,7 +143,7 @@ def memory_per_device(
     model: PreTrainedModel, selection: Selection, config: Config, shards: int
 ) -> dict[str, float]:
     """Bytes of a `trainable_outline`, split `shards` ways. Activations are not counted."""
-    types = storage_types(model, config)
+    types = storage_types(model, storage_of(config))
     size = {p: p.numel() * _BYTES[types[name]] for name, p in model.named_parameters()}
     trainable = count_trainable(model)
     memory = {

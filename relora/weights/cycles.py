@@ -13,10 +13,10 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
+from relora.formats.rounding import round_to
+from relora.formats.weight_files import copied
 from relora.restart import adapter_name, add_update, factors, is_lora, is_transposed
-from relora.rounding import round_to
 from relora.sharded import first_row, local, own_rows
-from relora.shards import copied
 from relora.weights.experts import Stack
 from relora.weights.precision import store_weight
 

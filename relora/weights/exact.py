@@ -11,12 +11,12 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from relora.adapters.low_rank import as_factors, full_rank, product
-from relora.model import plain_layout, tied_weights
-from relora.origin import origin_of
+from relora.formats.base_files import BaseFiles
+from relora.formats.low_rank import as_factors, full_rank, product
+from relora.formats.transformers_model import plain_layout, tied_weights
+from relora.formats.weight_files import copied
 from relora.restart import factors, is_lora, is_transposed, magnitude
 from relora.sharded import own_rows, sharded_like, whole
-from relora.shards import copied
 from relora.weights.cycles import MergedCycles
 from relora.weights.token_rows import row_parameters, token_rows
 
@@ -24,8 +24,11 @@ from relora.weights.token_rows import row_parameters, token_rows
 class ExactWeights(MergedCycles):
     """Made from the plain model, before it gets adapters."""
 
-    def __init__(self, model: PreTrainedModel, keep_cycles: bool, device: torch.device) -> None:
+    def __init__(
+        self, model: PreTrainedModel, base_files: BaseFiles, keep_cycles: bool, device: torch.device
+    ) -> None:
         super().__init__(model, keep_cycles, device)
+        self.base_files = base_files
         self.wrapper: PeftModel | None = None
         self.tied = tied_weights(model)
         self.layout = plain_layout(model)
@@ -87,8 +90,8 @@ class ExactWeights(MergedCycles):
         for name in list(self.originals):
             self._sums[name] = self._rows(name).cpu()
             del self.originals[name]
-        origin = origin_of(self.model)
-        origin.unused = {key: copied(tensor) for key, tensor in origin.unused.items()}
+        unused = self.base_files.unused
+        self.base_files.unused = {key: copied(tensor) for key, tensor in unused.items()}
 
     def trained(self) -> set[str]:
         """The tensors that are trained in full."""

@@ -14,8 +14,8 @@ from peft.tuners.lora import LoraLayer
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from relora.adapters.peft_format import rank_and_scale
-from relora.shards import copied
+from relora.formats.peft import rank_and_scale
+from relora.formats.weight_files import copied
 from relora.weights.precision import compute_dtype
 from relora.weights.quantize import dequantize, quantize
 

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from relora.adapters.low_rank import as_factors, full_rank, product
-from relora.errors import UserError, warn
+from relora.formats.low_rank import as_factors, full_rank, product
 from relora.restart import adapter_name, factors, lora_layers, magnitude
+from relora.util.errors import UserError, warn
 from relora.weights.cycles import MergedCycles
 from relora.weights.precision import store_weight
 

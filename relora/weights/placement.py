@@ -1,16 +1,16 @@
 """Putting a loaded model's weights on the device, a block at a time, in the type they train in."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from relora.config import Config
-from relora.model import blocks_of
-from relora.rounding import round_to
-from relora.shards import copied
+from relora.formats.rounding import round_to
+from relora.formats.transformers_model import blocks_of
+from relora.formats.weight_files import Unfused, copied
 from relora.weights.exact import ExactWeights
 from relora.weights.experts import QuantizedStack, Stack
 from relora.weights.precision import (
@@ -23,7 +23,16 @@ from relora.weights.precision import (
 )
 
 
-def storage_types(model: PreTrainedModel, config: Config) -> dict[str, str]:
+@dataclass(frozen=True)
+class Storage:
+    """How frozen weights are held: --dtype, --quantize and --double_quantization."""
+
+    dtype: str
+    quantize: str | None
+    double_quantization: bool
+
+
+def storage_types(model: PreTrainedModel, storage: Storage) -> dict[str, str]:
     """For each parameter, a --quantize or --dtype value. What is trained stays in float32."""
     quantizable = {*quantizable_layers(model).values()}
     quantizable |= {module for module in model.modules() if isinstance(module, Stack)}
@@ -32,30 +41,30 @@ def storage_types(model: PreTrainedModel, config: Config) -> dict[str, str]:
         module = model.get_submodule(name.rpartition(".")[0])
         if parameter.requires_grad or not can_be_narrow(module, parameter):
             types[name] = "float32"
-        elif config.quantize and module in quantizable:
-            types[name] = config.quantize
+        elif storage.quantize and module in quantizable:
+            types[name] = storage.quantize
         else:
-            types[name] = config.dtype or "float32"
+            types[name] = storage.dtype
     return types
 
 
 def place(
     weights: ExactWeights,
-    config: Config,
+    storage: Storage,
     device: torch.device,
     shard: Callable[[nn.Module], object] | None,
+    unread: dict[nn.Parameter, Unfused],
 ) -> None:
     """Copy, round or quantize every tensor. `weights` is told where the exact ones remain."""
     model = weights.model
-    types = storage_types(model, config)
+    types = storage_types(model, storage)
     pending = {parameter: (name, types[name]) for name, parameter in model.named_parameters()}
-    unread = vars(model).pop("unread_experts", {})
     paths = {module: name for name, module in model.named_modules()}
     for unit in [*blocks_of(model), model]:
         for module in list(unit.modules()):
             if module not in paths:
                 continue
-            quantized = None
+            quantized: torch.Tensor | Unfused | None = None
             for parameter in module.parameters(recurse=False):
                 name, kind = pending.pop(parameter, ("", ""))  # a tied one is placed once
                 stored = unread.get(parameter, parameter.data)
@@ -64,7 +73,7 @@ def place(
                     weights.originals[plain] = stored
                 if name != plain and weights.keep_cycles:
                     weights.bases[plain] = stored
-                if kind == config.quantize:
+                if kind == storage.quantize:
                     quantized = stored
                 elif name:
                     moved = copied(stored, device)
@@ -74,17 +83,17 @@ def place(
                 setattr(
                     module, name, buffer.to(device, torch.float32 if is_float else None, copy=True)
                 )
-            _adapt_module(model, paths.pop(module), quantized, config, device)
+            _adapt_module(model, paths.pop(module), quantized, storage, device)
         if shard:
             shard(unit)
 
 
 def _adapt_module(
-    model: nn.Module, path: str, quantized: Any, config: Config, device: torch.device
+    model: nn.Module, path: str, quantized: Any, storage: Storage, device: torch.device
 ) -> None:
     module = model.get_submodule(path)
     narrow = {parameter.dtype for parameter in module.parameters(recurse=False)} - {torch.float32}
-    options = str(config.quantize), config.double_quantization, device
+    options = str(storage.quantize), storage.double_quantization, device
     if isinstance(module, Stack):
         if quantized is not None:
             model.set_submodule(path, QuantizedStack(module, quantized, *options))

@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
+from relora.formats.weight_files import copied
 from relora.sharded import local
-from relora.shards import copied
 from relora.weights.quantize import dequantize, quantize
 
 

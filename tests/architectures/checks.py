@@ -12,9 +12,9 @@ from peft import PeftModel
 from safetensors.torch import load_file
 
 import merge_lora
-from relora.errors import UserError
-from relora.model import tied_weights
-from relora.shards import map_weights
+from relora.formats.transformers_model import tied_weights
+from relora.formats.weight_files import map_weights
+from relora.util.errors import UserError
 
 
 def check(kind, folder, corpus, **options):

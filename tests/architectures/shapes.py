@@ -4,7 +4,7 @@ import torch
 from tiny import VOCAB
 from transformers import CONFIG_MAPPING
 
-from relora.model import outline
+from relora.formats.transformers_model import outline
 
 _SIZES = {
     32: """hidden_size d_model n_embd n_embed emb_dim dim embedding_dim embedding_size embed_dim

@@ -9,6 +9,7 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
+from relora.data.checks import check_data_options
 from relora.data.options import DataOptions
 from relora.data.prepare import prepare_data
 from relora.data.sources import open_sources, read_sources
@@ -68,14 +69,14 @@ def write_jsonl(path, records):
 
 def read(*names, split="train", **flags):
     options = DataOptions(dataset=list(map(str, names)), **flags)
-    options.check_data_options()
+    check_data_options(options)
     sources = open_sources(options.dataset, options, split)
     return [record for _, record in read_sources(sources, mix=False)]
 
 
 def prepare(path, tokenizer, rows_needed=None, **flags):
     options = DataOptions(**{"dataset": [str(path)], "max_length": 64, **flags})
-    options.check_data_options()
+    check_data_options(options)
     return prepare_data(options, tokenizer, len(tokenizer), rows_needed)
 
 

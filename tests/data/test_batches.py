@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy
 
-from relora.data.batches import check_examples_are_isolated, eval_batches, step_batch
-from relora.errors import UserError
+from relora.data.batches import eval_batches, step_batch
+from relora.fast.packed import check_examples_are_isolated
+from relora.util.errors import UserError
 
 ROWS = 37
 SHAPE = {"vocab_size": 330, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}

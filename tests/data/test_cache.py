@@ -12,7 +12,7 @@ from data.support import documents, make_tokenizer, pairs, prepare, token_lists,
 from relora.data import tokenised as preparing
 from relora.data.options import DataOptions
 from relora.data.tokenizer import load_tokenizer
-from relora.errors import UserError
+from relora.util.errors import UserError
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 

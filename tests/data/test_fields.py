@@ -20,8 +20,8 @@ from hypothesis import strategies as st
 
 from relora.data.options import DataOptions
 from relora.data.records import Text, parse_record
-from relora.errors import UserError
-from relora.textfile import read_text
+from relora.util.errors import UserError
+from relora.util.textfile import read_text
 
 
 def user(text):

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 from relora.data.readers import MAX_NESTING, MAX_RECORD_CHARACTERS, read_json
 from relora.data.records import Text
-from relora.errors import UserError
-from relora.textfile import read_text
+from relora.util.errors import UserError
+from relora.util.textfile import read_text
 
 TEXTS = ["café \u2013 “quoted”, then; more", "null", "NA", 'two\nlines "here"', "007", " spaced "]
 EXPECTED = [Text(text) for text in TEXTS]

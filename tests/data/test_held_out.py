@@ -9,7 +9,7 @@ import pytest
 from data.support import make_tokenizer, prepare, read, write_jsonl
 from tiny import eval_losses, train
 
-from relora.errors import UserError
+from relora.util.errors import UserError
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import pytest
 from data.support import documents, pairs, prepare, token_lists, write_jsonl
 
 from relora.data import encode, journal, parallel, sources
-from relora.errors import UserError
+from relora.util.errors import UserError
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from relora.data.options import DataOptions
 from relora.data.tokenizer import load_tokenizer
-from relora.errors import UserError
+from relora.util.errors import UserError
 
 
 def each_turn(body, ending=""):

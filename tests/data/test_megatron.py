@@ -9,7 +9,7 @@ from data.megatron.write import DOCUMENTS
 from data.support import documents, make_tokenizer, prepare, prepare_whole, token_lists, write_jsonl
 from tiny import assert_identical, eval_losses, train
 
-from relora.errors import UserError
+from relora.util.errors import UserError
 
 FILES = Path(__file__).with_name("megatron")
 TOKENS = [list(chain(*document)) for document in DOCUMENTS]

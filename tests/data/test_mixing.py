@@ -13,8 +13,8 @@ import merge_lora
 from relora.data import sources
 from relora.data.batches import step_batch
 from relora.data.mixture import Mixture
-from relora.errors import UserError
-from relora.hub import read_json
+from relora.util.errors import UserError
+from relora.util.hub import read_json
 
 
 @pytest.fixture

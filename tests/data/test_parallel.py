@@ -12,7 +12,7 @@ import torch
 from data.support import documents, make_tokenizer, pairs, prepare, write_jsonl
 
 from relora.data.parallel import parallel_map
-from relora.errors import UserError
+from relora.util.errors import UserError
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs Linux and two cores"

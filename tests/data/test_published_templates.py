@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 from relora.data.chat import ChatFormat
 from relora.data.options import DataOptions
 from relora.data.records import parse_record
-from relora.errors import UserError
+from relora.util.errors import UserError
 
 TEMPLATES = sorted(Path(find_spec("trl").origin).with_name("chat_templates").glob("*.jinja"))
 # What ends generation in each family, by its name. The first is the end token.

@@ -18,7 +18,7 @@ from data.support import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from relora.errors import UserError
+from relora.util.errors import UserError
 
 
 def joined(rows):

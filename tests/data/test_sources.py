@@ -12,10 +12,11 @@ from data.support import documents, prepare, read, token_lists, write_jsonl
 
 from relora.data import paths, sources
 from relora.data.batches import step_batch
+from relora.data.checks import check_data_options
 from relora.data.options import DataOptions
 from relora.data.paths import find_paths, stdlib_files
 from relora.data.records import Text
-from relora.errors import UserError
+from relora.util.errors import UserError
 
 CARD = """---
 configs:
@@ -251,7 +252,7 @@ def test_only_what_looks_like_a_hub_id_goes_to_the_hub(tmp_path, monkeypatch):
 )
 def test_mistaken_options_are_refused(flags, message):
     with pytest.raises(UserError, match=message):
-        DataOptions(**flags).check_data_options()
+        check_data_options(DataOptions(**flags))
 
 
 def test_a_file_cannot_be_its_own_evaluation_split(tmp_path, tokenizer):

@@ -6,7 +6,7 @@ from data.support import aside, make_tokenizer, prepare_whole, trained_texts, wr
 from relora.data.options import DataOptions
 from relora.data.prepare import prepare_data
 from relora.data.templates import Template
-from relora.errors import UserError
+from relora.util.errors import UserError
 
 
 def each_turn(body):

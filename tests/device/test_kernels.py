@@ -12,11 +12,11 @@ from tiny import assert_alike, rows, save_base, tiny_model, train
 from torch.nn import functional
 
 import train_relora
-from relora import device
 from relora.config import Config
-from relora.errors import UserError
 from relora.fast import packed
 from relora.loss import predict
+from relora.run import device
+from relora.util.errors import UserError
 
 LENGTHS = [[5, 3, 4], [2, 10]]
 
@@ -133,7 +133,7 @@ def test_our_fast_paths_leave_what_liger_has_patched(tmp_path, fine_tuning, monk
         MODEL_TYPE_TO_APPLY_LIGER_FN={"llama": None}, _apply_liger_kernel_to_instance=apply
     )
     monkeypatch.setitem(sys.modules, module.__name__, module)
-    monkeypatch.setattr("relora.distributed.set_up_kernels", lambda config: None)
+    monkeypatch.setattr("relora.run.distributed.set_up_kernels", lambda config: None)
     run = train(tmp_path / "liger", **fine_tuning, use_liger_kernel=True)
     assert sum(passes) == 2 * (1 + 7)  # the probe and the steps
     assert asked == {"cross_entropy": False, "fused_linear_cross_entropy": False}

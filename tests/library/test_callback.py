@@ -13,7 +13,7 @@ from transformers import (
 )
 
 from relora import ReLoRACallback
-from relora.errors import UserError
+from relora.util.errors import UserError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -13,8 +13,8 @@ from torch.optim import lr_scheduler
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from relora import ReLoRA
-from relora.errors import UserError
 from relora.restart import factors, lora_layers, merge_and_reinit
+from relora.util.errors import UserError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

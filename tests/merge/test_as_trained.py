@@ -9,12 +9,12 @@ import transformers as tf
 from merge import tiny
 from merge.tiny import assert_same_logits, load, lora, refusal, run, save_adapter, save_base
 
-from relora.adapters.layout import build_config
-from relora.adapters.model_config import changed_config
-from relora.adapters.peft_format import read_peft
-from relora.errors import UserError
-from relora.model import load_model
-from relora.saved import find_model
+from relora.formats.layout import build_config
+from relora.formats.model_config import changed_config
+from relora.formats.peft import read_peft
+from relora.formats.run_folder import find_model
+from relora.formats.transformers_model import load_model
+from relora.util.errors import UserError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -41,7 +41,7 @@ def test_the_config_beside_an_adapter_counts_in_both_scripts(tmp_path):
 
     assert find_model(str(adapter)).adapter == adapter
     loaded = load_model(base, changes=read_peft(adapter).model_config)
-    for config in (tiny.read(out / "config.json"), loaded.origin.config_of(loaded)):
+    for config in (tiny.read(out / "config.json"), loaded.base_files.config_of(loaded.model)):
         assert (config["rope_parameters"], config["max_position_embeddings"]) == (LINEAR, 9000)
         assert (config["use_cache"], config["dtype"]) == (True, "float32")
 

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from merge import foreign, tiny
 
-from relora.adapters.locate import read_adapter, resolve_adapter
-from relora.adapters.merge import merge
-from relora.errors import UserError
+from relora.merge.locate import read_adapter, resolve_adapter
+from relora.merge.models import merge
+from relora.util.errors import UserError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

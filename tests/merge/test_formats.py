@@ -8,8 +8,8 @@ import torch
 from merge import foreign, tiny
 from merge.tiny import assert_same_logits, load, refusal, run, save_base, simple_case
 
-from relora.adapters.peft_format import read_peft, write_peft
-from relora.adapters.plain import Adapter, Update
+from relora.formats.adapter import Adapter, Update
+from relora.formats.peft import read_peft, write_peft
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -6,7 +6,8 @@ import transformers as tf
 from merge import tiny
 from merge.tiny import assert_same_logits, load, lora, run, save_adapter, save_base, simple_case
 
-from relora.adapters import layout, stream
+from relora.formats import layout
+from relora.formats import streaming as stream
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

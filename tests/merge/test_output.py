@@ -12,7 +12,8 @@ from merge import tiny
 from merge.tiny import assert_same_logits, load, lora, run, save_adapter, save_base, simple_case
 
 import merge_lora
-from relora.adapters import merge, peft_format
+from relora.formats import peft as peft_format
+from relora.merge import models as merge
 
 QUERY = "model.layers.0.self_attn.q_proj"
 

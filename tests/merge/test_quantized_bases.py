@@ -10,10 +10,10 @@ from merge import tiny
 from merge.tiny import load, refusal, run, save_base
 from tiny import tiny_config, train
 
-from relora import dequantize
-from relora.errors import UserError
-from relora.model import load_model
-from relora.saved import find_model
+from relora.formats.run_folder import find_model
+from relora.formats.transformers_model import load_model
+from relora.merge import dequantize
+from relora.util.errors import UserError
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [8, 8]}
 
@@ -83,7 +83,7 @@ def test_dequantizing_agrees_with_transformers(tmp_path, kind):
     tiny.edit_json(base / "config.json", quantization_config=entries)
     dequantize.main([str(base), str(tmp_path / "plain")])
     wanted = load(base, quantization_config=options).to(torch.bfloat16).state_dict()
-    found = load_model(tmp_path / "plain").to(torch.bfloat16).state_dict()
+    found = load_model(tmp_path / "plain").model.to(torch.bfloat16).state_dict()
     torch.testing.assert_close(found, wanted, rtol=0, atol=0)
 
 

@@ -12,7 +12,7 @@ from merge.real.write import LINEAR, TOKENS
 from merge.tiny import edit_json, load, refusal, run
 from safetensors.torch import load_file
 
-from relora.adapters.nemo import load_rank
+from relora.formats.nemo import load_rank
 
 REAL = Path(__file__).with_name("real")
 BASE, LORA = REAL / "megatron_base.nemo", REAL / "megatron_lora.nemo"
@@ -166,7 +166,8 @@ def test_a_bf16_base_stays_so_and_keeps_its_notes_and_a_small_update(tmp_path, c
     }
     assert "rounding loses" not in capsys.readouterr().err
     flags = ["--base", base, "--weights", 1e-3, "--rounding", "nearest"]
-    assert "nearest loses" in refusal(capsys, LORA, tmp_path / "nearest", *flags)
+    run(LORA, tmp_path / "nearest", *flags)
+    assert "rounding loses" in capsys.readouterr().err
 
 
 def test_what_cannot_be_read_is_refused_by_name(tmp_path, capsys):

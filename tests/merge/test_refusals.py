@@ -13,7 +13,7 @@ import torch
 from merge import tiny
 from merge.tiny import load, refusal, run, save_adapter, save_base
 
-from relora.adapters import merge
+from relora.merge import models as merge
 
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
 A, B = f"{QUERY}.lora_A.weight", f"{QUERY}.lora_B.weight"

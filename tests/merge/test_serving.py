@@ -4,9 +4,9 @@ import pytest
 import torch
 from merge.tiny import read
 
-from relora.adapters.low_rank import for_serving
-from relora.adapters.peft_format import read_peft, write_peft
-from relora.adapters.plain import Adapter, Update
+from relora.formats.adapter import Adapter, Update
+from relora.formats.low_rank import for_serving
+from relora.formats.peft import read_peft, write_peft
 
 
 def dense(update, dtype=torch.float32):

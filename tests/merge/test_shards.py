@@ -11,10 +11,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from relora.adapters.plain import Update
-from relora.adapters.stream import Change, Totals, merged_blocks
-from relora.hub import model_folder, weight_files
-from relora.shards import map_file, map_weights, write_shards
+from relora.formats.adapter import Update
+from relora.formats.streaming import Change, Totals, merged_blocks
+from relora.formats.weight_files import map_file, map_weights, write_shards
+from relora.util.hub import model_folder, weight_files
 
 
 def specs(tensors):

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from tiny import assert_identical, load, logits, save_base, train, weights
 
 import merge_lora
-from relora.adapters.peft_format import read_peft
+from relora.formats.peft import read_peft
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -10,8 +10,8 @@ import train_relora
 from relora.config import Config
 from relora.fast import head
 from relora.fast.activations import recompute_activations
-from relora.fast.cpu import Float32Muon
 from relora.fast.lora import _DroppedProduct, speed_up_lora
+from relora.fast.optimizers import Float32Muon
 from relora.loss import autocast, predict
 from relora.run.summary import flops_per_token
 

@@ -3,7 +3,8 @@
 import pytest
 from tiny import eval_losses, rows, save_base, tiny_model, train, write_corpus
 
-from relora.run import export_loss, results
+from relora.run import evaluation as export_loss
+from relora.run import results
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import pytest
 from accelerate.commands.config.config_args import load_config_from_file
 from tiny import ROOT, arguments, assert_alike, free_port, losses, run_process, train
 
-from relora.saved import open_checkpoint
+from relora.formats.run_folder import open_checkpoint
 
 LAUNCH = ROOT / "launch"
 SCRIPT = ROOT / "train_relora.py"

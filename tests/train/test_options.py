@@ -5,10 +5,10 @@ import yaml
 from tiny import ROOT, assert_identical, save_base, snapshot, tiny_config, tiny_model, train
 
 import train_relora
-from relora.checks import check_options
-from relora.cli import parse_config
 from relora.config import Config
-from relora.errors import UserError
+from relora.run.checks import check_options
+from relora.run.cli import parse_config
+from relora.util.errors import UserError
 
 
 def from_recipe(tmp_path, content, *flags):

@@ -8,8 +8,8 @@ import yaml
 from tiny import assert_identical, eval_losses, rows
 
 import train_relora
-from relora.cli import parse_config
-from relora.errors import UserError
+from relora.run.cli import parse_config
+from relora.util.errors import UserError
 
 AXOLOTL = """
 base_model: someone/model
@@ -198,6 +198,10 @@ def test_an_axolotl_file_trains_and_its_config_yaml_repeats_the_run(tmp_path, ba
     text = AXOLOTL.replace("someone/model", str(base)).replace("someone/instructions", str(data))
     (tmp_path / "config.yml").write_text(text + NEW_KEYS)
     argv = ["--config", str(tmp_path / "config.yml")]
+    with pytest.raises(SystemExit):
+        train_relora.main([*argv, "--dry_run"])
+    assert "lacks the eos_token </s>" in capsys.readouterr().err
+    (tmp_path / "config.yml").write_text(text.replace("</s>", "<|endoftext|>") + NEW_KEYS)
     train_relora.main([*argv, "--dry_run", "--packing", "false"])
     printed = capsys.readouterr()
     assert (
@@ -205,7 +209,6 @@ def test_an_axolotl_file_trains_and_its_config_yaml_repeats_the_run(tmp_path, ba
         in printed.out
     )
     assert "further context. Write" in printed.out and "\n\n### Input:\nx\n\n### Res" in printed.out
-    assert "the vocabulary lacks </s>" in printed.err
 
     train_relora.main([*argv, "--output_dir", str(run := tmp_path / "run")])
     saved = yaml.safe_load((run / "config.yaml").read_text())

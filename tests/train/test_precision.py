@@ -18,8 +18,8 @@ from tiny import (
 from transformers.pytorch_utils import Conv1D
 
 import train_relora
+from relora.formats.rounding import round_to
 from relora.restart import factors, lora_layers
-from relora.rounding import round_to
 from relora.weights.precision import QuantizedLinear
 
 PRECISIONS = [

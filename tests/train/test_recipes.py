@@ -14,10 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import compare_methods
 import train_relora
-from relora.checks import check_options
-from relora.cli import parse_config
+from relora.formats.transformers_model import outline, read_model_config
 from relora.methods.table import make_trainable, method_named
-from relora.model import outline, read_model_config
+from relora.run.checks import check_options
+from relora.run.cli import parse_config
 from relora.run.summary import count_trainable, memory_per_device
 
 ROWS = compare_methods.BASELINES | compare_methods.ABLATION

@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from tiny import IDS, assert_identical, logits, tiny_model, train, weights
 
-from relora.gradient import align_with_gradient, linear_lora_layers, top_inputs, visit_gradients
+from relora.inits import align_with_gradient, linear_lora_layers, top_inputs, visit_gradients
 from relora.restart import factors, is_transposed
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")

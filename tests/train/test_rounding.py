@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from tiny import losses, save_base, tiny_model, train, weights
 
 import merge_lora
-from relora.adapters import stream
-from relora.rounding import round_to
+from relora.formats import streaming as stream
+from relora.formats.rounding import round_to
 
 NARROW = [torch.bfloat16, torch.float16]
 AUTO = {"resume_from_checkpoint": "auto"}

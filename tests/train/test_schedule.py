@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from relora.cli import parse_config
+from relora.run.cli import parse_config
 from relora.run.plan import schedule_of
 from relora.schedule import Schedule
 

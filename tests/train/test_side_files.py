@@ -12,10 +12,10 @@ from tokenizers import normalizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import merge_lora
-from relora.adapters.companions import find_companions
-from relora.errors import UserError
-from relora.origin import with_length
-from relora.saved import open_checkpoint, write_manifest
+from relora.formats.base_files import with_length
+from relora.formats.run_folder import open_checkpoint, write_manifest
+from relora.formats.side_files import find_companions
+from relora.util.errors import UserError
 
 TEXT = "The Red fox 1234"
 
@@ -101,7 +101,7 @@ def test_an_earlier_releases_checkpoint_merges_to_a_model_that_stops(
 ):
     run = train(tmp_path / "run", model_name_or_path=chat_base, method=method, **chats)
     manifest = open_checkpoint(old := run / "checkpoint-7").manifest
-    monkeypatch.setattr("relora.saved.FORMAT_VERSION", 2)
+    monkeypatch.setattr("relora.formats.run_folder.FORMAT_VERSION", 2)
     for name in ("checkpoint.json", "generation_config.json"):
         (old / name).unlink()
     if method == "full":

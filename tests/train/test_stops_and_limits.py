@@ -14,8 +14,8 @@ import torch
 from tiny import ROOT, arguments, losses, snapshot, train
 
 from relora.config import Config
-from relora.errors import UserError, explain_out_of_memory
-from relora.terminal import printable
+from relora.util.errors import UserError, explain_out_of_memory
+from relora.util.terminal import printable
 
 ESCAPES = "\x1b[2J\x1b]0;title\x07\x9b\r\u202e"
 
@@ -147,7 +147,7 @@ def test_a_run_that_cannot_fit_is_warned_of(tmp_path, fine_tuning, monkeypatch, 
 
 def test_control_characters_never_reach_the_terminal(tmp_path, base, fine_tuning, capsys):
     data = tmp_path / f"a{ESCAPES}.jsonl"
-    data.write_text((json.dumps({"prompt": "log", "response": ESCAPES}) + "\n") * 3)
+    data.write_text(json.dumps([{"prompt": f"log {n}", "response": ESCAPES} for n in range(4)]))
     train(tmp_path / "a", model_name_or_path=base, dataset=data, dry_run=True, max_length=60)
     train(tmp_path / ESCAPES, **fine_tuning, max_steps=1, sample_prompt=ESCAPES)
     data.write_text(json.dumps({ESCAPES: 1}))

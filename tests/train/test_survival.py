@@ -26,8 +26,8 @@ from transformers import AutoTokenizer
 
 import train_relora
 from relora import loss
+from relora.formats.run_folder import numbered_checkpoints, open_checkpoint, write_manifest
 from relora.run.folder import locked, retire_checkpoints
-from relora.saved import numbered_checkpoints, open_checkpoint, write_manifest
 
 AUTO = {"resume_from_checkpoint": "auto", "save_steps": 2, "lora_dropout": 0.1}
 

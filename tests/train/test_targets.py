@@ -4,8 +4,8 @@ from peft import PeftModel
 from tiny import eval_losses, load, logits, save_base, tiny_model, train, weights
 from transformers.models.opt.modeling_opt import OPTAttention
 
-from relora.errors import UserError
 from relora.methods.targets import select_targets, without_layer_numbers
+from relora.util.errors import UserError
 
 
 def selected(kind, targets, saved=None, from_scratch=False):

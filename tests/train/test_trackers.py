@@ -7,7 +7,7 @@ from accelerate.tracking import TensorBoardTracker
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import losses, train
 
-from relora import metrics
+from relora.run import metrics
 
 
 def wandb_history(path):

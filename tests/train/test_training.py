@@ -23,8 +23,9 @@ from tiny import (
 )
 from transformers import AutoTokenizer
 
-from relora.export import write_random_model
-from relora.model import outline, random_model
+from relora.formats.base_files import BaseFiles
+from relora.formats.transformers_model import outline, random_model
+from relora.run.export import write_random_model
 
 
 def held_out_loss(model, tokenizer, path):
@@ -190,7 +191,7 @@ def test_a_random_init_is_the_architectures_own_whole_or_block_by_block(tmp_path
     ours = random_model(outline(stock.config), seed=3).state_dict()
     for name, tensor in stock.state_dict().items():
         assert ours[name].std().item() == pytest.approx(tensor.std().item(), rel=0.3), name
-    write_random_model(outline(stock.config), 3, tmp_path)
+    write_random_model(outline(stock.config), BaseFiles(), 3, tmp_path)
     torch.testing.assert_close(weights(tmp_path), ours, rtol=0, atol=0)
 
 

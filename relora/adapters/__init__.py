@@ -1,1 +1,0 @@
-"""One reader per adapter format, and the streaming merge."""

@@ -1,0 +1,258 @@
+"""How the names of a model in memory, which adapters use, relate to the tensors in its files."""
+
+import copy
+import json
+import re
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from relora.formats.adapter import Adapter
+from relora.formats.streaming import same_values
+from relora.util.errors import UserError, warn
+
+# Made of nn.Linear, and stored as they are in memory. These need no import of transformers.
+_STORED_AS_IS = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3")
+_LANGUAGE_TASKS = {"CAUSAL_LM": "AutoModelForCausalLM", "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM"}
+_TASKS_WITH_A_NEW_HEAD = {
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+}
+
+
+@dataclass
+class Layout:
+    """Tensors go by their names in memory, unless a comment says otherwise."""
+
+    config: dict[str, Any]  # config.json, as the output will have it
+    shapes: dict[str, torch.Size]
+    stored_as: dict[str, str]
+    transposed: set[str] = field(default_factory=set)  # kept as (in, out)
+    ties: list[list[str]] = field(default_factory=list)
+    converted: set[str] = field(default_factory=set)  # rearranged by transformers as it loads
+    experts: dict[str, list[tuple[str, ...]]] = field(default_factory=dict)  # each one's tensors
+    unused: list[str] = field(default_factory=list)  # stored names that the model has no place for
+    conversions: list[Any] = field(default_factory=list)  # those of transformers that apply
+    rename: Callable[[str], str] = str
+    model: Any = None  # on the meta device
+    resized: bool = False  # the adapters have another vocabulary, or other labels
+
+    def resolve(self, name: str) -> str | None:
+        """Allow for the names of older transformers, and for one `model.` more or fewer."""
+        spellings = [name, name.removeprefix("model."), f"model.{name}"]
+        if name in self.shapes:
+            return name
+        return next(
+            (n for n in [*map(self.rename, spellings), *spellings] if n in self.shapes), None
+        )
+
+
+def find_layout(
+    folder: Path,
+    config: dict[str, Any],
+    stored: dict[str, torch.Tensor],
+    adapters: list[Adapter],
+    needs_model: bool = False,
+    trust_remote_code: bool = False,
+) -> Layout:
+    as_is = Layout(config, {n: t.shape for n, t in stored.items()}, {n: n for n in stored})
+    names_suffice = not needs_model and all(_names_suffice(a, as_is) for a in adapters)
+    if names_suffice and (not adapters or config.get("model_type") in _STORED_AS_IS):
+        return as_is
+    names = [n for a in adapters for n in [*a.tensors, *(f"{m}.weight" for m in a.updates)]]
+    layouts = []
+    cause = "its config.json names no model class"
+    for class_name in _class_names(config, adapters):
+        try:
+            layouts.append(_inspect(folder, config, stored, class_name, trust_remote_code))
+        except Exception as error:  # a class that this config lacks, or code that may not run
+            cause = str(error).split("\n")[0][:200]
+            continue
+        if all(map(layouts[-1].resolve, names)):
+            break
+    if not layouts and names_suffice:
+        if any(adapter.config.get("fan_in_fan_out") for adapter in adapters):
+            as_is.transposed = set(stored)
+        return as_is
+    if not layouts:
+        mend = "Pass --trust_remote_code" if "auto_map" in config else "Update transformers"
+        raise UserError(f"cannot build the model of {folder}/config.json ({cause}). {mend}.")
+    layout = max(layouts, key=lambda layout: sum(bool(layout.resolve(name)) for name in names))
+    resized = _resized_config(layout, adapters)
+    if resized == config:
+        return layout
+    try:
+        layout = _inspect(folder, resized, stored, type(layout.model), trust_remote_code)
+    except AssertionError as error:  # such as a padding token beyond the new vocabulary
+        raise UserError(
+            f"the adapter's vocabulary does not fit ({error}). Check --base."
+        ) from error
+    return replace(layout, resized=True)
+
+
+def set_option(config: dict[str, Any], key: str, value: Any) -> None:
+    for part in (config, config.get("text_config")):
+        if isinstance(part, dict):
+            part[key] = value
+
+
+def _names_suffice(adapter: Adapter, layout: Layout) -> bool:
+    """Nothing is renamed or resized, and nothing is a head or an embedding, which may be tied."""
+    vocabulary = layout.config.get("vocab_size")
+    if adapter.not_plain or adapter.config.get("target_parameters") or not vocabulary:
+        return False
+    shapes: dict[str, Any] = {name: tensor.shape for name, tensor in adapter.tensors.items()}
+    shapes |= {f"{name}.weight": layout.shapes.get(f"{name}.weight") for name in adapter.updates}
+    return not any(update.embedding for update in adapter.updates.values()) and all(
+        shape and shape == layout.shapes.get(name) and shape[0] != vocabulary
+        for name, shape in shapes.items()
+    )
+
+
+def _class_names(config: dict[str, Any], adapters: list[Adapter]) -> Iterator[str]:
+    """The classes that the adapters may have been trained on, the likeliest first."""
+    tasks = _LANGUAGE_TASKS | _TASKS_WITH_A_NEW_HEAD
+    first, last = [], []
+    has_head = re.search("For|Head", str(config.get("architectures")))
+    for adapter in adapters:
+        task = adapter.config.get("task_type")
+        named = (adapter.config.get("auto_mapping") or {}).get("base_model_class")
+        last.append(tasks.get(task or "", named))
+        if adapter.not_plain or task in _TASKS_WITH_A_NEW_HEAD or not has_head:
+            first.append(last[-1])
+    custom = [name for name in config.get("auto_map") or () if name.startswith("AutoModel")]
+    own = sorted(custom, key=len, reverse=True) + (config.get("architectures") or [])
+    return filter(None, dict.fromkeys([*first, *own, *last, "AutoModel"]))
+
+
+def build_config(cls: Any, config: dict[str, Any], folder: Path) -> Any:
+    """What transformers would read from `folder`, if its config.json held `config`."""
+    with tempfile.TemporaryDirectory() as scratch:  # only a file is decoded, such as its Infinity
+        (Path(scratch) / "config.json").write_text(json.dumps(config), encoding="utf-8")
+        return cls.from_pretrained(scratch, name_or_path=str(folder))
+
+
+def _inspect(
+    folder: Path, config: dict[str, Any], stored: dict[str, torch.Tensor], cls: Any, trust: bool
+) -> Layout:
+    import transformers
+
+    found = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+    built = build_config(type(found), config, folder)
+    cls = getattr(transformers, cls) if isinstance(cls, str) else cls
+    with torch.device("meta"):
+        is_auto = hasattr(cls, "from_config")
+        model = cls.from_config(built, trust_remote_code=trust) if is_auto else cls(built)
+    return layout_of(model, config, stored)
+
+
+def layout_of(model: Any, config: dict[str, Any], stored: dict[str, torch.Tensor]) -> Layout:
+    import transformers
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    state = model.state_dict()
+    transforms = get_model_conversion_mapping(model)
+    renamings = [t for t in transforms if isinstance(t, loading.WeightRenaming)]
+    converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]
+
+    def rename(key: str) -> tuple[str, str | None]:
+        prefix = model.base_model_prefix
+        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, state)
+        return (key, None) if name not in state and key in state else (name, pattern)
+
+    layout = Layout(config, {name: tensor.shape for name, tensor in state.items()}, {}, model=model)
+    layout.rename = lambda key: key if (found := rename(key))[1] else found[0]
+    stacks: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for key in sorted(stored, key=loading.dot_natural_key):
+        name, pattern = rename(key)
+        layout.unused += [key] * (name not in state)
+        if pattern is None and name in state:
+            layout.stored_as[name] = key
+            continue
+        if key not in state:  # adapters from before a conversion use the stored names
+            layout.shapes[key], layout.stored_as[key] = stored[key].shape, key
+        if pattern is not None:
+            converter = next(c for c in converters if pattern in c.source_patterns)
+            first, *others = converter.target_patterns
+            layout.converted |= {name, *(name.replace(first, other) for other in others)}
+            steps = [(type(op).__name__, getattr(op, "dim", None)) for op in converter.operations]
+            if steps[0] == ("MergeModulelist", 0) and steps[1:] in ([], [("Concatenate", 1)]):
+                stacks[name][converter.source_patterns.index(pattern)].append(key)
+    layout.conversions = [transform for transform in transforms if transform.was_used()]
+    for name, parts in stacks.items():
+        layout.experts[name] = list(zip(*(parts[part] for part in sorted(parts)), strict=True))
+
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        flipped = isinstance(module, torch.nn.Embedding | transformers.Conv1D)
+        if flipped or getattr(module, "is_transposed", False):
+            layout.transposed |= {name for name, _ in module.named_parameters(prefix, False)}
+    ties = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        ties[id(parameter)].append(name)
+    for group in (group for group in ties.values() if len(group) > 1):
+        # Whatever the config says, transformers does not tie what is stored with other values.
+        own = {name: stored[layout.stored_as[name]] for name in group if name in layout.stored_as}
+        apart = [name for name in list(own)[1:] if not same_values(own[name], own[next(iter(own))])]
+        layout.ties.append([name for name in group if name not in apart])
+    return layout
+
+
+def _resized_config(layout: Layout, adapters: list[Adapter]) -> dict[str, Any]:
+    """The config with the vocabulary and the labels that the adapters' own tensors have."""
+    config, built = copy.deepcopy(layout.config), layout.model.config
+    for adapter in adapters:
+        _grow_for_trained_tokens(adapter, layout, config)
+    for name, tensor in (item for adapter in adapters for item in adapter.tensors.items()):
+        shape = layout.shapes.get(layout.resolve(name) or "")
+        if (
+            not shape
+            or not tensor.shape
+            or len(tensor) == shape[0]
+            or tensor.shape[1:] != shape[1:]
+        ):
+            continue
+        if shape[0] == getattr(built.get_text_config(), "vocab_size", None):
+            if config.get("vocab_size") != len(tensor):
+                warn(f"the adapter changes the vocabulary from {shape[0]} to {len(tensor)} tokens")
+            set_option(config, "vocab_size", len(tensor))
+        elif shape[0] == built.num_labels:
+            config.pop("num_labels", None)
+            config["id2label"] = {str(label): f"LABEL_{label}" for label in range(len(tensor))}
+            config["label2id"] = {f"LABEL_{label}": label for label in range(len(tensor))}
+    return config
+
+
+def _grow_for_trained_tokens(adapter: Adapter, layout: Layout, config: dict[str, Any]) -> None:
+    """PEFT's `trainable_token_indices` saves only the trained rows, also those of added tokens."""
+    if not (given := adapter.config.get("trainable_token_indices")):
+        return
+    lists = list(given.values()) if isinstance(given, dict) else [given]
+    known, size = layout.model.config.get_text_config().vocab_size, max(map(max, lists)) + 1
+    if size > known:
+        warn(f"the adapter changes the vocabulary from {known} to {size} tokens")
+        set_option(config, "vocab_size", size)
+        _check_new_rows(adapter, layout, range(known, size))
+
+
+def _check_new_rows(adapter: Adapter, layout: Layout, new: range) -> None:
+    """Rows that were neither trained nor saved had random values, which are lost."""
+    model, given = layout.model, adapter.config["trainable_token_indices"]
+    names = {module: name for name, module in model.named_modules()}
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    trained = given if isinstance(given, dict) else {names[embedding]: given}
+    saved = {layout.resolve(key.replace(".token_adapter", "")) for key in adapter.tensors}
+    for weight in (f"{names[module]}.weight" for module in (embedding, head) if module):
+        twins = next((group for group in layout.ties if weight in group), [weight])
+        rows = [ids for n, ids in trained.items() if any(t.endswith(f"{n}.weight") for t in twins)]
+        if not saved.intersection(twins) and set(new).difference(*rows):
+            raise UserError(
+                f"the adapter adds tokens, but lacks some of their rows in {weight}, which would "
+                "be random. Save it with PEFT's save_embedding_layers=True."
+            )

@@ -1,0 +1,135 @@
+"""Updates at a lower rank: the same one at the layer's full rank, or the closest one below it."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch.nn.functional import pad
+
+from relora.formats.adapter import Adapter, Update
+
+_NEGLIGIBLE = 1e-7  # of the largest singular value: float32's own rounding
+
+
+@dataclass
+class Share:
+    """Sums of squares over an adapter's updates, before and after their rank is lowered."""
+
+    whole: float = 0.0
+    kept: float = 0.0
+
+    def add(self, squares: torch.Tensor, rank: int) -> None:
+        """`squares` are the squared singular values, largest first."""
+        self.whole += squares.sum().item()
+        self.kept += squares[..., :rank].sum().item()
+
+    @property
+    def value(self) -> float:
+        return self.kept / self.whole if self.whole else 1.0
+
+
+def full_rank(a: torch.Tensor, b: torch.Tensor, experts: int = 0) -> int:
+    return min(a.shape[1:].numel(), len(b)) // (experts or 1)
+
+
+def product(a: torch.Tensor, b: torch.Tensor, experts: int = 0) -> torch.Tensor:
+    """B @ A, of shape (experts or 1, outputs, inputs)."""
+    a, b = _by_expert(a, b, experts)
+    return b @ a
+
+
+def as_factors(matrices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """A and B whose `product` is exactly `matrices`: one of the two is the identity."""
+    experts, outputs, inputs = matrices.shape
+    identity = torch.eye(min(outputs, inputs), device=matrices.device).expand(experts, -1, -1)
+    return _joined(identity, matrices) if inputs <= outputs else _joined(matrices, identity)
+
+
+def for_serving(adapter: Adapter) -> Adapter:
+    """The same updates with one rank and one scale, in factors that bf16 holds well.
+
+    Servers read neither a rank nor an alpha for each layer, and round the factors as they load.
+    """
+    updates = {module: _balanced(update) for module, update in adapter.updates.items()}
+    rank = max((len(update.A) for update in updates.values()), default=0)
+    for module, update in updates.items():
+        if missing := rank - len(update.A):
+            a, b = (
+                pad(update.A.flatten(1), (0, 0, 0, missing)),
+                pad(update.B.flatten(1), (0, missing)),
+            )
+            updates[module] = _with_factors(update, a, b)
+    return replace(adapter, updates=updates, peft_folder=None)
+
+
+def closest_adapter(adapter: Adapter, rank: int) -> tuple[Adapter, Share]:
+    share, updates = Share(), {}
+    for module, update in adapter.updates.items():
+        a, b, squares = _singular_factors(update)
+        share.add(squares * update.scale**2, rank)
+        updates[module] = _with_factors(update, *_joined(a[:, :rank], b[..., :rank]))
+    return for_serving(replace(adapter, updates=updates)), share
+
+
+def closest_factors(
+    matrices: torch.Tensor, rank: int, share: Share
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A and B for a dense update of shape (experts or 1, outputs, inputs)."""
+    is_tall = matrices.shape[1] > matrices.shape[2]
+    wide = matrices.mT if is_tall else matrices
+    size = wide.norm().clamp(min=1e-30)  # so that no square underflows
+    # The eigenvectors of the smaller Gram matrix take a fraction of an SVD's time.
+    squares, vectors = torch.linalg.eigh((wide / size) @ (wide / size).mT)
+    share.add(squares.flip(-1).clamp(min=0) * size**2, rank)
+    top = vectors.flip(-1)[..., :rank]
+    return _joined(top.mT, matrices @ top) if is_tall else _joined(top.mT @ matrices, top)
+
+
+def _balanced(update: Update) -> Update:
+    """With a scale of 1, no needless rank, and factors of equal size in which nothing cancels."""
+    if len(update.A) >= full_rank(update.A, update.B, update.experts):
+        # An identity is as good as singular vectors here, and far quicker to come by.
+        a, b = _by_expert(update.A.cpu(), update.B.cpu(), update.experts, torch.float64)
+        a, b = as_factors((b @ a).float())
+    else:
+        a, b, squares = _singular_factors(update)
+        is_needed = squares > _NEGLIGIBLE**2 * squares[:, :1]
+        rank = max(1, int(is_needed.sum(1).max()))
+        a, b = _joined(a[:, :rank], b[..., :rank])
+    b = update.scale * b
+    if a.any() and b.any():  # a power of two changes no digit, and keeps both in fp16's range
+        gain = 2 ** (b.norm() / a.norm()).sqrt().log2().round()
+        a, b = a * gain, b / gain
+    bias = None if update.bias is None else update.scale * update.bias.float()
+    return replace(_with_factors(update, a, b), scale=1.0, bias=bias)
+
+
+def _singular_factors(update: Update) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """By expert, B @ A as `sqrt(S) V^T` and `U sqrt(S)`, and its squared singular values.
+
+    In float64, since the factors may be far larger than their product.
+    """
+    a, b = _by_expert(update.A.cpu(), update.B.cpu(), update.experts, torch.float64)
+    basis, triangle = torch.linalg.qr(a.mT)
+    b = b @ triangle.mT
+    vectors = torch.linalg.eigh(b.mT @ b).eigenvectors.flip(-1)
+    a, b = (basis @ vectors).mT, b @ vectors
+    values = b.norm(dim=1, keepdim=True)
+    roots = values.sqrt().clamp(min=1e-30)
+    return (a * roots.mT).float(), (b / roots).float(), values[:, 0].square()
+
+
+def _by_expert(
+    a: torch.Tensor, b: torch.Tensor, experts: int, dtype: torch.dtype = torch.float32
+) -> tuple[torch.Tensor, torch.Tensor]:
+    a, b, count = a.flatten(1).to(dtype), b.flatten(1).to(dtype), experts or 1
+    return a.unflatten(1, (count, -1)).transpose(0, 1), b.unflatten(0, (count, -1))
+
+
+def _joined(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return a.transpose(0, 1).flatten(1).contiguous(), b.flatten(0, 1).contiguous()
+
+
+def _with_factors(update: Update, a: torch.Tensor, b: torch.Tensor) -> Update:
+    """A convolution's factors get their kernel's axes back."""
+    a, b = a.view(-1, *update.A.shape[1:]), b.view(len(b), -1, *update.B.shape[2:])
+    return replace(update, A=a, B=b)

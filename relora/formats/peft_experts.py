@@ -1,0 +1,61 @@
+"""PEFT's adapters on raw parameters, such as fused experts, under the parameters' own names."""
+
+from dataclasses import replace
+
+from relora.formats.adapter import Adapter, Update
+from relora.formats.layout import Layout
+from relora.formats.peft import rank_and_scale
+from relora.util.errors import UserError
+
+
+def name_parameters(adapter: Adapter, layout: Layout) -> Adapter:
+    """The same adapter without `target_parameters`, if those are all stacks or weights."""
+    if not adapter.config.get("target_parameters") or adapter.not_plain:
+        return adapter
+    targets = {module: _target(module, adapter, layout) for module in adapter.updates}
+    stacks = {module: t for module, t in targets.items() if t and len(layout.shapes[t]) == 3}
+    is_old = _is_old_layout(adapter, layout, stacks)
+    updates = {}
+    for module, update in adapter.updates.items():
+        target = targets[module]
+        rank, scale = rank_and_scale(adapter.config, target or module)  # patterns match that name
+        experts = layout.shapes[stacks[module]][0] if module in stacks else 0
+        if (len(update.A), update.B.shape[1]) != (rank * (experts or 1),) * 2:
+            raise UserError(f"{module} has another rank than its config gives. Mend that.")
+        update = replace(update, scale=scale)
+        if module in stacks:
+            flip = is_old and stacks[module] not in layout.transposed
+            updates[stacks[module]] = _by_rank(update, experts, flip)
+        else:
+            updates[(target or module).removesuffix(".weight")] = update
+    config = {key: value for key, value in adapter.config.items() if key != "target_parameters"}
+    return replace(adapter, updates=updates, config=config, is_amended=adapter.is_amended or is_old)
+
+
+def _by_rank(update: Update, experts: int, flip: bool) -> Update:
+    """In PEFT, the expert is the slowest index of A's rows and the fastest of B's columns."""
+    a = update.A.unflatten(0, (experts, -1))
+    b = update.B.unflatten(1, (-1, experts)).permute(2, 0, 1)
+    a, b = (b.mT, a.mT) if flip else (a, b)
+    return replace(update, A=a.transpose(0, 1).flatten(1), B=b.flatten(0, 1), experts=experts)
+
+
+def _is_old_layout(adapter: Adapter, layout: Layout, stacks: dict[str, str]) -> bool:
+    """Before 0.19, PEFT took every stack to be (experts, in, out). Oblong ones give that away."""
+    plain = {m: layout.shapes[name] for m, name in stacks.items() if name not in layout.transposed}
+    for module, (_, rows, columns) in plain.items():
+        if rows != columns:
+            return len(adapter.updates[module].B) == columns
+    version = str(adapter.config.get("peft_version") or "0.17")  # the first to record it was 0.18
+    return bool(plain) and version.startswith(("0.17", "0.18"))
+
+
+def _target(module: str, adapter: Adapter, layout: Layout) -> str | None:
+    """Keys of `target_parameters` name no parameter: the module's first is nested deepest."""
+    targets = adapter.config["target_parameters"]
+    owner = module.replace(".base_layer", "")
+    names = {(f"{owner}.{target.rpartition('.')[2]}", target) for target in targets}
+    found = {layout.resolve(name) for name, target in names if f".{name}".endswith(f".{target}")}
+    ordered = [name for name in layout.shapes if name in found] if found else []
+    depth = module.count(".base_layer")
+    return ordered[-1 - depth] if depth < len(ordered) else None

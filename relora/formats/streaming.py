@@ -1,0 +1,260 @@
+"""The arithmetic of a merge, a block of rows at a time."""
+
+import json
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from relora.formats.adapter import Update
+from relora.formats.rounding import round_to
+from relora.formats.weight_files import MAX_SHARD_SIZE, Specs, drop_mapped_pages, write_shards
+from relora.util.errors import UserError, warn
+from relora.util.hub import QUANTIZATION_KEYS
+
+_BLOCK = 2**18  # numbers; small enough that a block's temporaries stay in the processor's cache
+_BLOCKS_PER_DROP = 32
+_TOLERATED_LOSS = 0.1
+
+
+@dataclass
+class Change:
+    """What one adapter does to one tensor. `weight` scales its whole difference from the base."""
+
+    weight: float
+    replacement: torch.Tensor | None = None
+    update: Update | None = None  # a stack of experts has stacked factors
+    transposed: bool = False
+    offset: torch.Tensor | None = None
+
+    def expert(self, index: int, rows: slice = slice(None)) -> "Change":
+        own, update = self.replacement, self.update
+        if update:
+            update = replace(update, A=update.A[index], B=update.B[index][rows])
+        return replace(self, replacement=None if own is None else own[index][rows], update=update)
+
+    def factors(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Two matrices whose product is laid out as the weight is."""
+        assert self.update
+        A, B = self.update.A, self.update.B
+        return (A.mT, B.mT) if self.transposed else (B, A)
+
+    def same_as(self, other: "Change") -> bool:
+        if self.update and other.update:
+            plain = self.update.magnitude is None and self.update.scale == other.update.scale
+            if not (plain and all(map(same_values, self.factors(), other.factors()))):
+                return False
+        elif self.update or other.update:
+            return False
+        pairs = (self.replacement, other.replacement), (self.offset, other.offset)
+        return all(same_values(*pair) for pair in pairs)
+
+
+_Task = tuple[str, torch.Tensor, list[Change], torch.dtype]
+
+
+@dataclass
+class Totals:
+    """Sums over the changed tensors: the one measure of what rounding costs, in both scripts."""
+
+    changed: set[str] = field(default_factory=set)
+    base: float = 0.0  # |W|^2
+    update: float = 0.0  # |D|^2
+    kept: float = 0.0  # <round(W + D) - W, D>
+
+    @classmethod
+    def of(
+        cls, name: str, start: torch.Tensor, exact: torch.Tensor, rounded: torch.Tensor
+    ) -> "Totals":
+        start, exact = start.flatten(), exact.flatten()
+        update, kept = exact - start, rounded.flatten().to(start.dtype, copy=True).sub_(start)
+        sums = start.dot(start).item(), update.dot(update).item(), kept.dot(update).item()
+        return cls({name}, *sums) if sums[1] else cls(base=sums[0], kept=sums[2])
+
+    def add(self, other: "Totals") -> None:
+        self.changed |= other.changed
+        self.base += other.base
+        self.update += other.update
+        self.kept += other.kept
+
+    @property
+    def lost(self) -> float:
+        """The share of the update that rounding has taken."""
+        return max(0.0, 1 - self.kept / self.update) if self.update else 0.0
+
+    def report(self, remedy: str) -> list[str]:
+        """Warns if rounding has cost much. `remedy` holds the flags that avoid it."""
+        if not self.update:
+            return []
+        if self.lost > _TOLERATED_LOSS:
+            warn(f"rounding loses {self.lost:.0%} of the update; {remedy} keeps it")
+        size = math.sqrt(self.update / self.base) if self.base else math.inf
+        return [
+            f"size of the update: {100 * size:.3g}% of the norm of those weights",
+            f"lost to rounding: {self.lost:.1%} of the update",
+        ]
+
+
+def inner_update(tensor: torch.Tensor, dtype: torch.dtype) -> list[Change]:
+    """The changes of a tensor that has been trained already, so that rounding keeps that too."""
+    return [] if tensor.dtype == dtype else [Change(0)]
+
+
+def same_values(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
+    if first is None or second is None or first.shape != second.shape:
+        return first is second
+    first, second = _matrix(first), _matrix(second)
+    return all(torch.equal(first[rows], second[rows]) for rows in _row_blocks(first))
+
+
+def merged_blocks(
+    tensors: Iterable[_Task], totals: Totals, rounding: str = "nearest"
+) -> Iterator[torch.Tensor]:
+    """Yield each tensor with its changes, summed in fp32 and rounded once to its dtype."""
+    # Having freed one large buffer, glibc keeps smaller ones for reuse. Otherwise it returns each
+    # block's temporaries to the system, and their page faults take as long as the arithmetic.
+    torch.empty(2**24, dtype=torch.uint8)
+    jobs = (job for task in tensors for job in _jobs(*task, rounding))
+    threads = torch.get_num_threads()
+    # A thread a block, since one block is too small to share. This also overlaps the writing.
+    pool = ThreadPoolExecutor(min(threads, 8), initializer=torch.set_num_threads, initargs=(1,))
+    try:
+        running = deque(pool.submit(job) for job in islice(jobs, 16))
+        while running:
+            block, sums = running.popleft().result()
+            running.extend(pool.submit(job) for job in islice(jobs, 1))
+            totals.add(sums)
+            yield block
+    finally:
+        pool.shutdown()
+        torch.set_num_threads(threads)
+
+
+def _jobs(
+    name: str,
+    base: torch.Tensor,
+    changes: list[Change],
+    dtype: torch.dtype,
+    rounding: str,
+    offset: int = 0,
+) -> Iterator[Callable]:
+    if any(change.update and change.update.A.dim() == 3 for change in changes):
+        for expert, weight in enumerate(base):
+            own = [change.expert(expert) for change in changes]
+            yield from _jobs(name, weight, own, dtype, rounding, expert * weight.numel())
+        return
+    if not base.is_floating_point() and changes:  # counters and indices cannot be blended
+        base, changes = next(c.replacement for c in changes if c.replacement is not None), []
+    matrix = base.flatten(1) if any(change.update for change in changes) else _matrix(base)
+    adapters = [(_adapted_rows(matrix, change), change.weight) for change in changes]
+
+    def merge_rows(rows: slice) -> tuple[torch.Tensor, Totals]:
+        if not changes and matrix.dtype == dtype:
+            return matrix[rows].flatten(), Totals()
+        exact = start = matrix[rows].to(_wide(matrix))
+        for adapt, weight in adapters:
+            block = adapt(rows, start)
+            alone = exact is start and weight == 1  # a replacement then stays exact
+            exact = block if alone else exact.add(block - start, alpha=weight)
+        first = offset + rows.start * matrix.shape[1]
+        # With no update to keep, the nearest value is the best.
+        rounded = round_to(exact, dtype, rounding if changes else "nearest", name, first)
+        sums = Totals.of(name, start, exact, rounded) if changes else Totals()
+        # Scalars are old attention masks, which transformers does not read.
+        overflow = not changes and base.dim() and (rounded.isinf() & exact.isfinite()).any()
+        if overflow or not math.isfinite(sums.kept):
+            raise UserError(
+                f"{name} would be NaN or infinite in {dtype}. Check the adapter and --weights, "
+                "or pass a --dtype with a wider range."
+            )
+        return rounded.flatten(), sums
+
+    yield from (partial(merge_rows, rows) for rows in _row_blocks(matrix))
+
+
+def _wide(tensor: torch.Tensor) -> torch.dtype:
+    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
+
+
+def _matrix(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor.reshape(-1, 1)
+
+
+def _row_blocks(matrix: torch.Tensor) -> Iterator[slice]:
+    # Of very few rows, BLAS would add the products in another order.
+    step = max(16, _BLOCK // max(1, matrix.shape[1]) // 16 * 16)
+    for count, start in enumerate(range(0, len(matrix), step)):
+        if count % _BLOCKS_PER_DROP == 0:
+            drop_mapped_pages()
+        yield slice(start, start + step)
+
+
+def _adapted_rows(base: torch.Tensor, change: Change) -> Callable[..., torch.Tensor]:
+    """A function from rows, and the base's values there, to their values under this adapter."""
+    wide, update = _wide(base), change.update
+    if update:
+        left, right = change.factors()
+        right = right.to(wide).contiguous()
+
+    def summed(rows: slice, block: torch.Tensor) -> torch.Tensor:
+        if change.replacement is not None:
+            block = change.replacement.reshape(base.shape)[rows].to(wide)
+        if change.offset is not None:
+            block = block + change.offset[rows, None]
+        return block.addmm(left[rows].to(wide), right, alpha=update.scale) if update else block
+
+    if not update or update.magnitude is None:
+        return summed
+    # DoRA gives each output its own norm. In a transposed weight that is a column: two passes.
+    magnitude = update.magnitude.flatten()
+    if change.transposed:
+        squares = (summed(rows, base[rows].to(wide)).square().sum(0) for rows in _row_blocks(base))
+        gain = magnitude / sum(squares, torch.zeros(())).sqrt()
+        return lambda rows, block: summed(rows, block) * gain
+
+    def normalised(rows: slice, block: torch.Tensor) -> torch.Tensor:
+        block = summed(rows, block)
+        return block * (magnitude[rows] / block.norm(dim=1))[:, None]
+
+    return normalised
+
+
+def write_plain_model(
+    folder: Path,
+    config: dict[str, Any],
+    specs: Specs,
+    tensors: Iterable[tuple[str, torch.Tensor, list[Change]]],
+    rounding: str,
+    max_shard_size: int = MAX_SHARD_SIZE,
+) -> Totals:
+    """`tensors` has the stored name, the starting value and the changes of each of `specs`."""
+    totals, tasks = Totals(), ((*task, specs[task[0]][0]) for task in tensors)
+    folder.mkdir(exist_ok=True)
+    write_shards(folder, specs, merged_blocks(tasks, totals, rounding), max_shard_size)
+    (folder / "config.json").write_text(json.dumps(_unquantized(config), indent=2) + "\n")
+    return totals
+
+
+def set_dtype(config: dict[str, Any], dtype: torch.dtype) -> None:
+    """Under whichever of its two names the config and its parts have it."""
+    if "torch_dtype" not in config:
+        config["dtype"] = None
+    for part in (part for part in (config, *config.values()) if isinstance(part, dict)):
+        for key in part.keys() & {"dtype", "torch_dtype"}:
+            part[key] = str(dtype).removeprefix("torch.")
+
+
+def _unquantized(config: dict[str, Any]) -> dict[str, Any]:
+    """The weights are plain, also where the config came from a quantized model."""
+    return {
+        key: _unquantized(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in QUANTIZATION_KEYS
+    }

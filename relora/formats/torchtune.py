@@ -1,0 +1,29 @@
+"""torchtune writes PEFT's format, but leaves DoRA's magnitudes in its own order of rows."""
+
+from typing import Any
+
+import torch
+
+from relora.formats.adapter import Adapter
+from relora.formats.layout import Layout
+from relora.formats.weight_files import copied
+
+
+def order_magnitudes(adapter: Adapter, layout: Layout, stored: dict[str, torch.Tensor]) -> None:
+    """Its rotary embedding pairs neighbouring rows of a head, where transformers' pairs the halves.
+
+    A magnitude starts as its row's norm and stays near it, which shows the order that it is in.
+    """
+    config: Any = layout.config.get("text_config") or layout.config
+    queries = config.get("num_attention_heads")
+    counts = {"q_proj": queries, "k_proj": config.get("num_key_value_heads") or queries}
+    for module, update in adapter.updates.items() if adapter.is_amended else ():
+        heads = counts.get(module.rpartition(".")[2])
+        key = layout.stored_as.get(layout.resolve(f"{module}.weight") or "")
+        given = update.magnitude
+        if not (heads and key) or given is None or given.shape != stored[key].shape[:1]:
+            continue
+        norms = copied(stored[key], dtype=torch.float32).norm(dim=1)
+        ordered = given.view(heads, -1, 2).transpose(1, 2).flatten()
+        if (ordered - norms).norm() < 0.7 * (given - norms).norm():
+            update.magnitude = ordered

@@ -1,0 +1,237 @@
+"""Transformers models: as an outline with no weights, loaded from files, or random."""
+
+import copy
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from accelerate import init_empty_weights
+from torch import nn
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
+
+from relora.formats.base_files import BaseFiles, written_config
+from relora.formats.layout import Layout, build_config, layout_of
+from relora.formats.model_config import changed_config
+from relora.formats.ties import untie_parameters
+from relora.formats.weight_files import Unfused, map_base
+from relora.seeds import derive_seed
+from relora.util.errors import UserError, warn
+from relora.util.hub import read_json
+
+
+@dataclass
+class LoadedModel:
+    model: PreTrainedModel
+    base_files: BaseFiles = field(default_factory=BaseFiles)
+    # Fused experts whose parameter is still empty, each with the tensors that will fill it.
+    unread_experts: dict[nn.Parameter, Unfused] = field(default_factory=dict)
+
+
+def read_model_config(
+    path: Path, trust_remote_code: bool, changes: dict[str, Any] | None = None
+) -> PreTrainedConfig:
+    """`changes` is the `model_config` of an adapter on this model."""
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise UserError(f"{path} has no config.json. Pass the folder of a transformers model.")
+    entries = changed_config(
+        read_json(path / "config.json" if path.is_dir() else path), changes or {}
+    )
+    try:
+        config = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
+        if changes:
+            config = build_config(type(config), entries, path)
+    except Exception as error:  # config classes validate with many error types
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f"{path} has its own code. Read it, then pass --trust_remote_code."
+            ) from error
+        raise UserError(f"{path} is not a usable model config: {error}") from error
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if config.is_encoder_decoder or (is_encoder and not getattr(config, "is_decoder", False)):
+        raise UserError(f"{path} is a {config.model_type} model, not a causal language model.")
+    return config
+
+
+def auto_class_for(config: PreTrainedConfig) -> Any:
+    sees_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return (
+        transformers.AutoModelForImageTextToText
+        if sees_images
+        else transformers.AutoModelForCausalLM
+    )
+
+
+def outline(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
+    """The model with its parameters on the meta device, so that it takes no memory."""
+    try:
+        with init_empty_weights(include_buffers=False):
+            model = auto_class_for(config).from_config(
+                copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust_remote_code
+            )
+    except Exception as error:  # such as a size that the config lacks, or a missing library
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"cannot build a causal language model from this config: {cause}"
+        ) from error
+    model.tie_weights()
+    return model
+
+
+def load_model(
+    folder: Path,
+    trust_remote_code: bool = False,
+    read_experts: bool = True,
+    changes: dict[str, Any] | None = None,
+) -> LoadedModel:
+    """The weights stay in their files, read-only and in their stored type, until placed.
+
+    Fusing experts would copy them all. Without `read_experts`, that too is left to `place`.
+    """
+    empty = outline(read_model_config(folder, trust_remote_code, changes), trust_remote_code)
+    # Some models' init code writes into small tensors as they load, and mapped ones are read-only.
+    tensors = {name: t if t.ndim > 1 else t.clone() for name, t in map_base(folder).items()}
+    layout = layout_of(empty, {}, tensors)
+    unused_tensors = {key: tensors[key] for key in layout.unused}
+    dtypes = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
+    unread = {} if read_experts else _leave_experts_unread(layout, tensors)
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # its loading report is replaced by the lines below
+    try:
+        with _sparing_loaded_embeddings():
+            model, report = type(empty).from_pretrained(
+                None,
+                config=copy.deepcopy(empty.config),
+                state_dict=tensors,
+                dtype=dtypes.pop() if len(dtypes) == 1 else torch.float32,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                use_kernels=False,  # or a loaded model would run other code than a random one
+            )
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    if unfit := [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]:
+        raise UserError(
+            f"{folder} does not fit its config.json: {len(unfit)} weights are missing or have "
+            f"another shape, such as {min(unfit)}."
+        )
+    if unused := report["unexpected_keys"]:
+        warn(f"{len(unused)} tensors in {folder} are not used in training, such as {min(unused)}.")
+    if unread:
+        # Experts are loaded later, so transformers has not recorded their key conversions yet.
+        # The export needs those to write the original names back.
+        model._weight_conversions = layout.conversions
+    stored = model.state_dict().keys()
+    for name, buffer in empty.named_buffers():
+        if name not in stored:  # computed constants, which a 16-bit load has rounded
+            owner, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(owner), leaf, buffer.clone())
+    if (folder / "generation_config.json").is_file():
+        model.generation_config = GenerationConfig.from_pretrained(folder)
+    config = changed_config(read_json(folder / "config.json"), changes or {})
+    base_files = BaseFiles(config, written_config(model), layout.stored_as, unused_tensors)
+    experts = {model.get_parameter(name): stack for name, stack in unread.items()}
+    return LoadedModel(model, base_files, experts)
+
+
+@contextmanager
+def _sparing_loaded_embeddings() -> Iterator[None]:
+    """Some models' init code zeroes the padding row even of an embedding that has been loaded."""
+    initialise = PreTrainedModel._initialize_weights
+
+    def unless_loaded(model: PreTrainedModel, module: nn.Module, *options: Any) -> None:
+        if not (isinstance(module, nn.Embedding) and hasattr(module.weight, "_is_hf_initialized")):
+            initialise(model, module, *options)
+
+    PreTrainedModel._initialize_weights = unless_loaded
+    try:
+        yield
+    finally:
+        PreTrainedModel._initialize_weights = initialise
+
+
+def _leave_experts_unread(layout: Layout, tensors: dict[str, torch.Tensor]) -> dict[str, Unfused]:
+    """Put an empty tensor, which takes no memory until it is written, in each stack's place."""
+    unread = {}
+    for name in layout.experts.keys() & dict(layout.model.named_parameters()).keys():
+        experts, (count, *shape) = layout.experts[name], layout.shapes[name]
+        parts = [[tensors[key] for key in keys] for keys in experts]
+        if [[sum(map(len, p)), *{t.shape[-1] for t in p}] for p in parts] == [shape] * count:
+            for key in (key for keys in experts for key in keys):
+                del tensors[key]
+            unread[name] = Unfused(parts)
+            tensors[name] = torch.empty(count, *shape, dtype=unread[name].dtype)
+    return unread
+
+
+def stored_dtype(folder: Path) -> torch.dtype:
+    """The type that most of a saved model's weights have."""
+    sizes: Counter[torch.dtype] = Counter()
+    for tensor in map_base(folder).values():
+        sizes[tensor.dtype] += tensor.numel() * tensor.is_floating_point()
+    return sizes.most_common(1)[0][0]
+
+
+def random_model(empty: PreTrainedModel, seed: int) -> PreTrainedModel:
+    torch.manual_seed(seed)  # for what only a constructor initialises
+    model = type(empty)._from_config(copy.deepcopy(empty.config), dtype=torch.float32)
+    for _ in initialise_in_parts(model, seed):
+        pass
+    return model
+
+
+def initialise_in_parts(model: PreTrainedModel, seed: int) -> Iterator[list[nn.Module]]:
+    """Run the model's own init outside the blocks and then on each, yielding each part's modules.
+
+    Each part has its own seed and is given memory only now, so that a model too large for one
+    process can start from the same numbers.
+    """
+    parts = [list(block.modules()) for block in blocks_of(model)]
+    in_blocks = {module for part in parts for module in part}
+    parts.insert(0, [module for module in model.modules() if module not in in_blocks])
+    for module in model.modules():
+        vars(module)["_is_hf_initialized"] = True
+    for number, part in enumerate(parts):
+        for module in part:
+            vars(module)["_is_hf_initialized"] = False
+            for name, parameter in module.named_parameters(recurse=False):
+                start = torch.full(parameter.shape, torch.nan) if parameter.is_meta else parameter
+                setattr(module, name, nn.Parameter(start.detach().clone()))
+        torch.manual_seed(derive_seed("weights", seed, number))
+        model.initialize_weights()
+        if number == 0:
+            model.tie_weights()
+        yield part
+
+
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    """The repeated layers: the items of the outermost module lists."""
+    blocks = []
+    for child in model.children():
+        if isinstance(child, nn.ModuleList):
+            blocks += [block for block in child if not isinstance(block, nn.ModuleList)]
+        else:
+            blocks += blocks_of(child)
+    return blocks
+
+
+def tied_weights(model: PreTrainedModel) -> dict[str, str]:
+    """Each parameter name that stands for another one, with that other name."""
+    return model.get_expanded_tied_weights_keys(all_submodels=True)
+
+
+def plain_layout(model: PreTrainedModel) -> dict[str, torch.Tensor]:
+    """A meta tensor for each name that a saved model holds."""
+    left_out = {*tied_weights(model), *(model._keys_to_ignore_on_save or ())}
+    return {name: t.to("meta") for name, t in model.state_dict().items() if name not in left_out}
+
+
+def untie(model: PreTrainedModel) -> None:
+    untie_parameters(model, copy=False)  # placing them copies each
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            module.config.tie_word_embeddings = False

@@ -1,0 +1,1 @@
+"""What merge_lora.py needs around its main job."""

@@ -1,0 +1,181 @@
+"""Which stored tensor each adapter tensor goes to. All is checked here, before any writing."""
+
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from relora.formats.adapter import Adapter
+from relora.formats.layout import Layout, set_option
+from relora.formats.peft_experts import name_parameters
+from relora.formats.streaming import Change, same_values
+from relora.util.errors import UserError, did_you_mean, warn
+
+_WRONG_BASE = "Pass the --base that the adapter was trained on."
+
+
+@dataclass
+class Plan:
+    tensors: dict[str, torch.Tensor]  # what the output starts from, by stored name
+    changes: dict[str, list[Change]] = field(default_factory=lambda: defaultdict(list))
+    adopted: dict[str, torch.Tensor] = field(default_factory=dict)  # new or resized by an adapter
+
+
+def find_changes(adapter: Adapter, weight: float, layout: Layout) -> dict[str, Change]:
+    """What a plain adapter does to each tensor of the model in memory."""
+    changes: dict[str, Change] = defaultdict(lambda: Change(weight))
+    for name, tensor in adapter.tensors.items():
+        known = _resolve(name, layout)
+        if known in changes or tensor.shape != layout.shapes[known]:
+            raise _misfit(name, tensor.shape, layout.shapes[known])
+        changes[known].replacement = tensor
+    saved_modules = "|".join(map(re.escape, adapter.config.get("modules_to_save") or ()))
+    for name, tensor in adapter.tensors.items():
+        # PEFT trains a copy of a saved module; any other tensor is loaded into the shared one.
+        if not (saved_modules and re.search(rf"({saved_modules})\.", name)):
+            for group in layout.ties:
+                for twin in group if layout.resolve(name) in group else ():
+                    changes.setdefault(twin, Change(weight, tensor))
+
+    for module, update in name_parameters(adapter, layout).updates.items():
+        is_raw = update.experts or not layout.resolve(f"{module}.weight")
+        target = (is_raw and layout.resolve(module)) or _resolve(f"{module}.weight", layout)
+        shape, transposed = layout.shapes[target], target in layout.transposed
+        A, B = update.A.flatten(1), update.B.flatten(1)  # a convolution's kernel joins its inputs
+        matrix = (shape[0], math.prod(shape[1:]))
+        if update.experts:
+            A, B = A.unflatten(1, (shape[0], -1)).transpose(0, 1), B.unflatten(0, (shape[0], -1))
+            matrix = (shape[1], shape[2])
+        product = (B.shape[-2], A.shape[-1])[:: -1 if transposed else 1]
+        fits_magnitude = update.magnitude is None or update.magnitude.numel() == len(B)
+        fits = product == matrix and B.shape[-1] == A.shape[-2] and fits_magnitude
+        if not fits or changes[target].update:
+            raise _misfit(module, product, shape)
+        changes[target].update = replace(update, A=A, B=B)
+        changes[target].transposed = transposed
+        if update.bias is not None:
+            bias = _resolve(f"{module}.bias", layout)
+            if update.bias.shape != layout.shapes[bias]:
+                raise _misfit(f"{module}.lora_B.bias", update.bias.shape, layout.shapes[bias])
+            changes[bias].offset = update.scale * update.bias.float()
+    return dict(changes)
+
+
+def make_plan(
+    stored: dict[str, torch.Tensor], layout: Layout, adapters: list[dict[str, Change]]
+) -> Plan:
+    """Move changes from names in memory to stored names, and bring `layout.config` up to date."""
+    plan = Plan(dict(stored))
+    changes = defaultdict(list)
+    for name, change in (item for adapter in adapters for item in adapter.items()):
+        changes[name].append(change)
+    groups = [[name for name in group if name in layout.stored_as] for group in layout.ties]
+    untie = not all(_stays_tied(group, adapters) for group in layout.ties)
+    for group, present in zip(layout.ties, groups, strict=True):
+        for name in (name for name in group if name not in present):
+            if untie and present:
+                _add(name, stored[layout.stored_as[present[0]]], layout, plan)
+            elif present:
+                changes.pop(name, None)  # its twin gets the same change
+    if untie and hasattr(layout.model, "model_dim"):
+        warn("the tied weights now differ; config.json still ties them, as T5 scales by that flag")
+    elif untie:
+        set_option(layout.config, "tie_word_embeddings", False)
+        warn("the adapter changes tied weights differently, so the output has them untied")
+
+    for name in [*changes, *(layout.stored_as.keys() - changes.keys() if layout.resized else ())]:
+        if name not in layout.experts:
+            _fit_shape(name, changes.get(name, []), layout, plan)
+    for name, change in [(name, change) for name, found in changes.items() for change in found]:
+        if name not in layout.experts:
+            plan.changes[layout.stored_as[name]].append(change)
+        for expert, keys in enumerate(layout.experts.get(name, ())):
+            start = 0
+            for key in keys:
+                plan.changes[key].append(
+                    change.expert(expert, slice(start, start + len(stored[key])))
+                )
+                start += len(stored[key])
+    _check_complete(layout, plan)
+    return plan
+
+
+def _check_complete(layout: Layout, plan: Plan) -> None:
+    """What no file holds was random in training, and would be random anew in each load."""
+    model = layout.model
+    if model is None or (model.base_model is model and not plan.adopted):
+        return  # a model with no head may have parts that it never uses, such as a pooler
+    present = {*layout.stored_as, *layout.converted}
+    present |= {name for group in layout.ties if present.intersection(group) for name in group}
+    optional = model._keys_to_ignore_on_load_missing or ()
+    for name, _ in model.named_parameters():
+        if name not in present and not any(re.search(pattern, name) for pattern in optional):
+            raise UserError(
+                f"neither the base nor the adapter has {name}, so it would load at random. Pass a "
+                "--base that has it, or train the adapter with that module in modules_to_save."
+            )
+
+
+def _resolve(name: str, layout: Layout) -> str:
+    if target := layout.resolve(name):
+        return target
+    hint = did_you_mean(name, layout.shapes)
+    raise UserError(f"the adapter changes {name}, which the base lacks.{hint} {_WRONG_BASE}")
+
+
+def _misfit(name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> UserError:
+    return UserError(
+        f"the adapter's {name} {tuple(found)} does not fit the base's {tuple(wanted)}, "
+        f"or is there twice. {_WRONG_BASE}"
+    )
+
+
+def _stays_tied(group: list[str], adapters: list[dict[str, Change]]) -> bool:
+    return all(
+        name in changes and changes[name].same_as(changes[group[0]])
+        for changes in adapters
+        if changes.keys() & set(group)
+        for name in group
+    )
+
+
+def _add(name: str, tensor: torch.Tensor, layout: Layout, plan: Plan) -> None:
+    from transformers.core_model_loading import revert_weight_conversion
+
+    (key,) = revert_weight_conversion(layout.model, {name: tensor})
+    layout.stored_as[name], plan.tensors[key] = key, tensor
+
+
+def _fit_shape(name: str, changes: list[Change], layout: Layout, plan: Plan) -> None:
+    """Give a tensor that is new, or that follows the vocabulary, a starting value of its shape."""
+    base, shape = plan.tensors.get(layout.stored_as.get(name, "")), layout.shapes[name]
+    if base is not None and base.shape == shape:
+        return
+    own = [change.replacement for change in changes if change.replacement is not None]
+    if own:
+        if not all(same_values(own[0], other) for other in own[1:]):
+            raise UserError(f"each adapter brings its own new {name}. Merge them one at a time.")
+        fitted = own[0]
+        if any(change.weight != 1 for change in changes):
+            warn(f"what is new in {name} has no value in the base, so --weights does not scale it")
+            vocabulary = getattr(layout.model.config.get_text_config(), "vocab_size", None)
+            if base is not None and shape == (vocabulary, *base.shape[1:]):
+                fitted = torch.cat([base[: shape[0]], fitted[len(base) :]])
+        plan.adopted[name] = fitted
+    elif (
+        layout.resized and base is not None and base.shape[1:] == shape[1:] and len(base) > shape[0]
+    ):
+        fitted = base[: shape[0]]
+    elif base is not None and name.endswith("final_logits_bias"):  # as transformers resizes it
+        fitted = torch.nn.functional.pad(base, (0, shape[1] - base.shape[1]))
+    else:
+        raise UserError(
+            f"{name} must be {tuple(shape)}, and neither the base nor the adapter has that. "
+            "Save the adapter with this module in modules_to_save."
+        )
+    if base is None:
+        _add(name, fitted, layout, plan)
+    else:
+        plan.tensors[layout.stored_as[name]] = fitted

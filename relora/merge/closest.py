@@ -1,0 +1,112 @@
+"""The closest PEFT adapter of a given rank, to an adapter or to a run's dense weights."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from relora.formats.adapter import Adapter, Update
+from relora.formats.layout import find_layout
+from relora.formats.low_rank import Share, closest_adapter, closest_factors, for_serving
+from relora.formats.model_config import read_beside
+from relora.formats.peft_experts import name_parameters
+from relora.formats.run_folder import SavedModel, open_checkpoint
+from relora.formats.streaming import Change, Totals, merged_blocks
+from relora.formats.weight_files import copied, map_base
+from relora.merge import with_peft
+from relora.merge.changes import find_changes
+from relora.util.errors import UserError
+from relora.util.hub import model_folder, read_json
+
+
+def needs_base(adapter: Adapter | None, saved: SavedModel | None) -> bool:
+    """False where the factors alone give the update."""
+    if adapter is None or (saved and saved.is_dense):
+        return True
+    return bool(adapter.not_plain or adapter.config.get("target_parameters"))
+
+
+def pretrained_base(saved: SavedModel, given: str | None = None) -> str:
+    """What the run behind a dense checkpoint started from, checked to be unchanged."""
+    folder = saved.adapter or Path(saved.base)
+    manifest = open_checkpoint(folder, verify=False).manifest
+    if manifest.base is None:
+        raise UserError(f"{folder} was trained from a random init, so no base takes an adapter.")
+    SavedModel(given or manifest.base, folder, manifest.base_fingerprint).checked_fingerprint()
+    return given or manifest.base
+
+
+def closest(
+    adapter: Adapter | None,
+    saved: SavedModel | None,
+    base: str | None,
+    rank: int,
+    trust_remote_code: bool = False,
+    device: torch.device | None = None,
+) -> tuple[Adapter, str]:
+    """The adapter for `base`, and a line on what it keeps. `saved` is what `adapter` lies on."""
+    if adapter and not needs_base(adapter, saved):
+        found, share = closest_adapter(adapter, rank)
+    else:
+        folder = Path(saved.base) if saved and saved.is_dense else model_folder(str(base))
+        found, share = _from_models(adapter, folder, str(base), rank, trust_remote_code, device)
+    report = f"rank {rank} keeps {share.value:.1%} of the update's squared norm"
+    return found, report + f"; {len(found.tensors)} tensors are saved whole" * bool(found.tensors)
+
+
+def _from_models(
+    adapter: Adapter | None, folder: Path, base: str, rank: int, trust: bool, device: Any
+) -> tuple[Adapter, Share]:
+    # Imported here, since they import transformers and factors alone do not need it.
+    from relora.formats.transformers_model import load_model
+    from relora.methods.targets import select_targets
+    from relora.restart import is_transposed
+    from relora.run.export import peft_options
+    from relora.weights.experts import stack_names
+
+    changes: dict[str, Change] = {}
+    if adapter:
+        config = read_json(folder / "config.json")
+        layout = find_layout(folder, config, map_base(folder), [adapter], True, trust)
+        if with_peft.needs_peft(adapter, layout) and adapter.not_plain:
+            merged = with_peft.merged_by_peft(with_peft.load_model(folder, layout), adapter, layout)
+            changes = {name: Change(1, tensor) for name, tensor in merged.items()}
+        elif folder == model_folder(base):
+            return closest_adapter(name_parameters(adapter, layout), rank)
+        else:
+            changes = find_changes(adapter, 1, layout)
+
+    model = load_model(folder, trust).model
+    before, after = load_model(model_folder(base), trust).model.state_dict(), model.state_dict()
+    shapes = {name: tensor.shape for name, tensor in after.items()}
+    shapes |= {n: c.replacement.shape for n, c in changes.items() if c.replacement is not None}
+    if shapes != {name: tensor.shape for name, tensor in before.items()}:
+        raise UserError(f"the tuned model has other shapes than {base}, so no adapter fits both.")
+    stacks = stack_names(model)
+    layers = {f"{n}.weight": n for n in select_targets(model, None, None, False).adapted}
+    found, share = Adapter(companions=adapter.companions if adapter else [folder]), Share()
+    found.model_config = adapter.model_config if adapter else {}
+    if (own_config := read_beside(folder)) != read_beside(model_folder(base)):
+        found.model_config = own_config
+    has_conv1d = False
+    for name, start in before.items():
+        task = name, after[name], [changes[name]] if name in changes else [], torch.float32
+        exact = torch.cat([*merged_blocks([task], Totals())]).view(start.shape)
+        update = exact.to(device) - copied(start, device, torch.float32)
+        if not update.any():
+            continue
+        if name not in layers and name not in stacks:
+            found.tensors[name] = exact
+            continue
+        owner = model.get_submodule(name.rpartition(".")[0])
+        has_conv1d |= is_transposed(owner)
+        is_flipped = is_transposed(owner) or getattr(owner, "is_transposed", False)
+        matrices = (update.mT if is_flipped else update).unsqueeze(0).flatten(0, -3)
+        a, b = (factor.cpu() for factor in closest_factors(matrices, rank, share))
+        experts = len(update) if name in stacks else 0
+        found.updates[layers.get(name, name)] = Update(a, b, 1.0, experts=experts)
+    if not found.updates:
+        raise UserError(f"no linear layer differs from that of {base}, so no adapter is needed.")
+    options = peft_options(found, base, before) | {"fan_in_fan_out": has_conv1d}
+    return for_serving(replace(found, config=options)), share

@@ -1,0 +1,94 @@
+"""How the base was quantized while an adapter was trained on it."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from relora.formats.adapter import Adapter
+from relora.formats.layout import Layout
+from relora.formats.model_config import config_beside
+from relora.util.errors import UserError
+from relora.util.hub import holds_model, quantization_entries, read_json
+from relora.weights.quantize import dequantize, quantize
+
+_EXACT_INSTEAD = "Pass --quantize none to merge into the unquantized base."
+
+
+@dataclass(frozen=True)
+class Quantization:
+    kind: str  # nf4, fp4 or int8
+    double: bool = False
+    skipped: tuple[str, ...] = ()  # as transformers' llm_int8_skip_modules
+
+    def __str__(self) -> str:
+        return f"rounded to {self.kind}, as QLoRA saw it (--quantize none leaves it exact)"
+
+    def weights(self, layout: Layout) -> list[str]:
+        from relora.weights.precision import quantizable_layers  # which imports transformers
+
+        names = [f"{n}.weight" for n in quantizable_layers(layout.model) if not self._skips(n)]
+        if rearranged := layout.converted.intersection(names):
+            raise UserError(f"{min(rearranged)} is stored in another layout. {_EXACT_INSTEAD}")
+        return [name for name in names if name in layout.stored_as]
+
+    def values(self, weight: torch.Tensor, transposed: bool) -> torch.Tensor:
+        """Those that a bitsandbytes layer made from `weight` computes with."""
+        if transposed:  # Conv1D becomes a linear layer first, which changes what a block holds
+            return self.values(weight.T, False).T
+        return dequantize(*quantize(weight, self.kind, self.double))
+
+    def _skips(self, module: str) -> bool:
+        return any(re.match(key, module) or f".{key}." in f".{module}." for key in self.skipped)
+
+
+def recorded_quantization(adapters: list[Adapter]) -> Quantization | None:
+    """What the files beside the adapters say of the base in training."""
+    found = set(map(_recorded, adapters))
+    if len(found) > 1:
+        raise UserError(
+            "the adapters were trained on differently quantized bases. Choose one with --quantize."
+        )
+    return next(iter(found), None)
+
+
+def _recorded(adapter: Adapter) -> Quantization | None:
+    if adapter.config.get("init_lora_weights") == "loftq":  # which quantizes the base by itself
+        return None
+    named_base = [Path(name) for name in [adapter.config.get("base_model_name_or_path")] if name]
+    for folder in [*adapter.companions, *named_base]:
+        if not (settings := _settings_in(folder)):
+            continue
+        method = settings.get("quant_method") or "bitsandbytes"
+        if method in ("bitsandbytes", "bnb"):
+            return _from_bitsandbytes(settings)
+        # Any other base that is stored quantized is refused, so the user has chosen one instead.
+        if folder in adapter.companions and method not in ("fp8", "mxfp4"):
+            raise UserError(
+                f"the adapter in {folder} was trained on a base quantized with {method}, "
+                f"which cannot be repeated here. {_EXACT_INSTEAD}"
+            )
+    return None
+
+
+def _settings_in(folder: Path) -> dict[str, Any]:
+    """A `quantization_config`, or ms-swift's arguments, which have most of its names."""
+    if (config := config_beside(folder)) and (entries := quantization_entries(read_json(config))):
+        return entries[0]
+    if holds_model(folder):  # whose arguments are those of an earlier run
+        return {}
+    for path in filter(Path.is_file, [folder / "args.json", folder / "sft_args.json"]):
+        arguments = read_json(path)
+        if bits := arguments.get("quant_bits") or arguments.get("quantization_bit"):
+            return arguments | {"load_in_8bit": bits == 8}
+    return {}
+
+
+def _from_bitsandbytes(settings: dict[str, Any]) -> Quantization:
+    skipped = tuple(settings.get("llm_int8_skip_modules") or ())
+    if settings.get("load_in_8bit"):
+        return Quantization("int8", skipped=skipped)
+    kind = "nf4" if settings.get("bnb_4bit_quant_type") == "nf4" else "fp4"
+    return Quantization(kind, bool(settings.get("bnb_4bit_use_double_quant")), skipped)

@@ -1,0 +1,115 @@
+"""`--verify`: the output of a merge, against what PEFT makes of the same files."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from relora.formats.adapter import Adapter
+from relora.formats.layout import Layout
+from relora.formats.rounding import round_to
+from relora.formats.ties import untie_parameters
+from relora.formats.weight_files import copied, map_weights
+from relora.merge.with_peft import attach, load_model, merged_by_peft
+from relora.util.errors import UserError
+
+
+@torch.no_grad()
+def verify(
+    load_base: Callable[[], Any],
+    adapters: list[tuple[Adapter, float]],
+    adopted: dict[str, torch.Tensor],
+    layout: Layout,
+    output: Path,
+    dtype: torch.dtype,
+    rounding: str = "nearest",
+) -> str:
+    """Compare the output with PEFT's merge, allowing what rounding to `dtype` explains."""
+    changed = [(merged_by_peft(load_base(), a, layout), weight) for a, weight in adapters]
+    untie_parameters(model := load_base())
+    for name, tensor in model.state_dict().items():
+        if name in adopted:
+            tensor.copy_(adopted[name])
+        for difference in [w * (own[name] - tensor) for own, w in changed if name in own]:
+            tensor += difference.to(tensor.dtype)
+    trained = {name for own, _ in changed for name in own}
+    del changed
+    expected = _logits(model)
+    _round_as_written(model, layout, map_weights(output), trained, dtype, rounding)
+    noise = _distance(_logits(model), expected)
+    del model
+    if [weight for _, weight in adapters] == [1]:  # only then is there an unmerged model to run
+        expected = _logits(attach(load_base(), adapters[0][0], layout))
+
+    error = _distance(_logits(load_model(output, layout)), expected)
+    result = (
+        f"logits differ from PEFT's by {error:.1e} of their norm; rounding explains {noise:.1e}"
+    )
+    if not error <= 2 * noise + 1e-4:
+        raise _failure(result)
+    scope = " on text alone" if hasattr(layout.model.config, "vision_config") else ""
+    return f"verified{scope}: {result}"
+
+
+def _round_as_written(
+    model: Any,
+    layout: Layout,
+    written: dict[str, torch.Tensor],
+    trained: set[str],
+    dtype: torch.dtype,
+    rounding: str,
+) -> None:
+    """Round PEFT's weights with the output's own noise, and demand that they then agree.
+
+    The logits alone could not tell: rounding may move them more than a small update does.
+    """
+    for name, parameter in model.named_parameters():
+        parts = dict(_stored_parts(name, parameter, layout, written))
+        if not parts:
+            parameter.copy_(round_to(parameter, dtype, rounding, name))
+        for key, exact in parts.items():
+            found = copied(written[key])
+            if found.dtype.itemsize == 2:
+                slack = 4e-6 * (exact.abs() + exact.abs().mean())  # float32's own rounding
+                low, high = (
+                    round_to(exact + s, found.dtype, rounding, key) for s in (-slack, slack)
+                )
+                is_cast = name not in trained and torch.equal(found, exact.to(found.dtype))
+                if not is_cast and (wrong := int(((found < low) | (found > high)).sum())):
+                    raise _failure(f"{wrong} entries of {key} are not PEFT's, rounded")
+                exact.copy_(found)
+
+
+def _stored_parts(
+    name: str, tensor: torch.Tensor, layout: Layout, written: dict[str, torch.Tensor]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    if layout.stored_as.get(name) in written:
+        yield layout.stored_as[name], tensor
+    for expert, keys in enumerate(layout.experts.get(name, ())):
+        yield from zip(keys, tensor[expert].split([len(written[key]) for key in keys]), strict=True)
+
+
+def _failure(cause: str) -> SystemExit:
+    return SystemExit(f"error: --verify failed, and nothing was written: {cause}")
+
+
+def _distance(logits: torch.Tensor, expected: torch.Tensor) -> float:
+    return ((logits - expected).norm() / expected.norm()).item()
+
+
+def _logits(model: Any) -> torch.Tensor:
+    config, generator = model.config, torch.Generator().manual_seed(0)
+    vocabulary = getattr(config.get_text_config(), "vocab_size", 1)
+    tokens = torch.randint(min(vocabulary, 1000), (1, 32), generator=generator)
+    if model.main_input_name == "input_ids":
+        inputs = {"input_ids": tokens}
+    elif model.main_input_name == "pixel_values":
+        size = getattr(config, "image_size", 224)
+        inputs = {"pixel_values": torch.randn(1, 3, size, size, generator=generator)}
+    else:
+        raise UserError(f"--verify cannot make up {model.main_input_name}. Leave it out.")
+    if getattr(config, "is_encoder_decoder", False):
+        inputs["decoder_input_ids"] = tokens
+    options = {"use_cache": False} if model.can_generate() else {}
+    return model(**inputs, **options)[0]

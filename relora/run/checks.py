@@ -1,0 +1,138 @@
+"""Options that are out of range, contradict each other or would be ignored."""
+
+import dataclasses
+from typing import get_args, get_type_hints
+
+from relora.config import Config, CycleOptions
+from relora.data.checks import check_data_options
+from relora.methods.table import ignored_options, method_named
+from relora.optim import OPTIMIZERS
+from relora.util.errors import UserError, did_you_mean, warn
+from relora.util.hub import at_revision
+
+
+def check_options(config: Config) -> None:
+    """Raise for what cannot work and warn once about what has no effect. Reads no weights."""
+    _check_ranges(config)
+    method_named(config.method)
+    if config.optim not in OPTIMIZERS:
+        hint = did_you_mean(config.optim, OPTIMIZERS)
+        raise UserError(
+            f"--optim must be one of {', '.join(OPTIMIZERS)}, not {config.optim!r}.{hint}"
+        )
+    if method_named(config.method).restarts:
+        check_cycle(config)
+    if bool(config.model_name_or_path) == bool(config.model_config):
+        raise UserError(
+            "give exactly one of --model_name_or_path (pretrained weights) "
+            "and --model_config (random init)."
+        )
+    if not (config.dataset or (config.eval_only and config.eval_dataset)):
+        raise UserError("--dataset is required: files, a folder, a hub id or python-stdlib.")
+    check_data_options(config)
+    model = str(config.model_name_or_path or config.model_config)
+    if config.model_revision and at_revision(model, config.model_revision) == model:
+        warn(f"--model_revision is ignored: {model} is not on the hub.")
+    for contradicts, message in _contradictions(config):
+        if contradicts:
+            raise UserError(message)
+
+    defaults = Config()
+    ignored = ignored_options(config)
+    changed = [name for name in ignored if getattr(config, name) != getattr(defaults, name)]
+    if changed:
+        names = ", ".join(f"--{name}" for name in changed)
+        warn(f"no effect on this run (--method {config.method}): {names}.")
+
+
+def check_cycle(options: CycleOptions) -> None:
+    _check_ranges(options)
+    for name in ("restart_init", "optimizer_reset"):
+        choices = get_args(get_type_hints(CycleOptions)[name])
+        if (value := getattr(options, name)) not in choices:
+            raise UserError(f"--{name} must be one of {', '.join(choices)}, not {value!r}.")
+    dips = (options.relora_warmup_steps or 0) + options.relora_anneal_steps
+    if options.relora_steps and dips > options.relora_steps:
+        raise UserError(
+            f"--relora_warmup_steps and --relora_anneal_steps add up to {dips}, more than a cycle "
+            f"of --relora_steps {options.relora_steps}. Shorten them, or lengthen the cycle."
+        )
+
+
+def can_shard(config: Config) -> bool:
+    """Whether --fsdp would add no contradiction."""
+    sharded = dataclasses.replace(config, fsdp=True)
+    return not any(contradicts for contradicts, _ in _contradictions(sharded))
+
+
+def check_length(config: Config, max_steps: int, num_restarts: int) -> None:
+    """The checks that need the number of steps, which may depend on the data."""
+    if config.warm_start_steps >= max_steps:
+        raise UserError(
+            f"--warm_start_steps {config.warm_start_steps} leaves nothing of a run of "
+            f"{max_steps} steps. Shorten the warm start, or lengthen the run."
+        )
+    if config.warmup_steps >= max_steps:
+        warn(f"the run ends at step {max_steps}, within its {config.warmup_steps} warm-up steps.")
+    if method_named(config.method).restarts and not num_restarts:
+        warn(
+            f"the run ends at step {max_steps}, before its first restart "
+            f"(--relora_steps {config.relora_steps}), so it is plain LoRA."
+        )
+
+
+def _check_ranges(config: CycleOptions) -> None:
+    for option in dataclasses.fields(config):
+        interval, value = option.metadata.get("within"), getattr(config, option.name)
+        if interval and value is not None:
+            low, high = map(float, interval[1:-1].split(","))
+            above = value >= low if interval[0] == "[" else value > low
+            below = value <= high if interval[-1] == "]" else value < high
+            if not (above and below):
+                raise UserError(f"--{option.name} must lie in {interval}, not at {value:.12g}.")
+
+
+def _contradictions(config: Config) -> list[tuple[object, str]]:
+    method = method_named(config.method)
+    return [
+        (
+            config.max_steps and config.num_train_epochs,
+            "give --max_steps or --num_train_epochs, not both.",
+        ),
+        (config.dry_run and config.eval_only, "give --dry_run or --eval_only, not both."),
+        (
+            config.adapter_rank and (config.model_config or method.grow),
+            "--adapter_rank needs a pretrained base, of the same shape as the trained model.",
+        ),
+        (
+            config.warm_start_from and not config.warm_start_steps,
+            "--warm_start_from needs --warm_start_steps, the step at which that warm start ended.",
+        ),
+        (
+            config.quantize and not method.adapters,
+            f"--quantize holds the weights under adapters, and --method {config.method} has none. "
+            "Use --method relora or lora.",
+        ),
+        (
+            config.double_quantization and config.quantize not in ("nf4", "fp4"),
+            "--double_quantization needs --quantize nf4 or fp4.",
+        ),
+        (
+            config.fsdp and config.quantize,
+            "--quantize does not work with FSDP. Use --dtype bfloat16 to halve the frozen weights, "
+            "or DDP with --quantize.",
+        ),
+        (
+            config.fsdp and not method.shards,
+            f"--method {config.method} does not work with FSDP. Use DDP, or relora, lora or full.",
+        ),
+        (
+            config.method == "galore" and config.optim != "adamw",
+            "--method galore is a form of AdamW, and takes no other --optim.",
+        ),
+        (
+            config.fsdp and config.optim not in ("adamw", "sgd"),
+            f"--optim {config.optim} does not work on sharded tensors. "
+            "Use --optim adamw: FSDP shards its state.",
+        ),
+    ]

@@ -1,0 +1,176 @@
+"""A recipe and flags become a Config."""
+
+import argparse
+import dataclasses
+import re
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from relora.config import Config
+from relora.dialects.rules import thousands_hint
+from relora.dialects.translate import Setting, takes_list, translate
+from relora.formats.run_folder import options_to_resume
+from relora.run.recipe import find_model_config, find_recipe, flat, is_shipped, read_settings
+from relora.util.errors import ArgumentParser, UserError, did_you_mean, warn
+
+_TYPES = get_type_hints(Config)
+_DEFAULTS = dataclasses.asdict(Config())
+# A resume checks models and data by their content, and may be longer.
+_FOUND_ANEW = ["model_name_or_path", "model_config", "tokenizer", "dataset", "eval_dataset"]
+_FOUND_ANEW += ["cache_dir", "max_steps", "num_train_epochs"]
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
+_BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
+
+
+def parse_config(argv: Sequence[str] | None = None) -> Config:
+    """Flags override the recipe, which overrides the defaults. No arguments mean the demo."""
+    argv = list(sys.argv[1:] if argv is None else argv) or ["--config", "demo"]
+    namespace, unknown = _parser().parse_known_args(argv)
+    flags = vars(namespace) | _other_flags(unknown)
+    names = flags.pop("config", [])
+    if "training_config" in flags:
+        names.append(str(flags.pop("training_config")))
+    if len(set(names)) > 1:
+        raise UserError(f"a run has one recipe, not {' and '.join(names)}. Put them in one file.")
+    recipe = find_recipe(names[0]) if names else None
+    in_file = {
+        key: Setting(value, f"{recipe}, line {line}: {key}")
+        for key, (line, value) in (read_settings(recipe) if recipe else {}).items()
+    }
+    in_file.pop("rules_version", None)  # which a run of format 2 wrote into its config.yaml
+    given = {key: Setting(value, f"--{key}") for key, value in flags.items()}
+    settings = translate(in_file, given, _TYPES)
+    values = {
+        key: _convert(key, flat(value, where), where) for key, (value, where) in settings.items()
+    }
+
+    config = Config(**values)
+    config.method, config.optim = config.method.strip().lower(), config.optim.strip().lower()
+    if config.model_config:
+        config.model_config = find_model_config(config.model_config, recipe)
+    if config.output_dir:
+        config.output_dir = str(Path(config.output_dir).expanduser())
+    elif not config.eval_only or config.resume_from_checkpoint == "auto":
+        config.output_dir = f"runs/{recipe.stem if recipe else config.method}"
+    if recipe and is_shipped(recipe):
+        given_by_flags = {key for key, (_, where) in settings.items() if where.startswith("--")}
+        config = _as_it_began(config, given_by_flags)
+    return config
+
+
+def _as_it_began(config: Config, given_by_flags: set[str]) -> Config:
+    """A shipped recipe may have changed since the run that is resumed under its name."""
+    if not (saved := options_to_resume(config.output_dir, config.resume_from_checkpoint)):
+        return config
+    saved = _DEFAULTS | saved
+    kept = {
+        option.name: saved[option.name]
+        for option in dataclasses.fields(config)
+        if not (option.metadata["harmless"] or option.name in {*given_by_flags, *_FOUND_ANEW})
+        and getattr(config, option.name) != saved[option.name]
+    }
+    if changed := [name for name in kept if getattr(config, name) is not None]:
+        shown = ", ".join(f"--{name} {kept[name]}" for name in changed)
+        warn(f"the recipe differs from the run that is resumed, which keeps its own {shown}.")
+    return dataclasses.replace(config, **kept)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = ArgumentParser(
+        description="Train a causal language model with ReLoRA. With no arguments, run the demo.",
+        usage="%(prog)s [--config RECIPE] [flags]",
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
+    parser.add_argument(
+        "--config",
+        action="append",
+        metavar="RECIPE",
+        help="a shipped recipe's name, or a YAML file of ours or Axolotl's",
+    )
+    for options in reversed(Config.__bases__):
+        group = parser.add_argument_group(options.__name__.removesuffix("Options").lower())
+        for option in dataclasses.fields(options):
+            kind, is_list, _ = _describe(option.name)
+            default = _DEFAULTS[option.name]
+            shown = "" if default in (None, []) or default is False else f" (default: {default})"
+            shown += f"; within {option.metadata['within']}" if option.metadata["within"] else ""
+            group.add_argument(
+                *dict.fromkeys([f"--{option.name}", f"--{option.name.replace('_', '-')}"]),
+                metavar="|".join(get_args(kind)) or kind.__name__.upper(),
+                help=(option.metadata["help"] + shown).replace("%", "%%"),
+                action="extend" if is_list else "store",
+                nargs="+" if is_list else "?" if kind is bool else None,
+                const="true" if kind is bool else None,
+            )
+    return parser
+
+
+def _other_flags(words: list[str]) -> dict[str, Any]:
+    """Those that are not ours, which may be another tool's. One with no value is true."""
+    own_lists = [name for name in _TYPES if _describe(name)[1]]
+    values: dict[str, list[str]] = {}
+    for word in words:
+        if re.match("--?[a-zA-Z]", word):
+            flag, has_value, value = word.lstrip("-").partition("=")
+            name = flag.replace("-", "_")
+            earlier = values.get(name, []) if takes_list(name, own_lists) else []
+            last = values[name] = [*earlier, value] if has_value else earlier
+        elif values:
+            last.append(word)
+        else:
+            raise UserError(f"{word} belongs to no flag. To name a recipe, use --config {word}.")
+    return {name: texts if texts[1:] else [*texts, "true"][0] for name, texts in values.items()}
+
+
+def _describe(name: str) -> tuple[Any, bool, bool]:
+    """An option's item type, whether it is a list, and whether it may be None."""
+    kind = _TYPES[name]
+    optional = get_origin(kind) in (Union, UnionType)
+    kind = get_args(kind)[0] if optional else kind
+    is_list = get_origin(kind) is list
+    return get_args(kind)[0] if is_list else kind, is_list, optional
+
+
+def _convert(name: str, text: Any, where: str) -> Any:
+    kind, is_list, optional = _describe(name)
+    if is_list:
+        return [_scalar(kind, item, where) for item in ([text] if isinstance(text, str) else text)]
+    if not isinstance(text, str):
+        raise UserError(f"{where} takes one value, not a list.")
+    if optional and text.lower() in ("none", "null"):
+        return None
+    is_count = kind is int or name == "val_set_size"
+    if is_count and (hint := thousands_hint(text)):
+        raise UserError(f"{where} {text} is ambiguous as a count. {hint}.")
+    return _scalar(kind, text, where)
+
+
+def _scalar(kind: Any, text: str, where: str) -> Any:
+    word = text.strip().lower()
+    if get_origin(kind) is Literal:
+        if word not in get_args(kind):
+            choices = ", ".join(get_args(kind))
+            hint = did_you_mean(word, get_args(kind))
+            raise UserError(f"{where} must be one of {choices}, not {text!r}.{hint}")
+        return word
+    readers: dict[type, tuple[Callable[[str], Any], str]] = {
+        str: (lambda _: text, "text"),
+        bool: (_BOOLEANS.__getitem__, "true or false"),
+        float: (float, "a number"),
+        int: (_whole_number, "a whole number"),
+    }
+    read, expected = readers[kind]
+    try:
+        return read(word)
+    except (KeyError, ValueError):
+        raise UserError(f"{where} must be {expected}, not {text!r}.") from None
+
+
+def _whole_number(text: str) -> int:
+    if not float(text).is_integer():
+        raise ValueError(text)
+    return int(float(text))

@@ -1,0 +1,1 @@
+"""Errors, files, the terminal and the hub: what any program needs."""
