@@ -25,7 +25,6 @@ from relora.formats.transformers_model import load_model, outline, read_model_co
 from relora.formats.weight_files import copied
 from relora.methods.targets import decoder_blocks
 from relora.run.export import write_random_model
-from relora.run.inherited import without_rows
 from relora.util.errors import UserError
 from relora.util.hub import at_revision, model_folder
 
@@ -80,7 +79,7 @@ def update_ranks(run: History) -> dict[int, float]:
         for step in steps[::-1][:: math.ceil(len(steps) / _MOST_CHECKPOINTS)][::-1]:
             saved = checkpoint_model(open_checkpoint(checkpoints[step], verify=False))
             base = load_model(model_folder(saved.base), config.trust_remote_code).model.state_dict()
-            live = without_rows(read_peft(saved.adapter))[0] if saved.adapter else Adapter()
+            live = read_peft(saved.adapter) if saved.adapter else Adapter()
             found = []
             for name in names:
                 update = copied(base[name], dtype=torch.float32) - first[name]

@@ -43,6 +43,10 @@ class Layout:
     model: Any = None  # on the meta device
     resized: bool = False  # the adapters have another vocabulary, or other labels
 
+    def twins(self, name: str) -> list[str]:
+        """Every name of a tensor: more than one if it is tied."""
+        return next((group for group in self.ties if name in group), [name])
+
     def resolve(self, name: str) -> str | None:
         """Allow for the names of older transformers, and for one `model.` more or fewer."""
         spellings = [name, name.removeprefix("model."), f"model.{name}"]
@@ -65,7 +69,8 @@ def find_layout(
     names_suffice = not needs_model and all(_names_suffice(a, as_is) for a in adapters)
     if names_suffice and (not adapters or config.get("model_type") in _STORED_AS_IS):
         return as_is
-    names = [n for a in adapters for n in [*a.tensors, *(f"{m}.weight" for m in a.updates)]]
+    names = [name for adapter in adapters for name in adapter.tensors]
+    names += [f"{module}.weight" for a in adapters for module in [*a.updates, *a.token_rows]]
     layouts = []
     cause = "its config.json names no model class"
     for class_name in _class_names(config, adapters):
@@ -96,6 +101,17 @@ def find_layout(
     return replace(layout, resized=True)
 
 
+def rows_by_weight(adapter: Adapter, layout: Layout) -> dict[str, dict[int, torch.Tensor]]:
+    """The adapter's token rows for each weight that takes them, a tied head included."""
+    found: dict[str, dict[int, torch.Tensor]] = {}
+    for layer, rows in adapter.token_rows.items():
+        name = layout.resolve(f"{layer}.weight") or f"{layer}.weight"
+        if name in layout.transposed:  # an embedding
+            found = dict.fromkeys(layout.twins(name), rows) | found
+        found[name] = rows
+    return found
+
+
 def set_option(config: dict[str, Any], key: str, value: Any) -> None:
     for part in (config, config.get("text_config")):
         if isinstance(part, dict):
@@ -105,7 +121,9 @@ def set_option(config: dict[str, Any], key: str, value: Any) -> None:
 def _names_suffice(adapter: Adapter, layout: Layout) -> bool:
     """Nothing is renamed or resized, and nothing is a head or an embedding, which may be tied."""
     vocabulary = layout.config.get("vocab_size")
-    if adapter.not_plain or adapter.config.get("target_parameters") or not vocabulary:
+    if adapter.not_plain or adapter.token_rows or not vocabulary:
+        return False
+    if adapter.config.get("target_parameters"):
         return False
     shapes: dict[str, Any] = {name: tensor.shape for name, tensor in adapter.tensors.items()}
     shapes |= {f"{name}.weight": layout.shapes.get(f"{name}.weight") for name in adapter.updates}
@@ -231,10 +249,10 @@ def _resized_config(layout: Layout, adapters: list[Adapter]) -> dict[str, Any]:
 
 def _grow_for_trained_tokens(adapter: Adapter, layout: Layout, config: dict[str, Any]) -> None:
     """PEFT's `trainable_token_indices` saves only the trained rows, also those of added tokens."""
-    if not (given := adapter.config.get("trainable_token_indices")):
+    if not adapter.token_rows:
         return
-    lists = list(given.values()) if isinstance(given, dict) else [given]
-    known, size = layout.model.config.get_text_config().vocab_size, max(map(max, lists)) + 1
+    known = layout.model.config.get_text_config().vocab_size
+    size = 1 + max(max(rows) for rows in adapter.token_rows.values())
     if size > known:
         warn(f"the adapter changes the vocabulary from {known} to {size} tokens")
         set_option(config, "vocab_size", size)
@@ -243,15 +261,12 @@ def _grow_for_trained_tokens(adapter: Adapter, layout: Layout, config: dict[str,
 
 def _check_new_rows(adapter: Adapter, layout: Layout, new: range) -> None:
     """Rows that were neither trained nor saved had random values, which are lost."""
-    model, given = layout.model, adapter.config["trainable_token_indices"]
+    model, trained = layout.model, rows_by_weight(adapter, layout)
     names = {module: name for name, module in model.named_modules()}
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    trained = given if isinstance(given, dict) else {names[embedding]: given}
-    saved = {layout.resolve(key.replace(".token_adapter", "")) for key in adapter.tensors}
-    for weight in (f"{names[module]}.weight" for module in (embedding, head) if module):
-        twins = next((group for group in layout.ties if weight in group), [weight])
-        rows = [ids for n, ids in trained.items() if any(t.endswith(f"{n}.weight") for t in twins)]
-        if not saved.intersection(twins) and set(new).difference(*rows):
+    saved = {layout.resolve(name) for name in adapter.tensors}
+    for module in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+        weight = f"{names[module]}.weight"
+        if saved.isdisjoint(layout.twins(weight)) and set(new).difference(trained.get(weight, ())):
             raise UserError(
                 f"the adapter adds tokens, but lacks some of their rows in {weight}, which would "
                 "be random. Save it with PEFT's save_embedding_layers=True."

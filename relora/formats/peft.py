@@ -19,6 +19,7 @@ from relora.util.hub import TRAINED_IN_FULL, holds_model, is_model_file, read_js
 from relora.util.terminal import say
 
 _PREFIX = "base_model.model."
+_TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 _PARTS = {
     "lora_A.weight": "A",
     "lora_B.weight": "B",
@@ -36,6 +37,7 @@ _PLAIN_OPTIONS = re.compile(
     "runtime_config|merge_weights|use_(rslora|dora)|lora_(alpha|bias|dropout|dtype)|lorap_.*|"
     "(peft|task|swift)_type|peft_version|(rank|alpha|layers)_pattern|layers_to_transform|"
     "target_(modules|parameters)|exclude_modules|modules_to_save|(target_)?modules_to_tie|"
+    "trainable_token_indices|"
     "lr_ratio|model_key_mapping"  # ms-swift 1's LoRA+, and its names for a model's layers
 )
 _OTHER_WEIGHTS = re.compile(
@@ -86,9 +88,15 @@ def from_peft_keys(config: dict[str, Any], tensors: dict[str, torch.Tensor]) -> 
     parts: dict[str, dict[str, Any]] = defaultdict(dict)
     for key, tensor in tensors.items():
         module, _, part = key.removeprefix(_PREFIX).partition(".lora_")
+        if key.endswith(_TOKEN_ROWS):
+            layer = module.removesuffix(_TOKEN_ROWS)
+            adapter.token_rows[layer] = _rows_by_token(config, layer, tensor)
+            continue
         if not part or adapter.not_plain:
             # Beside a trained module, PEFT may save it again and the frozen one that it replaces.
-            name = re.sub(r"\.(base_layer|modules_to_save(\.default)?)(?=\.)", "", key)
+            name = re.sub(
+                r"\.(base_layer|token_adapter|modules_to_save(\.default)?)(?=\.)", "", key
+            )
             if ".original_module." not in key:
                 adapter.tensors[name.removeprefix(_PREFIX)] = tensor
             continue
@@ -97,6 +105,8 @@ def from_peft_keys(config: dict[str, Any], tensors: dict[str, torch.Tensor]) -> 
             raise UserError(f"the adapter's tensor {key} is no part of a LoRA layer. Check it.")
         parts[module] |= {role: tensor} | ({"embedding": True} if "embedding" in part else {})
 
+    if config.get("trainable_token_indices") and not adapter.token_rows:
+        raise UserError("the adapter lacks the rows of its trainable_token_indices. Save it again.")
     for module, found in parts.items():
         needed = {"A", "B", "magnitude"} if config.get("use_dora") else {"A", "B"}
         needed |= {"bias"} if config.get("lora_bias") else set()
@@ -112,6 +122,20 @@ def from_peft_keys(config: dict[str, Any], tensors: dict[str, torch.Tensor]) -> 
             )
         adapter.updates[module] = Update(scale=scale, **found)
     return adapter
+
+
+def _rows_by_token(
+    config: dict[str, Any], layer: str, rows: torch.Tensor
+) -> dict[int, torch.Tensor]:
+    ids = config.get("trainable_token_indices") or []
+    if isinstance(ids, dict):  # a tied head may be saved without being named
+        ids = ids[next((name for name in ids if layer.endswith(name)), next(iter(ids)))]
+    if len(ids) != len(rows) or min(ids, default=-1) < 0:
+        raise UserError(
+            f"the adapter's trainable_token_indices do not fit its rows of {layer}. "
+            "Use the config that was saved with these weights."
+        )
+    return dict(zip(ids, rows, strict=True))
 
 
 def rank_and_scale(config: dict[str, Any], name: str) -> tuple[int, float]:
@@ -155,7 +179,11 @@ def write_peft(adapter: Adapter, folder: Path) -> None:
     for name, tensor in adapter.tensors.items():
         module, _, leaf = name.rpartition(".")
         wrappers = (module in adapter.updates) + sum(n.rpartition(".")[0] == module for n in stacks)
+        if module in adapter.token_rows:
+            module += ".token_adapter.base_layer"
         tensors[f"{module}{'.base_layer' * wrappers}.{leaf}".removeprefix(".")] = tensor
+    for layer, rows in adapter.token_rows.items():
+        tensors[layer + _TOKEN_ROWS] = torch.stack(list(rows.values()))
 
     rank, alpha = max(zip(ranks.values(), alphas.values(), strict=True))  # servers make room for r
     kept = {key: value for key, value in adapter.config.items() if not key.startswith("layers_")}
@@ -171,6 +199,8 @@ def write_peft(adapter: Adapter, folder: Path) -> None:
         "use_dora": any(update.magnitude is not None for update in adapter.updates.values()),
         "lora_bias": any(update.bias is not None for update in adapter.updates.values()),
     }
+    if token_ids := {layer: list(rows) for layer, rows in adapter.token_rows.items()}:
+        config["trainable_token_indices"] = token_ids
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2, default=sorted) + "\n")
     specs = {_PREFIX + key: (tensor.dtype, tuple(tensor.shape)) for key, tensor in tensors.items()}
     blocks = (tensor.cpu() for tensor in tensors.values())

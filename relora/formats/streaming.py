@@ -33,6 +33,7 @@ class Change:
     update: Update | None = None  # a stack of experts has stacked factors
     transposed: bool = False
     offset: torch.Tensor | None = None
+    token_rows: dict[int, torch.Tensor] = field(default_factory=dict)
 
     def expert(self, index: int, rows: slice = slice(None)) -> "Change":
         own, update = self.replacement, self.update
@@ -53,7 +54,9 @@ class Change:
                 return False
         elif self.update or other.update:
             return False
-        pairs = (self.replacement, other.replacement), (self.offset, other.offset)
+        pairs = [(self.replacement, other.replacement), (self.offset, other.offset)]
+        for token in self.token_rows.keys() | other.token_rows.keys():
+            pairs.append((self.token_rows.get(token), other.token_rows.get(token)))
         return all(same_values(*pair) for pair in pairs)
 
 
@@ -208,7 +211,12 @@ def _adapted_rows(base: torch.Tensor, change: Change) -> Callable[..., torch.Ten
             block = change.replacement.reshape(base.shape)[rows].to(wide)
         if change.offset is not None:
             block = block + change.offset[rows, None]
-        return block.addmm(left[rows].to(wide), right, alpha=update.scale) if update else block
+        if update:
+            block = block.addmm(left[rows].to(wide), right, alpha=update.scale)
+        if tokens := [token for token in change.token_rows if rows.start <= token < rows.stop]:
+            values = torch.stack([change.token_rows[token] for token in tokens]).to(wide)
+            block = block.index_copy(0, torch.tensor(tokens) - rows.start, values)
+        return block
 
     if not update or update.magnitude is None:
         return summed

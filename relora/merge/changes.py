@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from relora.formats.adapter import Adapter
-from relora.formats.layout import Layout, set_option
+from relora.formats.layout import Layout, rows_by_weight, set_option
 from relora.formats.peft_experts import name_parameters
 from relora.formats.streaming import Change, same_values
 from relora.util.errors import UserError, did_you_mean, warn
@@ -35,9 +35,16 @@ def find_changes(adapter: Adapter, weight: float, layout: Layout) -> dict[str, C
     for name, tensor in adapter.tensors.items():
         # PEFT trains a copy of a saved module; any other tensor is loaded into the shared one.
         if not (saved_modules and re.search(rf"({saved_modules})\.", name)):
-            for group in layout.ties:
-                for twin in group if layout.resolve(name) in group else ():
-                    changes.setdefault(twin, Change(weight, tensor))
+            for twin in layout.twins(_resolve(name, layout)):
+                changes.setdefault(twin, Change(weight, tensor))
+    for name, rows in rows_by_weight(adapter, layout).items():
+        shape, needed = (
+            layout.shapes[_resolve(name, layout)],
+            (max(rows) + 1, *rows[max(rows)].shape),
+        )
+        if needed[0] > shape[0] or needed[1:] != shape[1:]:
+            raise _misfit(name, needed, shape)
+        changes[name].token_rows = rows
 
     for module, update in name_parameters(adapter, layout).updates.items():
         is_raw = update.experts or not layout.resolve(f"{module}.weight")
@@ -148,12 +155,25 @@ def _add(name: str, tensor: torch.Tensor, layout: Layout, plan: Plan) -> None:
     layout.stored_as[name], plan.tensors[key] = key, tensor
 
 
+def _new_tensor(
+    change: Change, base: torch.Tensor | None, shape: torch.Size
+) -> torch.Tensor | None:
+    """The tensor as the adapter has it, if the adapter can give it the new shape."""
+    tensor = change.replacement
+    if tensor is None and base is not None and max(change.token_rows, default=-1) >= len(base):
+        tensor = torch.cat([base, base.new_zeros(shape[0] - len(base), *shape[1:])])
+    if tensor is None or not change.token_rows:
+        return tensor
+    rows = torch.stack(list(change.token_rows.values())).float()
+    return tensor.float().index_copy(0, torch.tensor(list(change.token_rows)), rows)
+
+
 def _fit_shape(name: str, changes: list[Change], layout: Layout, plan: Plan) -> None:
     """Give a tensor that is new, or that follows the vocabulary, a starting value of its shape."""
     base, shape = plan.tensors.get(layout.stored_as.get(name, "")), layout.shapes[name]
     if base is not None and base.shape == shape:
         return
-    own = [change.replacement for change in changes if change.replacement is not None]
+    own = [new for change in changes if (new := _new_tensor(change, base, shape)) is not None]
     if own:
         if not all(same_values(own[0], other) for other in own[1:]):
             raise UserError(f"each adapter brings its own new {name}. Merge them one at a time.")

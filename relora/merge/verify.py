@@ -27,7 +27,9 @@ def verify(
 ) -> str:
     """Compare the output with PEFT's merge, allowing what rounding to `dtype` explains."""
     changed = [(merged_by_peft(load_base(), a, layout), weight) for a, weight in adapters]
-    untie_parameters(model := load_base())
+    model = load_base()
+    untie_parameters(model)
+    adopted = {twin: new for name, new in adopted.items() for twin in layout.twins(name)} | adopted
     for name, tensor in model.state_dict().items():
         if name in adopted:
             tensor.copy_(adopted[name])

@@ -123,7 +123,8 @@ def attach(model: Any, adapter: Adapter, layout: Layout | None) -> Any:
             modules = sorted(named.updates, key=lambda module: order.get(module, 0))
             updates = {resolve_module(module): named.updates[module] for module in modules}
             tensors = {resolve(name): t for name, t in adapter.tensors.items()}
-            write_peft(replace(named, updates=updates, tensors=tensors), folder)
+            rows = {resolve_module(layer): own for layer, own in adapter.token_rows.items()}
+            write_peft(replace(named, updates=updates, tensors=tensors, token_rows=rows), folder)
         with _asking_peft("load", "Check its adapter_config.json and --base."):
             config = peft.PeftConfig.from_pretrained(folder)
             config.base_model_name_or_path = model.name_or_path
@@ -132,7 +133,7 @@ def attach(model: Any, adapter: Adapter, layout: Layout | None) -> Any:
     # With a changed vocabulary, PEFT saves a second copy of a saved module, and of the trained rows
     # that a tied head shares, and then ignores it.
     copies = [".modules_to_save."]
-    copies += [f"{n}.token_adapter." for n, m in wrapped.named_modules() if _shares_rows(m)]
+    copies += [f"{n}." for n, m in wrapped.named_modules() if _shares_rows(m)]
     extra = [key for key in result.unexpected_keys if not any(part in key for part in copies)]
     if unused := [*extra, *result.missing_keys]:
         raise UserError(f"{unused[0]} is in only one of the adapter and the model. Check --base.")

@@ -126,18 +126,15 @@ def write_adapter(
     weights: ExactWeights, base: str, folder: Path | None, to_resume: bool = True
 ) -> None:
     """For LoRA, the finished cycles and the live factors as one adapter."""
-    adapter, rows = Adapter(updates=_lora_updates(weights)), {}
+    adapter = Adapter(updates=_lora_updates(weights))
     if weights.keep_cycles:
         trained = {name: weights.tensor(name, False).cpu() for name in sorted(weights.trained())}
         adapter.tensors = weights.replaced | trained
-        rows = _token_rows(weights, adapter)
+        adapter.token_rows = _token_rows(weights, adapter)
         # PEFT trains a copy of a saved module, so both ends of a tie must be saved.
         ties = {name: source for name, source in weights.tied.items() if source in adapter.tensors}
         adapter.tensors |= {name: adapter.tensors[source] for name, source in ties.items()}
     adapter.config = peft_options(adapter, base, weights.layout)
-    for layer, (ids, values) in rows.items():
-        adapter.config.setdefault("trainable_token_indices", {})[layer] = ids
-        adapter.tensors[f"{layer}.token_adapter.trainable_tokens_delta"] = values
     if folder and adapter.updates:
         linear = [name for name, u in adapter.updates.items() if not (u.embedding or u.experts)]
         adapter.config["fan_in_fan_out"] = any(map(is_transposed, map(weights.base_layer, linear)))
@@ -177,9 +174,7 @@ def _lora_updates(weights: ExactWeights) -> dict[str, Update]:
     return updates
 
 
-def _token_rows(
-    weights: ExactWeights, adapter: Adapter
-) -> dict[str, tuple[list[int], torch.Tensor]]:
+def _token_rows(weights: ExactWeights, adapter: Adapter) -> dict[str, dict[int, torch.Tensor]]:
     """Each layer's trained tokens and rows. Where PEFT cannot take them, the matrix is saved.
 
     Only its LoRA has the option, and only for a layer that the adapter changes in no other way.
@@ -189,7 +184,7 @@ def _token_rows(
     for rows in dict.fromkeys(token_rows(weights.model).values()):
         owner = rows.layers[0]
         if adapter.updates and changed.isdisjoint(rows.layers):
-            found[owner] = rows.ids, whole(rows.weight)
+            found[owner] = dict(zip(rows.ids, whole(rows.weight), strict=True))
         else:
             adapter.tensors[f"{owner}.weight"] = weights.tensor(f"{owner}.weight", False).cpu()
             adapter.updates.pop(owner, None)  # an inherited one, which that matrix includes

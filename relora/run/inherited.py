@@ -1,14 +1,11 @@
 """The adapter that a model loads with: one that a run starts from, or its own checkpoint's."""
 
-import re
-from dataclasses import replace
-
 import torch
 from transformers import PreTrainedModel
 
 from relora.formats.adapter import Adapter
 from relora.formats.layout import layout_of
-from relora.formats.peft import from_peft_keys, init_changes_base, read_peft
+from relora.formats.peft import init_changes_base, read_peft
 from relora.formats.peft_experts import name_parameters
 from relora.formats.run_folder import SavedModel
 from relora.formats.torchtune import order_magnitudes
@@ -25,42 +22,17 @@ Rows = dict[str, dict[int, torch.Tensor]]  # by layer and token
 
 
 def read_adapter(source: SavedModel | None, plan: Plan) -> tuple[Adapter, Rows]:
-    """The adapter, less its trained token rows, and those rows."""
+    """The adapter, and its trained token rows."""
     if source is None or source.adapter is None:
         return Adapter(), {}
-    saved, rows = without_rows(read_peft(source.adapter))
+    saved = read_peft(source.adapter)
     if saved.config.get("target_parameters"):
         saved = name_parameters(saved, layout_of(plan.empty_model, {}, {}))
-    if saved.is_amended and saved.config.get("use_dora") and not rows:  # as torchtune writes it
+    if saved.is_amended and saved.config.get("use_dora"):  # as torchtune writes it
         base = model_folder(source.base)
         stored, config = map_weights(base), read_json(base / "config.json")
         order_magnitudes(saved, layout_of(plan.empty_model, config, stored), stored)
-    return saved, rows
-
-
-def without_rows(saved: Adapter) -> tuple[Adapter, Rows]:
-    config = dict(saved.config)
-    indices = config.pop("trainable_token_indices", None)
-    if not indices or saved.peft_folder is None:
-        return saved, {}
-    rows, others = {}, {}
-    for key, tensor in map_weights(saved.peft_folder, "adapter").items():
-        match = re.fullmatch(r"base_model\.model\.(.*)\.token_adapter\.trainable_tokens_delta", key)
-        if not match:
-            others[key.replace(".token_adapter", "")] = tensor.clone()
-            continue
-        ids = indices
-        if isinstance(indices, dict):  # a tied head may be saved without being named
-            named = [ids for name, ids in indices.items() if match[1].endswith(name)]
-            ids = [*named, *indices.values()][0]
-        if len(ids) != len(tensor):
-            raise cannot_start(saved, f"its trainable_token_indices do not fit {key}")
-        rows[match[1]] = dict(zip(ids, tensor.clone(), strict=True))
-    rest = from_peft_keys(config, others)
-    if rest.not_plain:  # PEFT will read all of it
-        return saved, {}
-    saved = replace(saved, updates=rest.updates, tensors=rest.tensors, config=config)
-    return replace(saved, not_plain=None, is_amended=True), rows
+    return saved, saved.token_rows
 
 
 def why_no_cycle(saved: Adapter, plan: Plan, phase: Phase) -> str | None:

@@ -2,6 +2,7 @@
 
 import json
 
+import peft
 import pytest
 import torch
 from architectures.shapes import tiny_model
@@ -53,6 +54,45 @@ def test_trained_rows_of_added_tokens_grow_the_model(tmp_path, kind, capsys):
     ids = torch.tensor([[3, *new, 4]])
     torch.testing.assert_close(merged(tmp_path, "--verify")(ids).logits, tuned(ids).logits)
     assert "random" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "stays_tied"),
+    [
+        ("tied", [7, 5], True),
+        ("tied", {"embed_tokens": [7, 5], "lm_head": [7, 5]}, True),
+        ("tied", {"embed_tokens": [7], "lm_head": [5]}, False),
+        ("tied", {"lm_head": [5]}, False),
+        ("llama", [7, 5], False),
+    ],
+)
+def test_trained_rows_are_streamed_and_kept_at_a_lower_rank(
+    tmp_path, capsys, kind, rows, stays_tied
+):
+    model = load(save_base(tmp_path / "base", kind))
+    tuned = save_adapter(tmp_path / "adapter", model, lora(trainable_token_indices=rows))
+    ids = torch.arange(10)[None]
+    result = merged(tmp_path, "--verify")
+    torch.testing.assert_close(result(ids).logits, tuned(ids).logits)
+    assert result.config.tie_word_embeddings == stays_tied
+    assert "loads the model" not in capsys.readouterr().err
+    same = run(tmp_path / "adapter", tmp_path / "same", "--to_peft", "--rank", 64)
+    result = peft.PeftModel.from_pretrained(load(tmp_path / "base"), same)
+    torch.testing.assert_close(result(ids).logits, tuned(ids).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("saves_embedding", [False, True])
+def test_weights_scale_trained_rows_but_not_those_of_added_tokens(tmp_path, saves_embedding):
+    model = load(save_base(tmp_path / "base", "tied"))
+    before = model.lm_head.weight.detach().clone()
+    model.resize_token_embeddings(VOCABULARY + 1, mean_resizing=False)
+    tuned = save_adapter(tmp_path / "unused", model, lora(trainable_token_indices=[VOCABULARY, 5]))
+    tuned.save_pretrained(tmp_path / "adapter", save_embedding_layers=saves_embedding)
+    wanted = tuned.get_input_embeddings().weight.detach().clone()
+    wanted[:VOCABULARY] = (wanted[:VOCABULARY] + before) / 2
+    same = run(tmp_path / "adapter", tmp_path / "same", "--to_peft", "--rank", 64)
+    out = run(same, tmp_path / "out", "--weights", 0.5, "--verify")
+    torch.testing.assert_close(load(out).lm_head.weight, wanted)
 
 
 @pytest.fixture

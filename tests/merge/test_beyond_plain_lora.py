@@ -15,12 +15,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
     [
         ("llama", lora(init_lora_weights="pissa")),
         ("llama", lora(init_lora_weights="olora")),
-        ("tied", lora(trainable_token_indices=[5, 7, 11])),
         ("tied", peft.LoHaConfig(r=2, alpha=5, target_modules=["q_proj", "lm_head"])),
         ("gpt2", peft.IA3Config()),
         ("dinov2", lora()),
     ],
-    ids=["pissa", "olora", "tokens", "loha on a tied head", "ia3", "fused on disk"],
+    ids=["pissa", "olora", "loha on a tied head", "ia3", "fused on disk"],
 )
 def test_what_cannot_be_streamed_is_merged_by_peft(tmp_path, capsys, kind, config):
     model = save_adapter(tmp_path / "adapter", load(save_base(tmp_path / "base", kind)), config)
