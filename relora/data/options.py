@@ -9,6 +9,17 @@ from relora.util.errors import UserError
 from relora.util.option import option
 from relora.util.textfile import read_text
 
+# A resume checks that these options still give the same rows, so their values may change, as they
+# do when data is moved. It compares any other option by value, which is right for a new one.
+COMPARED_BY_TOKENS = (
+    *("dataset", "dataset_config", "dataset_split", "dataset_revision", "dataset_weights"),
+    *("train_on_test_files", "max_train_samples", "encoding", "cache_dir"),
+    *("eval_dataset", "eval_split", "val_set_size", "max_eval_samples"),
+    *("text_column", "prompt_column", "response_column", "label_means", "ignore_fields"),
+    *("chat_template", "special_tokens", "train_on_prompts"),
+    *("max_length", "drop_long_examples", "packing", "streaming", "shuffle_window"),
+)
+
 
 @dataclass
 class DataOptions:
