@@ -68,7 +68,7 @@ def rows_in_a_pass(length: int, micro_batch_size: int, max_tokens: int | None) -
 
 
 def _row_at(position: int, rows: AnyRows, seed: object) -> int:
-    if isinstance(rows, Mixture) and rows.weights:  # each part has epochs of its own
+    if isinstance(rows, Mixture) and rows.shares:  # each part has epochs of its own
         number, drawn = rows.draw(position)
         return rows.firsts[number] + _row_at(drawn, rows.parts[number], f"{seed}/{number}")
     epoch, offset = divmod(position, len(rows))

@@ -1,9 +1,9 @@
 """A cache that processes and runs can share, and that an interruption cannot corrupt."""
 
+import dataclasses
 import hashlib
 import json
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,24 +14,37 @@ from relora.util.errors import UserError
 from relora.util.files import atomic_folder, atomic_write, remove_leftovers
 
 # Raise this whenever the same input would be read, tokenised or stored differently.
-_VERSION = 2
+_VERSION = 3
 _QUICK_TO_HASH_BYTES = 2**20
+# Every other data option is part of the key of cached tokens, a newly added one too.
+_NOT_IN_KEYS = {
+    *("dataset", "eval_dataset", "eval_split"),  # the content of their files is
+    "max_length",  # the length that it comes to for this model is
+    *("cache_dir", "dataset_weights", "val_set_size", "max_eval_samples"),  # change no token
+}
 
 
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
+def options_key(options: DataOptions) -> dict[str, Any]:
+    """The values of the options that may change the tokens."""
+    names = {option.name for option in dataclasses.fields(DataOptions)} - _NOT_IN_KEYS
+    values = {name: getattr(options, name) for name in names}
+    return values | {"chat_template": options.read_chat_template()}
+
+
 def cached(options: DataOptions, kind: str, key: Any, build: Callable[[Path], object]) -> Path:
     """The folder that `build` fills for this key. One process builds, while the others wait."""
-    folder = _folder(options, kind, key)
-    entry = folder.parent
-    if _is_whole(folder):
+    entry = Path(options.cache_dir).expanduser() / kind / digest([_VERSION, key])
+    folder = entry / "content"
+    if _is_complete(folder):
         return folder
     try:
         entry.mkdir(parents=True, exist_ok=True)
         with FileLock(entry / "lock"):
-            if not _is_whole(folder):
+            if not _is_complete(folder):
                 remove_leftovers(entry)
                 with atomic_folder(folder) as staging:
                     build(staging)
@@ -44,24 +57,7 @@ def cached(options: DataOptions, kind: str, key: Any, build: Callable[[Path], ob
     return folder
 
 
-def _folder(options: DataOptions, kind: str, key: Any) -> Path:
-    return Path(options.cache_dir).expanduser() / kind / digest([_VERSION, key]) / "content"
-
-
-def remember(options: DataOptions, kind: str, key: Any, value: Any) -> None:
-    """Unlike an entry of `cached`, a later value replaces it."""
-    path = Path(options.cache_dir).expanduser() / kind / f"{digest(key)}.json"
-    with suppress(OSError):  # a cache may be read-only
-        path.parent.mkdir(parents=True, exist_ok=True)
-        atomic_write(path, json.dumps(value))
-
-
-def recall(options: DataOptions, kind: str, key: Any) -> Any:
-    path = Path(options.cache_dir).expanduser() / kind / f"{digest(key)}.json"
-    return json.loads(path.read_bytes()) if path.is_file() else None
-
-
-def _is_whole(folder: Path) -> bool:
+def _is_complete(folder: Path) -> bool:
     try:
         sizes = json.loads((folder / "sizes.json").read_bytes())
         return all((folder / name).stat().st_size == size for name, size in sizes.items())

@@ -12,17 +12,6 @@ def check_data_options(options: DataOptions) -> None:
             "--text_column contradicts --prompt_column and --response_column: "
             "give the first for plain text, or the other two for examples."
         )
-    limits = {
-        "max_length": (3, 1e8),
-        "max_eval_samples": (1, 1e15),
-        "shuffle_window": (2, 1e15),
-    }
-    for name, (least, most) in limits.items():
-        value = getattr(options, name)
-        if value is not None and not least <= value <= most:
-            raise UserError(
-                f"--{name} must be at least {least} and at most {most:g}, not {value:.12g}."
-            )
     if options.eval_split == options.dataset_split and not options.eval_dataset:
         raise UserError(
             f"--eval_split {options.eval_split} is the split that is trained on. "
@@ -41,7 +30,7 @@ def check_data_options(options: DataOptions) -> None:
     if options.dataset_revision and all(found):
         raise UserError(
             "--dataset_revision is only for hub datasets, and these are local. "
-            "Check out that revision youroptions, and leave the flag out."
+            "Check out that revision yourself, and leave the flag out."
         )
     if options.val_set_size and (options.eval_dataset or options.eval_split):
         warn("--val_set_size is ignored, since the evaluation data is given.")

@@ -1,8 +1,7 @@
 """Records into tokens, each marked as trained or not."""
 
-import copy
 import json
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,12 +12,9 @@ from transformers import PreTrainedTokenizerBase
 
 from relora.data.cache import digest
 from relora.data.chat import ChatFormat, Span
-from relora.data.journal import Encoded, Journal, Position
-from relora.data.keys import Keys, keys_of, sentence_keys
-from relora.data.located_records import Located, located
+from relora.data.copies import RecordHashes, hash_record, hash_sentences
 from relora.data.options import DataOptions
-from relora.data.parallel import parallel_map
-from relora.data.records import Chat, Record, Text, Tokens
+from relora.data.records import Chat, Located, Record, Text, Tokens, located
 from relora.data.rows import UNTRAINED
 from relora.util.errors import UserError
 
@@ -26,14 +22,17 @@ USUAL_LENGTH = 1024  # of a row of running text or packed examples, with no --ma
 _NO_LIMIT = 10**8
 _BATCH_CHARACTERS = 2**18
 _BATCH_RECORDS = 1024
+_COUNTED_IF_ANY = {
+    "too long": "dropped as too long",
+    "marked": "marked as not to be learned",
+    "copies": "left out as copies of the other side's records",
+}
 
 
 @dataclass
-class _Result:
-    """What has become of one record."""
-
-    keys: Keys
-    tags: Counter[str]  # what the summary counts it as
+class EncodedRecord:
+    hashes: RecordHashes
+    tags: set[str]  # what the summary counts it as
     examples: list[np.ndarray] = field(default_factory=list)
     sentences: list[int] = field(default_factory=list)
 
@@ -47,13 +46,18 @@ class Encoder:
         stop_ids: Iterable[int] = (),
         positions: int | None = None,
     ):
-        self._tokenizer, self._options, self.vocab_size = tokenizer, options, vocab_size
+        self._tokenizer = tokenizer
+        self._options = options
+        self._vocab_size = vocab_size
+        self.joins_text = options.packing is not False
         self.max_length = options.max_length or positions or _NO_LIMIT
         self.row_length = options.max_length or min(self.max_length, USUAL_LENGTH)
         # Find what the tokenizer puts around a text, to put it around a document only once.
-        bare, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
-        start = whole.index(bare[0]) if bare else 0
-        self.opening, self._own_closing = whole[:start], whole[start + len(bare) :]
+        bare = tokenizer.encode("a", add_special_tokens=False)
+        enclosed = tokenizer.encode("a")
+        start = enclosed.index(bare[0]) if bare else 0
+        self.opening = enclosed[:start]
+        self._own_closing = enclosed[start + len(bare) :]
         self._closing = self._own_closing or [tokenizer.eos_token_id]
         if len(self.opening) >= self.row_length:
             raise UserError("the tokens that open every text fill --max_length. Raise it.")
@@ -61,8 +65,8 @@ class Encoder:
 
     @cached_property
     def identity(self) -> str:
-        """Changes when the tokens would, and not when the tokenizer is saved and loaded."""
-        tokenizer, options = self._tokenizer, self._options
+        """What the tokenizer and the model add to the cache key. Saving them does not change it."""
+        tokenizer = self._tokenizer
         rules: Any = [type(tokenizer).__name__, tokenizer.get_vocab()]
         if tokenizer.is_fast:
             saved = json.loads(tokenizer.backend_tokenizer.to_str())
@@ -70,44 +74,33 @@ class Encoder:
                 saved[part] for part in ("added_tokens", "normalizer", "pre_tokenizer", "model")
             ]
         specials = [self.opening, self._own_closing, tokenizer.bos_token, tokenizer.eos_token]
-        lengths = [self.max_length, self.row_length, options.drop_long_examples]
-        layout = [options.packing, options.train_on_prompts, self.vocab_size]
-        return digest([rules, specials, self.chat.template, self.chat.stop_tokens, lengths, layout])
+        sizes = [self.max_length, self.row_length, self._vocab_size]
+        return digest([rules, specials, self.chat.template, self.chat.stop_tokens, sizes])
 
-    def encode(
-        self, records: Iterable[Located], journal: Journal
-    ) -> Iterator[tuple[Encoded, list[int]]]:
-        """Yield each example or piece of running text, with the keys of its sentences."""
-        positions: deque[Position] = deque()  # reading is some batches ahead
+    def checked(self, ids: Any) -> np.ndarray:
+        """As they are stored."""
+        tokens = np.array(ids, np.int64)
+        outside = tokens[(tokens < 0) | (tokens >= self._vocab_size)]
+        if len(outside):
+            raise UserError(
+                f"the token {outside[0]} is outside the model's vocabulary of "
+                f"{self._vocab_size}. Use the model's own tokenizer."
+            )
+        return tokens.astype(np.uint32)
 
-        def batches() -> Iterator[list[Located]]:
-            for batch in _batches(records):
-                positions.append(copy.deepcopy(journal.position))
-                yield batch
-
-        for results in parallel_map(self._encode_batch, batches()):
-            for result in results:
-                journal.counts.update(result.tags)
-                is_running_text = "running text" in result.tags
-                for tokens in result.examples:
-                    journal.encoded += 1
-                    encoded = Encoded(tokens, *result.keys, journal.encoded, is_running_text)
-                    yield encoded, result.sentences
-            journal.save_if_due(positions.popleft())
-
-    def _encode_batch(self, batch: list[Located]) -> list[_Result]:
+    def encode(self, batch: list[Located]) -> list[EncodedRecord]:
         results, texts, pending = [], [], []
         for where, record in batch:
-            result = _Result(keys_of(record), Counter(record.notes))
+            result = EncodedRecord(hash_record(record), set(record.notes))
             results.append(result)
             if not isinstance(record, Text) or record.starts:
-                result.tags["records"] = 1
+                result.tags.add("records")
             with located(where):
                 rendered = self._render(record)
                 if isinstance(record, Tokens) and record.ids:
                     self._add(result, record, record.ids, record.trained)
                 elif not rendered and "marked" not in record.notes:
-                    result.tags["empty"] = 1
+                    result.tags.add("empty")
             for text, spans in rendered:
                 texts.append(text)
                 pending.append((where, record, result, spans))
@@ -120,7 +113,7 @@ class Encoder:
             ids, text = encoded["input_ids"][index], texts[index]
             with located(where):
                 if isinstance(record, Text):
-                    result.sentences = sentence_keys(text)
+                    result.sentences = hash_sentences(text)
                     self._add(result, record, self._enclose(ids, record), None)
                     continue
                 encoding = encoded.encodings[index] if encoded.encodings else None
@@ -142,39 +135,35 @@ class Encoder:
     def _enclose(self, ids: list[int], piece: Text) -> list[int]:
         if piece.starts and ids[: len(self.opening)] != self.opening:
             ids = self.opening + ids
-        return ids + self._closing if piece.ends and ids[-1:] != self._closing[-1:] else ids
+        if piece.ends and ids[-1:] != self._closing[-1:]:
+            ids = ids + self._closing
+        return ids
 
     def _add(
-        self, result: _Result, record: Record, ids: list[int], trained: np.ndarray | None
+        self, result: EncodedRecord, record: Record, ids: list[int], trained: np.ndarray | None
     ) -> None:
         """Add the tokens to `result` as far as they fit in a row, and count what does not."""
-        tokens = np.array(ids, np.int64)
-        if len(outside := tokens[(tokens < 0) | (tokens >= self.vocab_size)]):
-            raise UserError(
-                f"the token {outside[0]} is outside the model's vocabulary of "
-                f"{self.vocab_size}. Use the model's own tokenizer."
-            )
-        tokens = tokens.astype(np.uint32)
-        if isinstance(record, Text) and self._options.packing is not False:
-            result.tags["running text"] = 1
+        tokens = self.checked(ids)
+        if isinstance(record, Text) and self.joins_text:
+            result.tags.add("running text")
             result.examples.append(tokens)
             return
         if trained is not None and not self._options.train_on_prompts:
             tokens[~trained] |= UNTRAINED
         if self._options.drop_long_examples and len(tokens) > self.max_length:
-            result.tags["too long"] = 1
+            result.tags.add("too long")
             return
         tokens = tokens[: self.max_length]
         if (tokens[1:] & UNTRAINED).all():
-            result.tags["dropped"] = 1
+            result.tags.add("dropped")
             return
         if isinstance(record, Text) and self._own_closing:
             # As such a tokenizer's own truncation does, which the paper's runs used.
             tokens[-1] = self._own_closing[-1]
         if len(tokens) < len(ids):
-            result.tags["cut"] = 1
+            result.tags.add("cut")
         if isinstance(record, Chat):
-            result.tags["chats"] = 1
+            result.tags.add("chats")
         result.examples.append(tokens)
 
 
@@ -194,7 +183,7 @@ def _within(spans: list[Span], encoding: Any) -> np.ndarray:
     return trained
 
 
-def _batches(records: Iterable[Located]) -> Iterator[list[Located]]:
+def record_batches(records: Iterable[Located]) -> Iterator[list[Located]]:
     batch, size = [], 0
     for where, record in records:
         batch.append((where, record))
@@ -207,3 +196,20 @@ def _batches(records: Iterable[Located]) -> Iterator[list[Located]]:
             batch, size = [], 0
     if batch:
         yield batch
+
+
+def describe_counts(counts: Counter[str]) -> str:
+    """How many records have each tag, for the summary."""
+    text = (
+        f"of {counts['records']:,} records, {counts['cut']:,} cut at --max_length, "
+        f"{counts['dropped']:,} dropped with nothing left to predict, {counts['empty']:,} empty"
+    )
+    for tag, meaning in _COUNTED_IF_ANY.items():
+        if counts[tag]:
+            text += f", {counts[tag]:,} {meaning}"
+    unused = sorted(tag.removeprefix("unused:") for tag in counts if tag.startswith("unused:"))
+    if len(unused) > 20:
+        unused[20:] = ["..."]
+    if unused:
+        text += f"; fields not used: {', '.join(unused)}"
+    return text

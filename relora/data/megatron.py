@@ -3,18 +3,23 @@
 import hashlib
 import math
 import struct
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from relora.data.rows import UNTRAINED, Rows
+from relora.data.cache import digest
+from relora.data.encode import Encoder
+from relora.data.records import located
+from relora.data.rows import UNTRAINED, Part, Rows
 from relora.util.errors import UserError
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, document boundaries
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-_SAMPLES, _SAMPLE_TOKENS = 64, 2**15
+_SAMPLES = 64
+_SAMPLE_TOKENS = 2**15
 
 
 @dataclass(frozen=True)
@@ -27,17 +32,14 @@ class TokenFile:
     def __len__(self) -> int:
         return len(self._documents) - 1
 
-    def starts(self, count: int | None = None) -> np.ndarray:
-        """Where the first `count` documents begin among the tokens, and where the last one ends."""
-        return self.start(np.arange(min(len(self), len(self) if count is None else count) + 1))
-
     def start(self, document: Any) -> Any:
+        """Where a document, or each of several, begins among the tokens."""
         sequence = self._documents[document]
         offset = self._offsets[np.minimum(sequence, len(self._offsets) - 1)] // self.tokens.itemsize
         return np.where(sequence < len(self._offsets), offset, len(self.tokens))
 
     def samples(self) -> list[np.ndarray]:
-        """Evenly spaced runs, which cover a small file whole."""
+        """Evenly spaced runs, which cover all of a small file."""
         step = max(_SAMPLE_TOKENS, len(self.tokens) // _SAMPLES)
         return [self.tokens[at : at + _SAMPLE_TOKENS] for at in range(0, len(self.tokens), step)]
 
@@ -57,7 +59,8 @@ def open_token_file(path: Path) -> TokenFile:
         offsets = np.frombuffer(data, "<i8", sequences, _HEADER.size + 4 * sequences)
         bounds = np.frombuffer(data, "<i8", documents, _HEADER.size + 12 * sequences)
         tokens = np.asarray(np.memmap(path, _TYPES[kind], "r"))
-        if (size := offsets[-1] + int(lengths[-1]) * tokens.itemsize) != tokens.nbytes:
+        size = offsets[-1] + int(lengths[-1]) * tokens.itemsize
+        if size != tokens.nbytes:
             raise ValueError(f"it describes {size:,} bytes, and there are {tokens.nbytes:,}")
     except (OSError, ValueError, IndexError, OverflowError, struct.error) as error:
         raise UserError(
@@ -74,7 +77,7 @@ class _MappedRows(Rows):
 
     _path: Path
     _stride: int
-    _vocab_size: int
+    _encoder: Encoder
     _starts: np.ndarray | None
     _opening: list[int]  # of each row of running text
 
@@ -94,42 +97,57 @@ class _MappedRows(Rows):
     def _read(self, stored: int) -> np.ndarray:
         start = stored * self._stride if self._starts is None else self._starts[stored]
         length = (self._before(stored + 1) - self._before(stored))[0]
-        row = _checked(self._tokens[start : start + length], self._path, self._vocab_size)
+        with located(str(self._path)):
+            row = self._encoder.checked(self._tokens[start : start + length])
         if row[: len(self._opening)].tolist() != self._opening or len(row) < length:
             row = np.concatenate([np.array(self._opening, np.uint32), row])[:length]
         row[0] |= UNTRAINED
         return row
 
 
-def mapped_rows(
-    file: TokenFile, documents: int, width: int, packing: bool, opening: list[int], vocab_size: int
-) -> Rows:
-    """The first `documents` as running text, or one a row and cut at `width`."""
-    for sample in file.samples():
-        _checked(sample, file.path, vocab_size)
-    tokens, totals, starts = file.tokens[: file.start(documents)], np.empty(0), None
-    if not packing:
-        bounds, opening = file.starts(documents), []
+def map_token_files(files: list[TokenFile], encoder: Encoder, limit: int | None) -> list[Part]:
+    """A part for each file, up to `limit` documents in all."""
+    parts = []
+    for file in files:
+        documents = len(file)
+        if limit is not None:
+            documents = min(documents, limit)
+            limit -= documents
+        parts.append(_map_file(file, documents, encoder))
+    parts = [part for part in parts if len(part.rows)]
+    if not parts:
+        raise UserError(f"{files[0].path} has too few tokens to train on.")
+    return parts
+
+
+def _map_file(file: TokenFile, documents: int, encoder: Encoder) -> Part:
+    """The first `documents` as running text, or one a row and cut at the row's length."""
+    with located(str(file.path)):
+        for sample in file.samples():
+            encoder.checked(sample)
+    width = encoder.row_length
+    counts = Counter(records=documents)
+    if encoder.joins_text:
+        opening = encoder.opening
+        starts = None
+        totals = np.empty(0)
+    else:
+        bounds = file.start(np.arange(documents + 1))
+        counts["cut"] = int((np.diff(bounds) > width).sum())
         lengths = np.minimum(np.diff(bounds), width)
-        starts, lengths = bounds[:-1][lengths > 1], lengths[lengths > 1]
+        opening = []
+        starts = bounds[:-1][lengths > 1]
+        lengths = lengths[lengths > 1]
         totals = np.vstack([[0, 0], np.stack([lengths, lengths - 1], axis=1).cumsum(axis=0)])
-    return _MappedRows(
-        tokens,
+    rows = _MappedRows(
+        file.tokens[: file.start(documents)],
         totals,
         packs_examples=False,
         _path=file.path,
         _stride=width - len(opening),
-        _vocab_size=vocab_size,
+        _encoder=encoder,
         _starts=starts,
         _opening=opening,
     )
-
-
-def _checked(tokens: np.ndarray, path: Path, vocab_size: int) -> np.ndarray:
-    wide = tokens.astype(np.int64)
-    if len(outside := wide[(wide < 0) | (wide >= vocab_size)]):
-        raise UserError(
-            f"{path}: the token {outside[0]} is outside the model's vocabulary of {vocab_size}. "
-            "Use the model that the file was tokenised for."
-        )
-    return wide.astype(np.uint32)
+    name = digest([file.fingerprint(), documents, [width, encoder.joins_text], *encoder.opening])
+    return Part(rows, name, counts, width, None)

@@ -3,9 +3,9 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 from fractions import Fraction
-from itertools import accumulate
+from itertools import accumulate, groupby
 
-from relora.data.rows import Row, Rows
+from relora.data.rows import Part, Row, Rows
 
 
 class Mixture:
@@ -14,7 +14,10 @@ class Mixture:
     shuffle_window = None
 
     def __init__(self, parts: Sequence["AnyRows"], weights: Sequence[float] | None = None) -> None:
-        self.parts, self.weights = parts, [Fraction(str(weight)) for weight in weights or []]
+        self.parts = parts
+        exact = [Fraction(str(weight)) for weight in weights or []]
+        # Each part's share of the positions that the parts before it leave.
+        self.shares = [weight / sum(exact[number:]) for number, weight in enumerate(exact)]
         self.packs_examples: bool = any(part.packs_examples for part in parts)
         self.firsts = [0, *accumulate(map(len, parts))]  # each part's first row
 
@@ -39,9 +42,9 @@ class Mixture:
         The first part takes its share of the positions at even distances, the second its share of
         the rest, and so on. No state is needed, and the shares hold within a few rows at any point.
         """
-        for number, weight in enumerate(self.weights):
-            share = weight / sum(self.weights[number:])
-            if (taken := int(position * share)) < int((position + 1) * share):
+        for number, share in enumerate(self.shares):
+            taken = int(position * share)
+            if taken < int((position + 1) * share):
                 return number, taken
             position -= taken
         raise AssertionError("the last part takes all that is left")
@@ -56,5 +59,10 @@ class Mixture:
 AnyRows = Rows | Mixture
 
 
-def joined(parts: Sequence[AnyRows], weights: Sequence[float] | None = None) -> AnyRows:
+def join_rows(parts: Sequence[AnyRows], weights: Sequence[float] | None = None) -> AnyRows:
     return parts[0] if len(parts) == 1 else Mixture(parts, weights)
+
+
+def rows_by_group(parts: list[Part]) -> list[AnyRows]:
+    groups = groupby(parts, key=lambda part: part.group)
+    return [join_rows([part.rows for part in group]) for _, group in groups]

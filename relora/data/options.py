@@ -53,7 +53,9 @@ class DataOptions:
         within="[0, 1e15]",
     )
     max_eval_samples: int | None = option(
-        None, "the most rows to evaluate on (default: all of --eval_dataset, or 1000 held out)"
+        None,
+        "the most rows to evaluate on (default: all of --eval_dataset, or 1000 held out)",
+        within="[1, 1e15]",
     )
     text_column: str | None = option(None, "the column of plain text, or of conversations")
     prompt_column: str | None = option(None, "the column of prompts")
@@ -73,7 +75,9 @@ class DataOptions:
     )
     train_on_prompts: bool = option(False, "train on whole examples, not only the responses")
     max_length: int | None = option(
-        None, "the most tokens in a row (default: the longest example, and 1024 for running text)"
+        None,
+        "the most tokens in a row (default: the longest example, and 1024 for running text)",
+        within="[3, 1e8]",
     )
     drop_long_examples: bool = option(False, "drop longer examples instead of cutting them")
     packing: bool | None = option(
@@ -82,7 +86,9 @@ class DataOptions:
     streaming: bool | None = option(
         None, "read only as far as --max_steps needs (default: for hub datasets over 1 GB)"
     )
-    shuffle_window: int = option(10_000, "how many rows of streamed data are shuffled together")
+    shuffle_window: int = option(
+        10_000, "how many rows of streamed data are shuffled together", within="[2, 1e15]"
+    )
     cache_dir: str = option(
         lambda: os.environ.get("RELORA_CACHE") or "~/.cache/relora",
         "where tokens are kept (default: $RELORA_CACHE, else ~/.cache/relora)",

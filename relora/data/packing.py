@@ -1,82 +1,104 @@
 """Laying tokens out in rows."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable, Iterator
+from collections import deque
+from typing import NamedTuple
 
 import numpy as np
 
-from relora.data.journal import Encoded, Journal
 from relora.data.rows import UNTRAINED
 
 _EXAMPLES_PACKED_TOGETHER = 1000
 
 
-def make_rows(
-    records: Iterable[Encoded], length: int, opening: list[int], pack: bool, journal: Journal
-) -> Iterator[list[Encoded]]:
+class Segment(NamedTuple):
+    """An example or a piece of running text. All but the tokens goes into the cache's index."""
+
+    tokens: np.ndarray
+    record: int  # a hash that its copies share
+    prompt: int  # likewise, of its first prompt
+    number: int  # in the order of reading
+    is_running_text: bool
+
+
+class Packer:
     """Running text is joined and cut at `length`, and each of its rows starts with `opening`.
 
     Examples are never cut here: one that is longer than `length` has a row of its own.
     """
-    text_left = sum(len(part.tokens) for part in journal.text)
-    for record in records:
-        if record.is_running_text:
-            journal.text.append(record)
-            text_left += len(record.tokens)
+
+    def __init__(self, length: int, opening: list[int], packs_examples: bool) -> None:
+        self._length = length
+        self._opening = opening
+        self._packs_examples = packs_examples
+        self._text: deque[Segment] = deque()
+        self._text_length = 0
+        self._examples: list[Segment] = []
+
+    def pending(self) -> list[Segment]:
+        """What is in no row yet. Adding it to a new packer restores this one."""
+        return [*self._text, *self._examples]
+
+    def add(self, segment: Segment) -> list[list[Segment]]:
+        """Returns the rows that this completes."""
+        if segment.is_running_text:
+            self._text.append(segment)
+            self._text_length += len(segment.tokens)
+            rows = []
             # Two tokens stay behind, since a last row of one would have nothing to predict.
-            while text_left >= length + 2:
-                row, taken = _cut_row(journal.text, length, opening)
-                text_left -= taken
-                yield row
-        elif pack:
-            journal.waiting.append(record)
-            if len(journal.waiting) == _EXAMPLES_PACKED_TOGETHER:
-                yield from _best_fit(journal.waiting, length)
-                journal.waiting = []
-        else:
-            yield [record]
-    yield from _best_fit(journal.waiting, length)
-    if text_left == length + 1 and not opening:
-        yield _cut_row(journal.text, length - 1, opening)[0]
-    while journal.text:
-        row, _ = _cut_row(journal.text, length, opening)
-        if sum(len(part.tokens) for part in row) > 1:
-            yield row
+            while self._text_length >= self._length + 2:
+                rows.append(self._cut_row(self._length))
+            return rows
+        if not self._packs_examples:
+            return [[segment]]
+        self._examples.append(segment)
+        return self._best_fit() if len(self._examples) == _EXAMPLES_PACKED_TOGETHER else []
 
+    def finish(self) -> list[list[Segment]]:
+        rows = self._best_fit()
+        if self._text_length == self._length + 1 and not self._opening:
+            rows.append(self._cut_row(self._length - 1))
+        while self._text:
+            row = self._cut_row(self._length)
+            if sum(len(segment.tokens) for segment in row) > 1:
+                rows.append(row)
+        return rows
 
-def _cut_row(text: list[Encoded], length: int, opening: list[int]) -> tuple[list[Encoded], int]:
-    """Remove a row from the start of `text`. Also returns how many of its tokens that took."""
-    added = np.array(_missing_opening(text[0].tokens, opening), np.uint32) | UNTRAINED
-    row, room = [], length - len(added)
-    while text and room:
-        part = text.pop(0)
-        row.append(part._replace(tokens=part.tokens[:room]))
-        if len(part.tokens) > room:
-            text.insert(0, part._replace(tokens=part.tokens[room:]))
-        room -= len(row[-1].tokens)
-    row[0] = row[0]._replace(tokens=np.concatenate([added, row[0].tokens]))
-    return row, length - len(added) - room
+    def _cut_row(self, length: int) -> list[Segment]:
+        opening = np.array(self._missing_opening(), np.uint32) | UNTRAINED
+        room = length - len(opening)
+        row = []
+        while self._text and room:
+            segment = self._text.popleft()
+            if len(segment.tokens) > room:
+                self._text.appendleft(segment._replace(tokens=segment.tokens[room:]))
+                segment = segment._replace(tokens=segment.tokens[:room])
+            row.append(segment)
+            room -= len(segment.tokens)
+            self._text_length -= len(segment.tokens)
+        row[0] = row[0]._replace(tokens=np.concatenate([opening, row[0].tokens]))
+        return row
 
+    def _missing_opening(self) -> list[int]:
+        """A row that starts where a document does has its opening already, or the end of it."""
+        opening = self._opening
+        for count in range(len(opening)):
+            if self._text[0].tokens[: len(opening) - count].tolist() == opening[count:]:
+                return opening[:count]
+        return opening
 
-def _missing_opening(tokens: np.ndarray, opening: list[int]) -> list[int]:
-    """A row that starts where a document does has its opening already, or the end of it."""
-    for count in range(len(opening)):
-        if tokens[: len(opening) - count].tolist() == opening[count:]:
-            return opening[:count]
-    return opening
-
-
-def _best_fit(examples: list[Encoded], length: int) -> list[list[Encoded]]:
-    """Longest first, each into the fullest row that still has room for all of it."""
-    rows: list[list[Encoded]] = []
-    room: list[tuple[int, int]] = []
-    for example in sorted(examples, key=lambda example: -len(example.tokens)):
-        fullest = bisect_left(room, (len(example.tokens), 0))
-        if fullest == len(room):
-            room.append((length, len(rows)))
-            rows.append([])
-        free, row = room.pop(fullest)
-        rows[row].append(example)
-        insort(room, (free - len(example.tokens), row))
-    # Back in the data's order, or the first rows would all hold the longest examples.
-    return sorted(rows, key=lambda row: row[0].number)
+    def _best_fit(self) -> list[list[Segment]]:
+        """Longest first, each example into the fullest row that still has room for all of it."""
+        rows: list[list[Segment]] = []
+        room: list[tuple[int, int]] = []  # (free tokens, row), in ascending order
+        for example in sorted(self._examples, key=lambda example: -len(example.tokens)):
+            fullest = bisect_left(room, (len(example.tokens), 0))
+            if fullest == len(room):
+                room.append((self._length, len(rows)))
+                rows.append([])
+            free, row = room.pop(fullest)
+            rows[row].append(example)
+            insort(room, (free - len(example.tokens), row))
+        self._examples = []
+        # Back in the data's order, or the first rows would all hold the longest examples.
+        return sorted(rows, key=lambda row: row[0].number)

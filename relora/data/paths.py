@@ -11,15 +11,15 @@ from pathlib import Path
 from relora.formats.run_folder import is_run_output
 from relora.util.errors import UserError, did_you_mean, warn
 from relora.util.hub import holds_weights
-from relora.util.textfile import DECOMPRESSORS
 
 STDLIB = "python-stdlib"
 _FORMATS = {
     **dict.fromkeys([".txt", ".text", ".md", ".raw"], "text"),
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
-    **{".csv": "csv", ".tsv": "tsv", ".parquet": "parquet"},
+    **{".csv": "table", ".tsv": "table", ".parquet": "parquet"},
 }
-_ENDINGS = f"{', '.join(_FORMATS)}, .bin with its .idx; compressed: {', '.join(DECOMPRESSORS)}"
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
+_ENDINGS = f"{', '.join(_FORMATS)}, .bin with its .idx; compressed: {', '.join(_COMPRESSED)}"
 _NOTES = re.compile(r"readme.*|licen[cs]e(\.\w+)?", re.IGNORECASE)
 # What lies beside data and holds none. Any other unknown file may be data that would be lost.
 _NO_DATA = re.compile(
@@ -35,7 +35,7 @@ def file_format(path: Path) -> str | None:
     if path.suffix == ".bin" and path.with_suffix(".idx").is_file():
         return "megatron"
     endings = [ending.strip().lower() for ending in path.suffixes]
-    if endings and endings[-1] in DECOMPRESSORS:
+    if endings and endings[-1] in _COMPRESSED:
         endings.pop()
     return _FORMATS.get(endings[-1]) if endings else None
 
@@ -123,7 +123,7 @@ def files_below(name: str) -> dict[Path, Path]:
         if file.exists():
             found[file] = file.relative_to(root) if file.is_relative_to(root) else Path()
         elif not _NO_DATA.fullmatch(file.name):
-            raise UserError(f"{file} is a broken link to {file.readlink()}. Mend or remove it.")
+            raise UserError(f"{file} is a broken link to {file.readlink()}. Fix or remove it.")
     return found
 
 
@@ -153,7 +153,7 @@ def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     try:
         entries = sorted(folder.iterdir())
     except OSError as error:
-        raise UserError(f"{folder} cannot be read: {error.strerror}. Mend or move it.") from error
+        raise UserError(f"{folder} cannot be read: {error.strerror}. Fix or move it.") from error
     for entry in entries:
         if entry.name.startswith((".", "lost+found")):
             continue

@@ -5,31 +5,22 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import chain, groupby, islice
+from itertools import groupby
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
+from relora.data import held_out
 from relora.data.cache import digest
-from relora.data.encode import Encoder
-from relora.data.held_out import (
-    Parts,
-    check_is_no_excerpt,
-    evenly_spaced,
-    held_out_count,
-    held_out_counts,
-    hold_out,
-    untrained_only,
-    without_copies,
-)
-from relora.data.mixture import AnyRows, joined
+from relora.data.encode import Encoder, describe_counts
+from relora.data.held_out import Parts
+from relora.data.megatron import map_token_files
+from relora.data.mixture import AnyRows, join_rows, rows_by_group
 from relora.data.options import DataOptions
 from relora.data.sources import Source, first_records, open_sources
-from relora.data.tokenised import describe, map_in_place, tokenise
+from relora.data.token_cache import tokenise
 from relora.util.errors import UserError
 from relora.util.terminal import printable
-
-_Groups = list[Parts]  # each has a weight, or a held-out loss, of its own
 
 
 @dataclass(frozen=True)
@@ -65,7 +56,8 @@ class Data:
         rows = self.train or self.eval
         shown = ["Tokens that are trained on are between « and »."]
         for index in sorted({0, len(rows) // 2, len(rows) - 1}):
-            row, text = rows[index], ""
+            row = rows[index]
+            text = ""
             pairs = zip(row.input_ids.tolist(), row.labels.tolist(), strict=True)
             for is_trained, run in groupby(pairs, key=lambda pair: pair[1] != -100):
                 part = tokenizer.decode([token for token, _ in run])
@@ -89,200 +81,149 @@ def prepare_data(
 
     `positions` is the model's limit on a row. What it has `trained_before` is not evaluated on.
     """
-    if not options.dataset and not options.eval_dataset:
-        raise UserError("there is no data: give --dataset.")
     encoder = Encoder(tokenizer, options, vocab_size, stop_ids, positions)
     eval_names = options.eval_dataset or (options.dataset if options.eval_split else [])
-    held_out = _evaluation_groups(eval_names, encoder, options) if eval_names else []
+    evaluation = _evaluation_parts(eval_names, encoder, options) if eval_names else []
     needs_training = options.dataset and not (eval_names and rows_needed == 0)
-    train = _training_groups(encoder, options, rows_needed) if needs_training else []
-    every = list(chain(*train, *held_out))
-    if (options.chat_template or _counts(every)["chats"]) and encoder.chat.replaces_own:
+    training = _training_parts(encoder, options, rows_needed) if needs_training else []
+    every = training + evaluation
+    if (options.chat_template or _has_chats(every)) and encoder.chat.replaces_own:
         tokenizer.chat_template = encoder.chat.template
 
-    eval_counts = [len(part.rows) for part in chain(*held_out)]
+    eval_counts = [len(part.rows) for part in evaluation]
     if not eval_names:
-        eval_counts = held_out_counts(every, options)
-        train, held_out = _hold_out(train, eval_counts, options)
-    elif train:
-        train = _keep_apart(train, held_out)
+        eval_counts = held_out.held_out_counts(training, options)
+        training, evaluation = held_out.hold_out(training, eval_counts, options)
+    elif training:
+        training = held_out.without_evaluation_records(training, evaluation)
     if trained_before:
-        held_out = _untrained(held_out, trained_before)
-    train_parts = list(chain(*train))
-    notes = {"train": _describe(train_parts)} if train else {}
+        evaluation = held_out.without_trained_records(evaluation, trained_before)
+
+    groups = rows_by_group(training)
+    weights = options.dataset_weights if len(groups) > 1 else None
+    train_rows = join_rows(groups, weights)
+    named = zip(
+        _short_names(eval_names or options.dataset), rows_by_group(evaluation), strict=False
+    )
+    eval_sources = {name: rows for name, rows in named if len(rows)}
+
+    notes = {"train": _describe(training)} if training else {}
+    if weights:
+        shares = zip(_short_names(options.dataset), weights, groups, strict=True)
+        notes["train"] += "; drawn from " + ", ".join(
+            f"{name} {weight / sum(weights):.1%} ({len(rows):,} rows)"
+            for name, weight, rows in shares
+        )
     if eval_names:
-        notes["eval"] = _describe(list(chain(*held_out)))
+        notes["eval"] = _describe(evaluation)
     else:
         notes["eval"] = "the rows of --dataset that a run with these options holds out"
-    if train and not all(part.folder for part in every):
+    if training and not all(part.folder for part in every):
         notes["eval"] += "; mapped tokens are not searched for copies"
 
-    weights = options.dataset_weights if train[1:] else None
-    train_rows = joined([_rows_of(group) for group in train], weights)
-    if weights:
-        shares = zip(_short_names(options.dataset), weights, train, strict=True)
-        notes["train"] += "; drawn from " + ", ".join(
-            f"{name} {weight / sum(weights):.1%} ({len(_rows_of(group)):,} rows)"
-            for name, weight, group in shares
-        )
-    named = zip(_short_names(eval_names or options.dataset), map(_rows_of, held_out), strict=False)
-    sources = {name: rows for name, rows in named if len(rows)}
-    eval_rows = joined(list(sources.values()))
     order = [sum(eval_counts), train_rows.shuffle_window, *(weights or [])]
     return Data(
         train_rows,
-        eval_rows,
+        join_rows(list(eval_sources.values())),
         digest([[part.hash for part in every], order]),
         notes,
-        sources if len(sources) > 1 else {},
-        encoder.chat.end_token if _counts(train_parts)["chats"] else None,
+        eval_sources if len(eval_sources) > 1 else {},
+        encoder.chat.end_token if _has_chats(training) else None,
         options.max_length or max(part.longest for part in every),
-        train_parts,
+        training,
     )
 
 
-def _hold_out(groups: _Groups, counts: list[int], options: DataOptions) -> tuple[_Groups, _Groups]:
-    train, held_out = (_regroup(side, groups) for side in hold_out(list(chain(*groups)), counts))
-    if not all(len(_rows_of(group)) for group in train):
+def _evaluation_parts(names: list[str], encoder: Encoder, options: DataOptions) -> Parts:
+    """Each source is a group, and has an even share of `--max_eval_samples`."""
+    parts: Parts = []
+    for group, source in enumerate(open_sources(names, options, options.eval_split)):
+        limit = options.max_eval_samples
+        if limit:
+            limit = max(1, math.ceil((limit - group) / len(names)))
+        if source.token_files:
+            own = _some_rows(map_token_files(source.token_files, encoder, None), limit)
+        else:
+            own = [tokenise([source], encoder, options, limit)]
+        parts += [replace(part, group=group) for part in own]
+    return parts
+
+
+def _some_rows(parts: Parts, limit: int | None) -> Parts:
+    if limit is None:
+        return parts
+    kept = []
+    for part in parts[:limit]:
+        count = min(max(1, limit // len(parts)), len(part.rows))
+        chosen = held_out.evenly_spaced(count, len(part.rows))
+        kept.append(replace(part, rows=part.rows.keep(chosen)))
+    return kept
+
+
+def _training_parts(encoder: Encoder, options: DataOptions, rows_needed: int | None) -> Parts:
+    """With `--dataset_weights` each source is a group. Without, all are one."""
+    sources = open_sources(options.dataset, options, options.dataset_split)
+    if not any(source.shards or source.token_files for source in sources):
         raise UserError(
-            f"the records of {', '.join(options.dataset)} are copies of each other, so none can "
-            "be held out. Add data, or give --eval_dataset."
+            f"every file of {', '.join(options.dataset)} is also in --eval_dataset. Keep the two "
+            "apart, or leave out --eval_dataset to hold out a share."
         )
-    if not any(len(_rows_of(group)) for group in held_out):
-        raise UserError(
-            f"{', '.join(options.dataset)} fills only one row, so none can be held out. "
-            "Add data, lower --max_length or give --eval_dataset."
-        )
-    return train, held_out
+    weights = options.dataset_weights
+    if not weights:
+        return _group_parts(sources, encoder, options, rows_needed)
+    parts: Parts = []
+    for group, (source, weight) in enumerate(zip(sources, weights, strict=True)):
+        share = rows_needed and math.ceil(rows_needed * weight / sum(weights)) + len(weights)
+        own = _group_parts([source], encoder, options, share)
+        parts += [replace(part, group=group) for part in own]
+    return parts
 
 
-def _keep_apart(train: _Groups, held_out: _Groups) -> _Groups:
-    training, evaluation = list(chain(*train)), list(chain(*held_out))
-    train = _regroup(without_copies(training, evaluation), train)
-    if not all(len(_rows_of(group)) for group in train):
-        raise UserError(
-            "every record of a --dataset is also in the evaluation data. Keep the two apart, "
-            "or leave out --eval_dataset to hold out a share."
-        )
-    check_is_no_excerpt(evaluation, training)
-    return train
+def _group_parts(
+    sources: list[Source], encoder: Encoder, options: DataOptions, rows_needed: int | None
+) -> Parts:
+    """One part for all that must be tokenised, and one for each of Megatron's files."""
+    mapped: Parts = []
+    to_read = []
+    for source in sources:
+        if source.token_files:
+            mapped += map_token_files(source.token_files, encoder, options.max_train_samples)
+        else:
+            to_read.append(first_records(source, options.max_train_samples))
+    if not any(source.shards for source in to_read):
+        return mapped
+    streaming = options.streaming
+    if streaming is None:
+        streaming = rows_needed is not None and any(source.is_large for source in to_read)
+    if not streaming:
+        return [tokenise(to_read, encoder, options, None), *mapped]
+    if mapped:
+        raise UserError("to mix streamed data with Megatron's files, give --dataset_weights.")
+    window = options.shuffle_window
+    limit = None
+    if rows_needed is not None:
+        # Full windows, so that reading further never changes the order of the rows before.
+        limit = max(1, math.ceil(rows_needed / window)) * window
+        limit += held_out.held_out_count(window, options)
+    return [tokenise(to_read, encoder, options, limit, window)]
 
 
-def _untrained(held_out: _Groups, training: Parts) -> _Groups:
-    evaluation = list(chain(*held_out))
-    untrained = untrained_only(evaluation, training)
-    if not len(_rows_of(untrained)):
-        raise UserError(
-            "the model was trained on every record of this evaluation. Give other data, or for "
-            "its run's own held-out rows, --config with that run's config.yaml."
-        )
-    check_is_no_excerpt(evaluation, training)
-    return _regroup(untrained, held_out)
-
-
-def _regroup(parts: Parts, like: _Groups) -> _Groups:
-    left = iter(parts)
-    return [list(islice(left, len(group))) for group in like]
-
-
-def _rows_of(parts: Parts) -> AnyRows:
-    return joined([part.rows for part in parts])
-
-
-def _counts(parts: Parts) -> Counter[str]:
-    return sum((part.counts for part in parts), Counter[str]())
+def _has_chats(parts: Parts) -> bool:
+    return any(part.counts["chats"] for part in parts)
 
 
 def _describe(parts: Parts) -> str:
-    note = describe(_counts(parts))
+    note = describe_counts(sum((part.counts for part in parts), Counter[str]()))
     if any(part.is_partial for part in parts):
         note += "; read no further than needed"
     return note
 
 
-def _evaluation_groups(names: list[str], encoder: Encoder, options: DataOptions) -> _Groups:
-    sources = open_sources(names, options, options.eval_split)
-    limit = options.max_eval_samples
-    groups = []
-    for number, (name, source) in enumerate(zip(names, sources, strict=True)):
-        share = limit and max(1, len(range(number, limit, len(names))))
-        if source.mapped:
-            groups.append(_some_rows(map_in_place(source, options, encoder, None), share))
-        else:
-            groups.append([tokenise([name], [source], encoder, options, share)])
-    return groups
-
-
-def _some_rows(parts: Parts, limit: int | None) -> Parts:
-    """Of files that are mapped whole: evenly spaced ones."""
-    if limit is None:
-        return parts
-    share = max(1, limit // len(parts))
-    return [
-        replace(
-            part, rows=part.rows.keep(evenly_spaced(min(share, len(part.rows)), len(part.rows)))
-        )
-        for part in parts[:limit]
-    ]
-
-
-def _training_groups(encoder: Encoder, options: DataOptions, rows_needed: int | None) -> _Groups:
-    sources = open_sources(options.dataset, options, options.dataset_split)
-    _check_training_files(options, sources)
-    named = [
-        (n, first_records(s, options.max_train_samples))
-        for n, s in zip(options.dataset, sources, strict=True)
-    ]
-    if not (weights := options.dataset_weights):
-        return [_training_parts(named, encoder, options, rows_needed)]
-    shares = (
-        rows_needed and math.ceil(rows_needed * w / sum(weights)) + len(weights) for w in weights
-    )
-    return [
-        _training_parts([pair], encoder, options, share)
-        for pair, share in zip(named, shares, strict=True)
-    ]
-
-
-def _training_parts(
-    named: list[tuple[str, Source]], encoder: Encoder, options: DataOptions, rows_needed: int | None
-) -> Parts:
-    mapped = [
-        part
-        for _, source in named
-        if source.mapped
-        for part in map_in_place(source, options, encoder, options.max_train_samples)
-    ]
-    names = [name for name, source in named if not source.mapped]
-    sources = [source for _, source in named if not source.mapped]
-    streaming = options.streaming
-    if streaming is None:
-        streaming = rows_needed is not None and any(source.is_large for source in sources)
-    if not (sources and streaming):
-        return [tokenise(names, sources, encoder, options, None), *mapped] if sources else mapped
-    if mapped:
-        raise UserError("to mix streamed data with Megatron's files, give --dataset_weights.")
-    # Whole windows, so that reading further never changes the order of the rows before.
-    window, limit = options.shuffle_window, None
-    if rows_needed is not None:
-        limit = max(1, math.ceil(rows_needed / window)) * window + held_out_count(window, options)
-    return [tokenise(names, sources, encoder, options, limit, window)]
-
-
-def _check_training_files(options: DataOptions, sources: list[Source]) -> None:
-    if not any(source.files or source.version for source in sources):
-        raise UserError(
-            f"every file of {', '.join(options.dataset)} is also in --eval_dataset. Keep the two "
-            "apart, or leave out --eval_dataset to hold out a share."
-        )
-
-
 def _short_names(names: list[str]) -> list[str]:
     """Each file's name without its ending; or as it was given, where two would be alike."""
-    short = [
-        re.sub(r"(\.[a-z]+)?(\.(gz|bz2|xz|zst))?$", "", Path(name).name, count=1, flags=re.I)
-        or name
-        for name in names
-    ]
-    given = [name if short.count(own) > 1 else own for name, own in zip(names, short, strict=True)]
-    return [f"{name}#{n + 1}" if given.count(name) > 1 else name for n, name in enumerate(given)]
+    ending = re.compile(r"(\.[a-z]+)?(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
+    short = [ending.sub("", Path(name).name, count=1) or name for name in names]
+    uses = Counter(short)
+    given = [name if uses[own] > 1 else own for name, own in zip(names, short, strict=True)]
+    uses = Counter(given)
+    return [f"{name}#{n + 1}" if uses[name] > 1 else name for n, name in enumerate(given)]

@@ -9,7 +9,7 @@ import json
 import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, count, islice
+from itertools import chain, count, islice, tee
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +24,7 @@ TOO_LARGE = f"a record has over {MAX_RECORD_CHARACTERS:,} characters. Split it i
 TOO_DEEP = f"a record is nested over {MAX_NESTING} levels deep. Flatten it."
 _NOT_SPACE = re.compile(r"\S")
 _LINES_ABOVE_HEADER = 20
-_IsRecord = Callable[
-    [tuple[str, ...]], bool
-]  # whether fields of these names are enough to train from
+_IsRecord = Callable[[tuple[str, ...]], bool]  # whether fields of these names can be trained on
 _Numbered = tuple[int | str, Any]
 
 
@@ -34,7 +32,7 @@ class _TooLarge(UserError):
     pass
 
 
-def read_json(path: Path, pieces: Iterator[str], is_record: _IsRecord) -> Iterator[_Numbered]:
+def json_records(path: Path, pieces: Iterator[str], is_record: _IsRecord) -> Iterator[_Numbered]:
     """The items of an array, or one value after another as in JSON Lines, with their line.
 
     Exports often wrap their records in an object, as in {"version": 1, "data": [...]}.
@@ -51,9 +49,9 @@ def read_json(path: Path, pieces: Iterator[str], is_record: _IsRecord) -> Iterat
                 raise
             yield from _stream_wrapper(scanner, is_record, error)
             continue
-        is_wrapper = isinstance(value, dict) and not is_record(tuple(value))
-        lists = [v for v in value.values() if isinstance(v, list) and v] if is_wrapper else []
-        lists = [items for items in lists if _is_one(items[0], is_record)]
+        lists = []
+        if isinstance(value, dict) and not is_record(tuple(value)):
+            lists = [items for items in value.values() if _starts_with_record(items, is_record)]
         if len(lists) == 1:
             yield from ((f"{line}, item {n}", item) for n, item in enumerate(lists[0], 1))
         else:
@@ -68,13 +66,13 @@ def _stream_wrapper(
     for _ in scanner.members("{", "}"):
         line, key = scanner.value()
         if not scanner.take(":"):
-            raise UserError(f"{scanner.path}, line {line}: a key lacks its colon. Mend it.")
+            raise UserError(f"{scanner.path}, line {line}: a key lacks its colon. Fix it.")
         if scanner.peek() != "[":
             scanner.value()
             continue
         items = scanner.items()
-        first = next(items, None)
-        if first is None or not _is_one(first[1], is_record):
+        first = list(islice(items, 1))
+        if not _starts_with_record([value for _, value in first], is_record):
             deque(items, maxlen=0)  # reads to the end of the list
             continue
         # A run may stop reading before a second list, so it must not begin with test data.
@@ -84,22 +82,25 @@ def _stream_wrapper(
                 "Save each list of records in a file of its own, as an array."
             )
         has_records = True
-        yield first
-        yield from items
+        yield from chain(first, items)
     if not has_records:
         raise too_large
 
 
-def _is_one(value: Any, is_record: _IsRecord) -> bool:
-    return isinstance(value, dict) and is_record(tuple(value))
+def _starts_with_record(items: Any, is_record: _IsRecord) -> bool:
+    first = items[0] if isinstance(items, list) and items else None
+    return isinstance(first, dict) and is_record(tuple(first))
 
 
 class _JsonScanner:
     """Decodes a value at a time, so that an array need not fit in memory."""
 
     def __init__(self, path: Path, pieces: Iterator[str]) -> None:
-        self.path, self._pieces = path, pieces
-        self._text, self._position, self.line = "", 0, 1
+        self.path = path
+        self._pieces = pieces
+        self._text = ""
+        self._position = 0
+        self._line = 1
         self._decode = json.JSONDecoder().raw_decode
 
     def peek(self) -> str:
@@ -112,7 +113,8 @@ class _JsonScanner:
 
     def take(self, character: str) -> bool:
         found = self.peek() == character
-        self._position += found
+        if found:
+            self._position += 1
         return found
 
     def members(self, opening: str, closing: str) -> Iterator[int]:
@@ -124,8 +126,8 @@ class _JsonScanner:
             yield number
             if not self.take(",") and self.peek() != closing:
                 raise UserError(
-                    f"{self.path}, line {self.line}: the JSON lacks a comma or its closing "
-                    "bracket. Mend it, or fetch the file again if it was cut short."
+                    f"{self.path}, line {self._line}: the JSON lacks a comma or its closing "
+                    "bracket. Fix it, or fetch the file again if it was cut short."
                 )
 
     def items(self) -> Iterator[_Numbered]:
@@ -137,7 +139,7 @@ class _JsonScanner:
         self.peek()
         if len(self._text) - self._position < 64:  # half a number would decode without an error
             self._read_more()
-        line = self.line
+        line = self._line
         while True:
             try:
                 value, end = self._decode(self._text, self._position)
@@ -153,7 +155,7 @@ class _JsonScanner:
                     continue
                 raise UserError(
                     f"{self.path}, line {line}: the record that starts here is not valid JSON "
-                    f"({error.msg.removesuffix(' at')}, line {at}). Mend or remove it."
+                    f"({error.msg.removesuffix(' at')}, line {at}). Fix or remove it."
                 ) from None
             except ValueError as error:
                 raise UserError(f"{self.path}, line {line}: {error}") from None
@@ -163,7 +165,7 @@ class _JsonScanner:
             return line, value
 
     def _advance(self, position: int) -> None:
-        self.line += self._text.count("\n", self._position, position)
+        self._line += self._text.count("\n", self._position, position)
         self._position = position
 
     def _read_more(self) -> bool:
@@ -191,15 +193,10 @@ def read_lines(path: Path, pieces: Iterable[str]) -> Iterator[str]:
         yield line
 
 
-def read_table(
-    path: Path,
-    pieces: Iterator[str],
-    is_header: _IsRecord,
-    encoding: str | None = None,
-) -> Iterator[tuple[int, dict[str, str]]]:
+def table_records(path: Path, encoding: str, is_header: _IsRecord) -> Iterator[_Numbered]:
     """The rows of a CSV or TSV file."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
-    lines = read_lines(path, pieces)
+    lines = read_lines(path, stream_text(path, encoding))
     head = list(islice(lines, _LINES_ABOVE_HEADER + 1))
     if not "".join(head).strip():
         return
@@ -268,20 +265,21 @@ def _are_rows(lines: list[str], header: str, delimiter: str) -> bool:
     )
 
 
-def _has_bare_quotes(path: Path, encoding: str | None, tabs: int) -> bool:
+def _has_bare_quotes(path: Path, encoding: str, tabs: int) -> bool:
     """Spreadsheets quote the fields of a TSV file; most programs write quotes as plain text."""
-    lines: list[str] = []  # those of the record at hand
-    pieces = stream_text(path, encoding=encoding)
-    kept = (lines.append(line) or line for line in read_lines(path, pieces))  # type: ignore[func-returns-value]
-    reader, fused_at = csv.reader(kept, delimiter="\t", strict=True), 0
+    to_parse, to_inspect = tee(read_lines(path, stream_text(path, encoding)))
+    reader = csv.reader(to_parse, delimiter="\t", strict=True)
+    done = 0
+    fused_at = 0
     try:
         for _ in reader:
+            lines = list(islice(to_inspect, reader.line_num - done))
             if len(lines) > 1:
                 filled = [line for line in lines if line.strip()]
                 if not all(line.count("\t") == tabs and line[0] != "\t" for line in filled):
                     return False  # a field of several lines, as a spreadsheet writes it
-                fused_at = fused_at or reader.line_num - len(lines) + 1
-            lines.clear()
+                fused_at = fused_at or done + 1
+            done = reader.line_num
     except csv.Error:
         return True
     if fused_at:

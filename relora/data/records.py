@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -64,6 +65,15 @@ class Tokens(_Noted):
 
 
 Record = Text | Chat | Tokens
+Located = tuple[str, Record]  # "file, line 3" and what is there
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from None
 
 
 def split_document(parts: Iterable[str]) -> Iterator[Text]:

@@ -1,24 +1,18 @@
-"""Rows of tokens on disk: written as a stream, read through a memory map."""
+"""Rows of tokens, as they are stored and as training reads them."""
 
-import hashlib
-import struct
-from collections.abc import Iterable
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from relora.data.journal import Encoded, Journal
-
 # A stored token is its id with these two flags.
 UNTRAINED = np.uint32(1 << 31)
-_STARTS_EXAMPLE = np.uint32(1 << 30)
-_MAPPED_FROM_BYTES = 2**24  # a mapping holds a file open, and there may be hundreds of small ones
+STARTS_EXAMPLE = np.uint32(1 << 30)
 
-# Beside the tokens lies an index of where each record is, and one of the documents' sentences.
+# The cache also has an index of where each record lies, and one of the documents' sentences.
 INDEX_ENTRY = np.dtype(
     [
         *[("record", "<i8"), ("prompt", "<i8"), ("number", "<i8"), ("is_running_text", "?")],
@@ -36,23 +30,25 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Rows:
+    """A view of stored rows, which may leave out some of them, and records within the others."""
+
     _tokens: np.ndarray
     _totals: np.ndarray  # the counts of tokens and of targets before each row, and after the last
     packs_examples: bool
     shuffle_window: int | None = None  # set for streamed data, whose end is not known
-    # Row numbers as stored, in order: all that there are, or with `_drops` those that are not.
+    # Sorted numbers of stored rows: those that are left out if `_drops`, else those that are kept.
     _listed: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     _drops: bool = True
-    _hidden: dict[int, list[slice]] = field(default_factory=dict)  # parts of stored rows
+    _hidden: dict[int, list[slice]] = field(default_factory=dict)  # records, by stored row
 
     def __len__(self) -> int:
         return self._stored_rows() - len(self._listed) if self._drops else len(self._listed)
 
     def __getitem__(self, index: int) -> Row:
         tokens = self._visible(self._stored_index(index))
-        ids = (tokens & (_STARTS_EXAMPLE - 1)).astype(np.int64)
+        ids = (tokens & (STARTS_EXAMPLE - 1)).astype(np.int64)
         places = np.arange(len(ids))
-        example_starts = np.maximum.accumulate(np.where(tokens & _STARTS_EXAMPLE, places, 0))
+        example_starts = np.maximum.accumulate(np.where(tokens & STARTS_EXAMPLE, places, 0))
         return Row(ids, np.where(tokens & UNTRAINED, -100, ids), places - example_starts)
 
     def count(self, index: int) -> tuple[int, int]:
@@ -104,7 +100,7 @@ class Rows:
         tokens = self._read(stored)
         if stored in self._hidden:
             tokens = np.delete(tokens, np.r_[tuple(self._hidden[stored])])
-            tokens[:1] |= _STARTS_EXAMPLE | UNTRAINED
+            tokens[:1] |= STARTS_EXAMPLE | UNTRAINED
         return tokens
 
     def _stored_rows(self) -> int:
@@ -129,53 +125,14 @@ class Rows:
         return self._listed - np.arange(len(self._listed))
 
 
-def write_rows(
-    folder: Path, rows: Iterable[list[Encoded]], rows_hashed: int | None, journal: Journal
-) -> dict[str, Any]:
-    """Store rows, and return facts about them; among these, a hash of the first `rows_hashed`."""
-    content = hashlib.sha256()
-    with (
-        journal.open(folder / "tokens") as token_file,
-        journal.open(folder / "totals") as totals,
-        journal.open(folder / "index") as index,
-    ):
-        tokens = targets = 0
-        if journal.rows:
-            earlier = open_rows(folder, False, None)
-            for (start, _), entry in islice(pairwise(earlier._totals), rows_hashed):
-                content.update(entry.tobytes() + earlier._tokens[start : entry[0]].tobytes())
-            tokens, targets = earlier.count_all()
-        elif not journal.sizes:
-            totals.write(struct.pack("<qq", 0, 0))
-        for parts in rows:
-            row = np.concatenate([part.tokens for part in parts]).astype("<u4", copy=False)
-            entries, start = [], 0
-            for part in parts:
-                if start == 0 or not part.is_running_text:
-                    row[start] |= _STARTS_EXAMPLE | UNTRAINED
-                    journal.packs_examples |= start > 0
-                entries.append((*part[1:], journal.rows, start, len(part.tokens)))
-                start += len(part.tokens)
-            index.write(np.array(entries, INDEX_ENTRY).tobytes())
-            journal.rows += 1
-            journal.longest = max(journal.longest, len(row))
-            tokens += len(row)
-            targets += int(np.count_nonzero(row < UNTRAINED))
-            token_file.write(row.data)
-            totals.write(entry := struct.pack("<qq", tokens, targets))
-            if rows_hashed is None or journal.rows <= rows_hashed:
-                content.update(entry + row.tobytes())
-    facts = {"rows": journal.rows, "longest": journal.longest, "hash": content.hexdigest()}
-    return facts | {"packs_examples": journal.packs_examples}
+@dataclass(frozen=True)
+class Part:
+    """The rows of one cache entry, or of one of Megatron's files."""
 
-
-def open_rows(folder: Path, packs_examples: bool, shuffle_window: int | None) -> Rows:
-    tokens, totals = _load(folder / "tokens", "<u4"), _load(folder / "totals", "<i8")
-    return Rows(tokens, totals.reshape(-1, 2), packs_examples, shuffle_window)
-
-
-def _load(path: Path, dtype: str) -> np.ndarray:
-    if path.stat().st_size < _MAPPED_FROM_BYTES:
-        return np.fromfile(path, dtype)
-    # A plain array over the map: slicing the memmap subclass is several times slower.
-    return np.asarray(np.memmap(path, dtype, "r"))
+    rows: Rows
+    hash: str
+    counts: Counter[str]  # of its records, by what has become of them
+    longest: int  # the tokens of the longest row
+    folder: Path | None  # in the cache
+    is_partial: bool = False  # read no further than the run needs
+    group: int = 0  # parts of a group share a weight in training, or a held-out loss

@@ -1,6 +1,9 @@
-"""Every kind of source as a stream of records, with a name for its present content."""
+"""Every kind of source as a stream of records: files, `save_to_disk` folders and hub datasets."""
 
-from collections.abc import Callable, Iterator
+import json
+import tokenize
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import accumulate, islice
@@ -8,46 +11,45 @@ from pathlib import Path
 from typing import Any
 
 from relora.data import paths
-from relora.data.cache import digest, file_digest, recall, remember
-from relora.data.journal import Position
-from relora.data.located_records import (
-    Located,
-    Progress,
-    explain_failure,
-    read_dataset,
-    read_file,
-    read_python,
-    read_token_files,
-)
+from relora.data.cache import digest, file_digest
+from relora.data.fields import names_suffice, without_nulls
 from relora.data.megatron import TokenFile, open_token_file
 from relora.data.options import DataOptions
-from relora.data.records import Text
+from relora.data.readers import json_records, read_lines, table_records
+from relora.data.records import Located, Record, Text, located, parse_record, split_document
 from relora.data.splits import evaluation_files, training_files
 from relora.util.errors import UserError, warn
+from relora.util.files import atomic_write
+from relora.util.textfile import stream_text
 
 _LARGE_BYTES = 10**9
 _MOST_MIXED = 32  # each holds a file open
-
-_Read = Callable[[Progress], Iterator[Located]]
 
 
 @dataclass
 class Source:
     """What one `--dataset` argument stands for."""
 
-    read: _Read
+    name: str
+    shards: list[Callable[[], Iterator[Located]]]  # each reads a file, or a part of a dataset
     files: list[Path] = field(default_factory=list)
-    version: list[Any] = field(default_factory=list)  # what decides the records, beside the files
+    version: Any = None  # what else decides the records, such as a hub dataset's commit
     is_large: bool = False
-    parts: list[_Read] = field(default_factory=list)  # files or shards, where `read` has several
-    mapped: list[TokenFile] = field(default_factory=list)  # which need no tokenising
+    token_files: list[TokenFile] = field(default_factory=list)  # Megatron's, in place of shards
 
     def identity(self, options: DataOptions) -> list[Any]:
         """Changes when the records do, and not when the files are moved or copied."""
-        columns = [options.text_column, options.prompt_column, options.response_column]
-        reading = [options.encoding, options.label_means, options.ignore_fields]
         contents = [[paths.file_format(file), file_digest(file, options)] for file in self.files]
-        return [columns, reading, self.version, contents]
+        return [self.version, contents]
+
+
+@dataclass
+class ReadPosition:
+    """How far `read_sources` has come."""
+
+    started: int = 0  # how many of the sources
+    places: list[list[int]] = field(default_factory=list)  # [source, shard, record] of open ones
+    turn: int = 0  # which of the open ones gives the next record
 
 
 def open_sources(names: list[str], options: DataOptions, split: str | None) -> list[Source]:
@@ -57,155 +59,153 @@ def open_sources(names: list[str], options: DataOptions, split: str | None) -> l
     return [_open(name, options, split, chosen.get(name)) for name in names]
 
 
-def _open(name: str, options: DataOptions, split: str | None, files: list[Path] | None) -> Source:
-    if name == paths.STDLIB:
-        files = paths.stdlib_files()
-        return Source(partial(read_python, files), files)
-    if not paths.is_plain(name):
-        found = paths.find_paths(name)
-        if found and paths.is_saved_dataset(found[0]):
-            return _open_saved(found[0], options, split)
-        return _open_repository(str(found[0]) if found else name, options, split)
-    if files is None:
-        if not options.eval_dataset and not Path(name).expanduser().is_dir():
-            raise UserError(
-                f"{name} has no split {split}. Give --eval_dataset, or --eval_split none."
-            )
-        files = evaluation_files(name, split)
-    if files and paths.file_format(files[0]) == "megatron":
-        mapped = list(map(open_token_file, files))
-        version = [file.fingerprint() for file in mapped]
-        return Source(partial(read_token_files, mapped), version=version, mapped=mapped)
-    return _in_parts([partial(read_file, file, options) for file in files], files=files)
-
-
-def first_records(source: Source, count: int | None) -> Source:
-    def read(progress: Progress) -> Iterator[Located]:
-        left = count or 0
-        for where, record in source.read(progress):
-            yield where, record
-            left -= not isinstance(record, Text) or record.ends
-            if not left:
-                return
-
-    version = [*source.version, count]
-    return (
-        replace(source, read=read, parts=[], version=version, is_large=False) if count else source
-    )
-
-
 def read_sources(
-    sources: list[Source], mix: bool, progress: Progress = int, position: Position | None = None
+    sources: list[Source], mix: bool, position: ReadPosition | None = None
 ) -> Iterator[Located]:
     """One source after another, or with `mix` a record of each in turn, for a partial reading.
 
     Reading goes on from `position`, and keeps it up to date.
     """
-    at = position or Position()
-    if at.left is None:
-        at.left, at.read = list(range(len(sources))), [[0, 0] for _ in sources]
-    streams = [_read_on(*pair, progress) for pair in zip(sources, at.read, strict=True)]
-    while at.left:
-        at.turns = at.turns or at.left[: _MOST_MIXED if mix else 1]
-        if (item := next(streams[at.turns[0]], None)) is None:
-            at.left.remove(at.turns.pop(0))
+    at = position or ReadPosition()
+    most_open = _MOST_MIXED if mix else 1
+    streams = [_read_from(place, sources) for place in at.places]
+    while streams or at.started < len(sources):
+        if at.turn == len(streams):  # a new round, in which further sources replace finished ones
+            at.turn = 0
+            while len(streams) < most_open and at.started < len(sources):
+                at.places.append([at.started, 0, 0])
+                streams.append(_read_from(at.places[-1], sources))
+                at.started += 1
+        item = next(streams[at.turn], None)
+        if item is None:
+            del streams[at.turn], at.places[at.turn]
             continue
-        if not isinstance(item[1], Text) or item[1].ends:
-            at.turns.pop(0)
+        if _ends_record(item[1]):
+            at.turn += 1
         yield item
 
 
-def _read_on(source: Source, place: list[int], progress: Progress) -> Iterator[Located]:
-    """Whole parts are passed over. Within one, the earlier records must be read again."""
-    for read in (source.parts or [source.read])[place[0] :]:
-        for item in islice(read(progress), place[1], None):
-            place[1] += 1
+def _read_from(place: list[int], sources: list[Source]) -> Iterator[Located]:
+    """Finished shards are skipped. Within a shard, the earlier records must be read again."""
+    source, shard, _ = place
+    for read in sources[source].shards[shard:]:
+        for item in islice(read(), place[2], None):
+            place[2] += 1
             yield item
-        place[:] = place[0] + 1, 0
+        place[1] += 1
+        place[2] = 0
 
 
-def _in_parts(parts: list[_Read], **facts: Any) -> Source:
-    return Source(
-        lambda tell: (item for read in parts for item in read(tell)), parts=parts, **facts
-    )
+def first_records(source: Source, count: int | None) -> Source:
+    def read() -> Iterator[Located]:
+        taken = 0
+        for where, record in read_sources([source], mix=False):
+            yield where, record
+            if _ends_record(record):
+                taken += 1
+            if taken == count:
+                return
+
+    if count is None or not source.shards:
+        return source
+    return replace(source, shards=[read], version=[source.version, count], is_large=False)
+
+
+def _ends_record(record: Record) -> bool:
+    """A long document comes in several pieces."""
+    return not isinstance(record, Text) or record.ends
+
+
+def _open(name: str, options: DataOptions, split: str | None, files: list[Path] | None) -> Source:
+    if name == paths.STDLIB:
+        files = paths.stdlib_files()
+        return Source(name, [partial(_read_python, file) for file in files], files)
+    if not paths.is_plain(name):
+        found = paths.find_paths(name)
+        if not found:
+            return _open_on_hub(name, options, split)
+        if paths.is_saved_dataset(found[0]):
+            return _open_saved(found[0], options, split)
+        with _explain_failure(name):
+            resolved = _resolve(str(found[0]), options.dataset_config, split, None)
+        return _from_shards(name, options, *resolved)
+    if files is None:
+        if not options.eval_dataset and not Path(name).expanduser().is_dir():
+            raise _no_split(name, split)
+        files = evaluation_files(name, split)
+    if files and paths.file_format(files[0]) == "megatron":
+        return Source(name, [], token_files=[open_token_file(file) for file in files])
+    return Source(name, [partial(_read_file, file, options) for file in files], files)
 
 
 def _open_saved(folder: Path, options: DataOptions, split: str | None) -> Source:
     import datasets
 
-    with explain_failure(str(folder)):
-        dataset = datasets.load_from_disk(str(folder))
+    name = str(folder)
+    with _explain_failure(name):
+        dataset = datasets.load_from_disk(name)
     if isinstance(dataset, datasets.DatasetDict):
-        dataset = dataset[_choose_split(str(folder), list(dataset), split)]
+        dataset = dataset[_choose_split(name, list(dataset), split)]
     elif split == options.eval_split and not options.eval_dataset:
-        raise UserError(
-            f"{folder} has no split {split}. Give --eval_dataset, or --eval_split none."
-        )
+        raise _no_split(name, split)
     elif split == options.dataset_split != "train" and len(options.dataset) == 1:
-        raise UserError(f"{folder} has no splits. Leave out --dataset_split.")
+        raise UserError(f"{name} has no splits. Leave out --dataset_split.")
     files = [Path(entry["filename"]) for entry in dataset.cache_files]
-    row_bytes = sum(file.stat().st_size for file in files) // max(len(dataset), 1)
-    read = partial(read_dataset, str(folder), dataset.with_format(None), options, row_bytes)
-    return Source(read, files)
+    return Source(name, [partial(_read_dataset, name, dataset.with_format, options)], files)
 
 
-def _open_repository(name: str, options: DataOptions, split: str | None) -> Source:
-    is_local = Path(name).exists()
-    repository, _, config = (name, "", "") if is_local else name.partition(":")
-    key = (
-        repository,
-        config or options.dataset_config,
-        split,
-        None if is_local else options.dataset_revision,
-    )
+def _open_on_hub(name: str, options: DataOptions, split: str | None) -> Source:
+    """The version that was seen last is kept, to find its tokens when the hub does not answer."""
+    repository, _, config = name.partition(":")
+    key = repository, config or options.dataset_config, split, options.dataset_revision
+    last_seen = Path(options.cache_dir).expanduser() / "datasets" / f"{digest(key)}.json"
     try:
-        with explain_failure(name):
-            shards, version, is_large = (_resolve if is_local else _resolve_once)(*key)
+        with _explain_failure(name):
+            source = _from_shards(name, options, *_resolve_once(*key))
     except UserError as error:
         has_answered = error.__cause__ is None  # and the split is not there
-        if is_local or has_answered or not (known := recall(options, "datasets", key)):
+        if has_answered or not last_seen.is_file():
             raise
         warn(
             f"the hub does not answer for {name}, so the tokens that were prepared before are used."
         )
-        return Source(partial(_fail, error), version=[known["version"]], is_large=known["is_large"])
-    if not is_local:
-        remember(options, "datasets", key, {"version": version, "is_large": is_large})
-    labels = [f"{name}, shard {n + 1}" for n in range(len(shards))] if shards[1:] else [name]
-    parts: list[_Read] = [
-        partial(_read_shard, *pair, options) for pair in zip(labels, shards, strict=True)
-    ]
-    return _in_parts(parts, version=[version], is_large=is_large)
+        return Source(name, [partial(_fail_offline, error)], **json.loads(last_seen.read_bytes()))
+    with suppress(OSError):  # a cache may be read-only
+        last_seen.parent.mkdir(parents=True, exist_ok=True)
+        seen = {"version": source.version, "is_large": source.is_large}
+        atomic_write(last_seen, json.dumps(seen))
+    return source
 
 
 def _resolve(
     repository: str, config: str | None, split: str | None, revision: str | None
-) -> tuple[list, str, bool]:
-    """A function that opens each shard, a name for the present content, and whether it is large."""
+) -> tuple[Any, str, bool]:
+    """The dataset as a stream, a name for its present content, and whether it is large."""
     import datasets
     import fsspec
 
     builder = datasets.load_dataset_builder(repository, config, revision=revision)
     split = _choose_split(repository, list(map(str, builder.config.data_files)), split)
-    dataset, files = builder.as_streaming_dataset(split), builder.config.data_files[split]
+    files = builder.config.data_files[split]
     sizes = (system.size(path) for system, path in map(fsspec.url_to_fs, files))
     is_large = any(total > _LARGE_BYTES for total in accumulate(sizes))
-    shards = [partial(dataset.shard, dataset.num_shards, n) for n in range(dataset.num_shards)]
-    # A shard's origin is the hub's commit, or a local file's time: none is read to name it.
-    return shards, digest([files, files.origin_metadata]), is_large
+    # The metadata is the hub's commit, or a local file's time, so no file is read to name it.
+    return builder.as_streaming_dataset(split), digest([files, files.origin_metadata]), is_large
 
 
 _resolve_once = cache(_resolve)  # training a tokenizer asks too
 
 
-def _fail(error: UserError, _: Progress) -> Iterator[Located]:
-    raise UserError(f"{error} To train offline, first run this command with --dry_run online.")
-
-
-def _read_shard(
-    name: str, shard: Callable, options: DataOptions, progress: Progress
-) -> Iterator[Located]:
-    return read_dataset(name, shard(), options, 0, progress)
+def _from_shards(
+    name: str, options: DataOptions, dataset: Any, version: str, is_large: bool
+) -> Source:
+    source = Source(name, [], version=version, is_large=is_large)
+    count = dataset.num_shards
+    for index in range(count):
+        label = f"{name}, shard {index + 1}" if count > 1 else name
+        open_shard = partial(dataset.shard, count, index)
+        source.shards.append(partial(_read_dataset, label, open_shard, options))
+    return source
 
 
 def _choose_split(name: str, splits: list[str], wanted: str | None) -> str:
@@ -216,3 +216,94 @@ def _choose_split(name: str, splits: list[str], wanted: str | None) -> str:
         f"{name} has no split {wanted or 'validation or test'}, only: {', '.join(splits)}. "
         "Choose one with --dataset_split or --eval_split."
     )
+
+
+def _no_split(name: str, split: str | None) -> UserError:
+    return UserError(f"{name} has no split {split}. Give --eval_dataset, or --eval_split none.")
+
+
+def _fail_offline(error: UserError) -> Iterator[Located]:
+    raise UserError(f"{error} To train offline, first run this command with --dry_run online.")
+
+
+def _read_file(path: Path, options: DataOptions) -> Iterator[Located]:
+    kind = paths.file_format(path)
+    if kind == "parquet":
+        return _parse(f"{path}, row", enumerate(_parquet_rows(path), 1), options)
+    encoding = options.encoding if options.encoding and not _is_unicode(path) else "utf-8"
+    pieces = stream_text(path, encoding)
+    is_record = partial(names_suffice, options=options)
+    if kind == "json":
+        return _parse(f"{path}, line", json_records(path, pieces, is_record), options)
+    if kind == "table":
+        return _parse(f"{path}, line", table_records(path, encoding, is_record), options)
+    if options.packing is False:
+        lines = (line.rstrip("\n") for line in read_lines(path, pieces))
+        return _parse(f"{path}, line", enumerate(lines, 1), options)
+    return ((str(path), piece) for piece in split_document(pieces))
+
+
+def _is_unicode(path: Path) -> bool:
+    """Pure ASCII does not count: some encodings, such as ISO-2022-JP, use no other bytes."""
+    try:
+        return False in {piece.isascii() for piece in stream_text(path)}
+    except UserError:
+        return False
+
+
+def _read_python(path: Path) -> Iterator[Located]:
+    with tokenize.open(path) as file:
+        yield str(path), Text(file.read())
+
+
+def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+    import pyarrow.parquet
+
+    with _explain_failure(str(path)):
+        file = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
+        decode = _from_arrow
+        if "json" in str(file.schema_arrow.types):  # as `datasets` stores values of unlike shapes
+            from datasets import Features
+
+            decode = Features.from_arrow_schema(file.schema_arrow).decode_example
+        for batch in file.iter_batches(batch_size=256):
+            yield from map(decode, batch.to_pylist())
+
+
+def _read_dataset(name: str, load: Callable[[], Any], options: DataOptions) -> Iterator[Located]:
+    with _explain_failure(name):
+        dataset = load()
+        has_json = "Json" in repr(dataset.features)  # whose nulls are the record's own
+        rows = dataset if has_json else map(_from_arrow, dataset)
+        yield from _parse(f"{name}, row", enumerate(rows, 1), options)
+
+
+def _from_arrow(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: without_nulls(value) for name, value in row.items()}
+
+
+def _parse(unit: str, rows: Iterable[tuple[Any, Any]], options: DataOptions) -> Iterator[Located]:
+    for number, raw in rows:
+        where = f"{unit} {number}"
+        with located(where):
+            record = parse_record(raw, options)
+        if isinstance(record, Text) and options.packing is not False:
+            for piece in split_document([record.text]):
+                piece.notes = record.notes if piece.starts else set()
+                yield where, piece
+        else:
+            yield where, record
+
+
+@contextmanager
+def _explain_failure(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # the hub's client, datasets and Arrow share no base class
+        fix = "Check that its files are complete, and --dataset_config if it has several."
+        if not Path(name).exists():
+            fix = "No local file has this name; check it, --dataset_config and the connection."
+        cause = " ".join(str(error).split())[:400].rstrip(".")
+        raise UserError(f"cannot read the dataset {name}: {cause}. {fix}") from error

@@ -4,13 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import (
-    PreTrainedConfig,
-    PreTrainedTokenizerBase,
-    PreTrainedTokenizerFast,
-)
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from relora.data.cache import cached
+from relora.data.cache import cached, options_key
 from relora.data.options import DataOptions
 from relora.data.records import Chat, Text
 from relora.data.sources import Source, open_sources, read_sources
@@ -19,6 +15,7 @@ from relora.util.errors import UserError, warn
 
 _END_TOKEN = "<|endoftext|>"
 _SAMPLE_CHARACTERS = 50_000_000
+_IS_TOKENISED = "is already tokenised. Name its tokenizer with --tokenizer."
 
 
 def load_tokenizer(
@@ -29,16 +26,17 @@ def load_tokenizer(
     model_config: PreTrainedConfig | None = None,
 ) -> PreTrainedTokenizerBase:
     """The tokenizer in `folder`; with None, a byte-level BPE trained on the data."""
-    # Beside some models, transformers applies their own rules to a tokenizer, as it will in final/.
+    # transformers adapts a tokenizer to some architectures, and will do so when it loads final/.
     config = model_config if folder is None else None
     if folder is None:
         split = options.dataset_split if options.dataset else options.eval_split
         names = options.dataset or options.eval_dataset
         sources = open_sources(names, options, split)
-        key = [[source.identity(options) for source in sources], options.packing is False]
-        folder = cached(
-            options, "tokenizers", [key, vocab_size], lambda new: _train(sources, vocab_size, new)
-        )
+        for source in sources:
+            if source.token_files:
+                raise UserError(f"{source.name} {_IS_TOKENISED}")
+        key = [[source.identity(options) for source in sources], options_key(options), vocab_size]
+        folder = cached(options, "tokenizers", key, lambda new: _train(sources, vocab_size, new))
     tokenizer = read_tokenizer(folder, trust_remote_code, config)
     _set_special_tokens(tokenizer, options.special_tokens or [])
     return tokenizer
@@ -103,7 +101,7 @@ def _sample(sources: list[Source]) -> Iterator[str]:
         elif isinstance(record, Chat):
             text = "\n".join(message["content"] for message in record.messages)
         else:
-            raise UserError(f"{where} is already tokenised. Name its tokenizer with --tokenizer.")
+            raise UserError(f"{where} {_IS_TOKENISED}")
         yield text
         characters += len(text)
         if characters > _SAMPLE_CHARACTERS:

@@ -1,15 +1,12 @@
 """Reading a text file, with any line ending and perhaps compressed. No encoding is guessed."""
 
-import bz2
 import codecs
-import gzip
-import io
-import lzma
 import re
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+
+from fsspec.core import OpenFile
+from fsspec.implementations.local import LocalFileSystem
 
 from relora.util.errors import UserError
 
@@ -24,65 +21,38 @@ _BYTE_ORDER_MARKS = {
 }
 
 
-def _open_zstd(file: io.BufferedReader) -> Any:
-    import pyarrow
-
-    return pyarrow.CompressedInputStream(file, "zstd")
-
-
-DECOMPRESSORS: dict[str, Callable[..., Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zst": _open_zstd,
-}
-
-
 def read_text(path: Path) -> str:
     return "".join(stream_text(path))
 
 
-def stream_text(
-    path: Path, progress: Callable[[int], object] = int, encoding: str | None = None
-) -> Iterator[str]:
+def stream_text(path: Path, encoding: str = "utf-8") -> Iterator[str]:
     """Yield the lines of a file, very long ones in pieces, with every line ending as `\\n`.
 
-    `encoding` is for a file that is not Unicode. `progress` is told of the bytes that are read.
+    A byte-order mark overrules `encoding`.
     """
-    if not encoding or _is_unicode(path):
-        encoding = "utf-8"
-    line, reported = 1, 0
+    line = 1
     try:
-        with path.open("rb") as file:
-            decompress = DECOMPRESSORS.get(path.suffix.strip().lower())
-            stream = io.BufferedReader(decompress(file)) if decompress else file
-            mark = next(filter(stream.peek(4).startswith, _BYTE_ORDER_MARKS), b"")
-            encoding = _BYTE_ORDER_MARKS.get(mark, encoding)
-            text = io.TextIOWrapper(stream, encoding, "surrogateescape")
-            while piece := text.readline(_PIECE_CHARACTERS):
+        with _open(path, "rb") as file:
+            mark = next(filter(file.read(4).startswith, _BYTE_ORDER_MARKS), b"")
+        encoding = _BYTE_ORDER_MARKS.get(mark, encoding)
+        with _open(path, "rt", encoding) as file:
+            while piece := file.readline(_PIECE_CHARACTERS):
                 if _NOT_TEXT.search(piece):
                     raise UnicodeError
                 yield piece.lstrip("\ufeff")  # joined files have a mark on any line
-                line += piece.endswith("\n")
-                if line % 64 == 0 and file.seekable():
-                    progress(file.tell() - reported)
-                    reported = file.tell()
-        progress(path.stat().st_size - reported)
+                line += piece.count("\n")
     except UnicodeError as error:
         raise UserError(
             f"{path}, line {line} is not text in {encoding}. Save the file as UTF-8 with no NUL "
             "bytes, or name a dataset's encoding with --encoding, such as cp1252, gbk or utf-16-le."
         ) from error
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+    except Exception as error:  # the decompressors' errors share no base class
         raise UserError(
             f"{path}, line {line} cannot be read: {error}. "
-            "Check that the file is whole, readable and what its ending says."
+            "Check that the file is complete, readable and what its ending says."
         ) from error
 
 
-def _is_unicode(path: Path) -> bool:
-    """Pure ASCII does not count: some encodings, such as ISO-2022-JP, use no other bytes."""
-    try:
-        return False in {piece.isascii() for piece in stream_text(path)}
-    except UserError:
-        return False
+def _open(path: Path, mode: str, encoding: str | None = None) -> OpenFile:
+    # What `fsspec.open` returns, except that a file's name is never taken for a URL.
+    return OpenFile(LocalFileSystem(), str(path), mode, "infer", encoding, "surrogateescape")

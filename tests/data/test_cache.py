@@ -5,14 +5,17 @@ import os
 import shutil
 import signal
 import time
+from dataclasses import make_dataclass
 
 import pytest
 from data.support import documents, make_tokenizer, pairs, prepare, token_lists, write_jsonl
 
-from relora.data import tokenised as preparing
+from relora.data import cache, token_cache
 from relora.data.options import DataOptions
+from relora.data.prepare import prepare_data
 from relora.data.tokenizer import load_tokenizer
 from relora.util.errors import UserError
+from relora.util.option import option
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
@@ -22,14 +25,14 @@ def builds(tmp_path, monkeypatch):
     """Gives each test its own cache, and counts how often any process fills it."""
     monkeypatch.setenv("RELORA_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
-    log, write_rows = tmp_path / "builds", preparing.write_rows
+    log, write_rows = tmp_path / "builds", token_cache._write_rows
 
     def logged(*arguments):
         with log.open("a") as file:
             file.write("x")
         return write_rows(*arguments)
 
-    monkeypatch.setattr(preparing, "write_rows", logged)
+    monkeypatch.setattr(token_cache, "_write_rows", logged)
     return lambda: len(log.read_text())
 
 
@@ -83,6 +86,27 @@ def test_other_options_or_another_tokenizer_give_other_tokens(path):
     assert len({data.fingerprint for data in results}) == len(results)
 
 
+def test_a_new_data_option_is_part_of_the_keys(tmp_path, path, tokenizer, builds, monkeypatch):
+    forked = make_dataclass(
+        "Forked",
+        [("lowercase", bool, option(False, "as a fork might add"))],
+        bases=(DataOptions,),
+        frozen=DataOptions.__dataclass_params__.frozen,
+    )
+    monkeypatch.setattr(cache, "DataOptions", forked)
+    for lowercase in (False, True, False):
+        options = forked(dataset=[str(path)], lowercase=lowercase)
+        prepare_data(options, tokenizer, len(tokenizer), None)
+        load_tokenizer(options, None, 300, False)
+    assert builds() == len(list(tmp_path.glob("cache/tokenizers/*"))) == 2
+
+
+def test_options_that_change_no_token_find_the_same_entry(path, tokenizer, builds):
+    for flags in ({}, {"val_set_size": 0.1}, {"max_eval_samples": 1}, {"dataset_weights": [2]}):
+        prepare(path, tokenizer, **flags)
+    assert builds() == 1
+
+
 @pytest.mark.parametrize("padding", [0, 2**20])
 def test_an_edit_is_noticed_at_the_same_size_and_time(path, tokenizer, padding):
     path.write_text(path.read_text() + " " * padding)
@@ -94,8 +118,8 @@ def test_an_edit_is_noticed_at_the_same_size_and_time(path, tokenizer, padding):
 
 @needs_fork
 def test_of_several_processes_one_does_the_work(path, tokenizer, builds, monkeypatch):
-    write_rows = preparing.write_rows
-    monkeypatch.setattr(preparing, "write_rows", lambda *a: time.sleep(0.3) or write_rows(*a))
+    write_rows = token_cache._write_rows
+    monkeypatch.setattr(token_cache, "_write_rows", lambda *a: time.sleep(0.3) or write_rows(*a))
     assert exit_codes(*[lambda: prepare(path, tokenizer)] * 3) == [0, 0, 0]
     assert builds() == 1
 
@@ -103,8 +127,8 @@ def test_of_several_processes_one_does_the_work(path, tokenizer, builds, monkeyp
 @needs_fork
 def test_a_kill_while_tokenising_leaves_nothing_behind(tmp_path, path, tokenizer):
     def killed():
-        write_rows = preparing.write_rows
-        preparing.write_rows = lambda *a: write_rows(*a) and os.kill(os.getpid(), signal.SIGKILL)
+        write_rows = token_cache._write_rows
+        token_cache._write_rows = lambda *a: write_rows(*a) or os.kill(os.getpid(), signal.SIGKILL)
         prepare(path, tokenizer)
 
     assert exit_codes(killed) == [-signal.SIGKILL]

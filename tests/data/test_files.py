@@ -14,7 +14,7 @@ from data.support import read, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from relora.data.readers import MAX_NESTING, MAX_RECORD_CHARACTERS, read_json
+from relora.data.readers import MAX_NESTING, MAX_RECORD_CHARACTERS, json_records
 from relora.data.records import Text
 from relora.util.errors import UserError
 from relora.util.textfile import read_text
@@ -86,6 +86,16 @@ def test_compressed_files_are_read_and_truncated_ones_refused(tmp_path, ending, 
         read(path)
 
 
+def test_every_frame_of_a_zstd_file_is_read(tmp_path):
+    (tmp_path / "a.jsonl.zst").write_bytes(pyarrow.compress(LINES.encode(), "zstd", True) * 2)
+    assert read(tmp_path / "a.jsonl.zst") == EXPECTED * 2
+
+
+@pytest.mark.parametrize("name", ["a[1].jsonl", "zip::a.jsonl"])
+def test_a_name_is_no_pattern_and_no_url(tmp_path, name):
+    assert read(write_jsonl(tmp_path / name, RECORDS)) == EXPECTED
+
+
 def test_parquet(tmp_path):
     pyarrow.parquet.write_table(pyarrow.table({"Text": TEXTS}), tmp_path / "a.parquet")
     assert read(tmp_path / "a.parquet") == EXPECTED
@@ -111,7 +121,7 @@ def test_a_wrapper_of_any_size_is_streamed(monkeypatch):
     def read_wrapper(wrapper):
         text = json.dumps(wrapper)
         pieces = iter([text[at : at + 999] for at in range(0, len(text), 999)])
-        return pieces, (v for _, v in read_json("a.json", pieces, lambda names: "text" in names))
+        return pieces, (v for _, v in json_records("a.json", pieces, lambda names: "text" in names))
 
     pieces, found = read_wrapper({"about": {"v": 1}, "ids": [10**9] * 9, "data": records, "n": 2})
     assert next(found) == records[0]
@@ -149,7 +159,7 @@ def test_json_may_be_interrupted_anywhere(records, data):
     text = json.dumps(records, indent=data.draw(st.sampled_from([None, 1])))
     cut = data.draw(st.integers(1, len(text)))
     pieces = [" " * 2**16 + text[:cut], text[cut:]]
-    assert [value for _, value in read_json("a.json", iter(pieces), bool)] == records
+    assert [value for _, value in json_records("a.json", iter(pieces), bool)] == records
 
 
 GOOD = b'{"text": "a"}\n'

@@ -116,6 +116,16 @@ def test_a_prompt_that_all_records_share_does_not_make_them_copies(tmp_path, tok
         prepare(write_jsonl(tmp_path / "b.jsonl", records[:1] * 9), tokenizer)
 
 
+def test_chats_without_a_prompt_are_no_copies_of_each_other(tmp_path, tokenizer):
+    chats = [
+        {"messages": [{"role": "system", "content": "Talk."}, {"role": "assistant", "content": n}]}
+        for n in range(11)
+    ]
+    path = write_jsonl(tmp_path / "a.jsonl", questions(90) + chats[1:])
+    held_out = write_jsonl(tmp_path / "b.jsonl", chats[:1])
+    assert len(prepare(path, tokenizer, eval_dataset=[str(held_out)]).train) == 100
+
+
 @pytest.fixture
 def book(tmp_path):
     lines = [

@@ -5,7 +5,8 @@ from itertools import count
 import pytest
 from data.support import documents, pairs, prepare, token_lists, write_jsonl
 
-from relora.data import encode, journal, parallel, sources
+from relora.data import encode, parallel, sources, token_cache
+from relora.data.records import Text
 from relora.util.errors import UserError
 
 
@@ -26,15 +27,15 @@ def test_it_goes_on_where_it_stopped(tmp_path, tokenizer, monkeypatch, records, 
     flags = flags | {"dataset": [str(tmp_path / "data"), str(other)]}
     monkeypatch.setattr(encode, "_BATCH_RECORDS", 16)
     monkeypatch.setattr(parallel, "_ITEMS_WITHOUT_WORKERS", 1 if workers else 1000)
-    monkeypatch.setattr(journal, "_SECONDS_BETWEEN_SAVES", 0)
-    real_save, saves, stops = journal.Journal.save_if_due, count(1), set()
+    monkeypatch.setattr(token_cache, "_SECONDS_BETWEEN_SAVES", 0)
+    real_save, saves, stops = token_cache._Writer.save_if_due, count(1), set()
 
     def save(self, position):
         if next(saves) in stops:
             raise KeyboardInterrupt
         real_save(self, position)
 
-    monkeypatch.setattr(journal.Journal, "save_if_due", save)
+    monkeypatch.setattr(token_cache._Writer, "save_if_due", save)
     whole = prepare(other, tokenizer, **flags, cache_dir=tmp_path / "whole")
     batches, saves = next(saves) - 1, count(1)
     stops.update({batches // 3, 2 * batches // 3})
@@ -46,6 +47,14 @@ def test_it_goes_on_where_it_stopped(tmp_path, tokenizer, monkeypatch, records, 
     assert next(saves) - 1 <= batches + len(stops)  # only the interrupted batches were repeated
     assert token_lists(resumed.train) == token_lists(whole.train)
     assert (resumed.fingerprint, resumed.summary()) == (whole.fingerprint, whole.summary())
+
+
+def test_the_saved_position_does_not_grow_with_the_sources():
+    record = ("here", Text("a"))
+    many = [sources.Source(str(n), [lambda: iter([record] * 3)]) for n in range(500)]
+    position = sources.ReadPosition()
+    sizes = [len(position.places) for _ in sources.read_sources(many, True, position)]
+    assert (len(sizes), max(sizes)) == (1500, 32)
 
 
 def test_a_hub_dataset_that_was_prepared_online_trains_offline(

@@ -43,6 +43,12 @@ def test_without_packing_they_are_the_rows_of_the_same_documents_as_json(tmp_pat
         assert getattr(mapped, part).count_all() == getattr(read, part).count_all()
 
 
+def test_one_of_them_may_be_set_aside_for_evaluation(tokenizer):
+    names = [str(FILES / "uint16.bin"), str(FILES / "int32.bin")]
+    data = prepare("", tokenizer, dataset=names, eval_dataset=names[1:])
+    assert "of 40 records" in data.summary()[0]
+
+
 def test_a_folder_takes_them_and_is_refused_if_text_lies_beside_them(tmp_path, tokenizer):
     folder = shutil.copytree(FILES, tmp_path / "data")
     assert "of 80 records" in prepare(folder, tokenizer).summary()[0]

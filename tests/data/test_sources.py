@@ -242,8 +242,6 @@ def test_only_what_looks_like_a_hub_id_goes_to_the_hub(tmp_path, monkeypatch):
     ("flags", "message"),
     [
         ({"text_column": "a", "response_column": "b"}, "contradicts"),
-        ({"max_length": 1}, "--max_length must be at least"),
-        ({"max_eval_samples": 0}, "--max_eval_samples must be at least"),
         ({"eval_split": "train"}, "the split that is trained on"),
         ({"eval_dataset": ["missing.txt"]}, "no file or folder"),
         ({"dataset": [__file__]}, "no known ending"),
@@ -253,6 +251,14 @@ def test_only_what_looks_like_a_hub_id_goes_to_the_hub(tmp_path, monkeypatch):
 def test_mistaken_options_are_refused(flags, message):
     with pytest.raises(UserError, match=message):
         check_data_options(DataOptions(**flags))
+
+
+@pytest.mark.parametrize(
+    "flags", [{"max_length": 1}, {"max_eval_samples": 0}, {"shuffle_window": 1}]
+)
+def test_numbers_out_of_range_are_refused(tmp_path, base, corpus, refused, flags):
+    (name,) = flags
+    assert f"--{name} must" in refused(tmp_path, model_name_or_path=base, dataset=corpus, **flags)
 
 
 def test_a_file_cannot_be_its_own_evaluation_split(tmp_path, tokenizer):
