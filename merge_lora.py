@@ -13,7 +13,7 @@ from relora.formats.low_rank import for_serving
 from relora.formats.rounding import ROUNDINGS
 from relora.formats.run_folder import SavedModel, last_step, needs_quantized_base
 from relora.merge.closest import closest, needs_base, pretrained_base
-from relora.merge.locate import read_adapter, resolve_adapter
+from relora.merge.locate import read_any_adapter, resolve_adapter
 from relora.merge.models import check_output, convert, merge
 from relora.merge.nemo_base import is_nemo_model, merge_into_nemo
 from relora.merge.qlora import Quantization, recorded_quantization
@@ -36,7 +36,8 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     add("--adapter", nargs="+", action="extend", required=True, metavar="PATH", help=formats)
     add("--output_dir", type=Path, required=True, metavar="DIR")
     add("--base", metavar="MODEL", help="folder, hub id or .nemo (default: the adapter's own)")
-    add("--weights", nargs="+", type=float, metavar="W", help="one per adapter (default: 1 each)")
+    one_each = "one per adapter (default: 1 each)"
+    add("--weights", nargs="+", action="extend", type=float, metavar="W", help=one_each)
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: each tensor's own")
     add("--rounding", choices=ROUNDINGS, help="to 16 bits (default: stochastic)")
     add("--max_shard_size", type=_bytes, default="5GB", metavar="SIZE", help="default: 5GB")
@@ -50,8 +51,8 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     add("--overwrite", action="store_true", help="replace the model in the output folder")
     args = parser.parse_args(argv)
 
-    for name in ("weights", "dtype", "rounding", "quantize", "verify") if args.to_peft else ():
-        if getattr(args, name):
+    for name in ("weights", "dtype", "rounding", "quantize", "verify"):
+        if args.to_peft and getattr(args, name):
             parser.error(f"--{name} is for merging, and cannot go with --to_peft")
     args.weights = args.weights or [1.0] * len(args.adapter)
     if len(args.weights) != len(args.adapter) or not all(map(math.isfinite, args.weights)):
@@ -94,9 +95,9 @@ def _quantization(args: argparse.Namespace, adapters: list[Adapter]) -> Quantiza
 
 def _final_instead(args: argparse.Namespace, paths: list[Path]) -> Path | None:
     """A run's final/, if that holds the quantized base that the run has learnt to make up for."""
-    for path in paths if not args.quantize else ():
+    for path in paths:
         run = path.resolve().parent
-        if not needs_quantized_base(run):
+        if args.quantize or not needs_quantized_base(run):
             continue
         is_last = path.name == "adapter" or path.resolve() == last_step(run).adapter
         if is_last and args.weights == [1] and not args.base and (run / "final").is_dir():
@@ -117,9 +118,8 @@ def _lower_rank(
         base = pretrained_base(saved, args.base)
         check_output(args.output_dir, [Path(saved.base), model_folder(base)], args.overwrite)
     elif needs_base(adapter, saved):
-        check_output(
-            args.output_dir, [_find_base(args.base, [saved] if saved else [])], args.overwrite
-        )
+        folder = _find_base(args.base, [saved] if saved else [])
+        check_output(args.output_dir, [folder], args.overwrite)
     found, report = closest(adapter, saved, base, args.rank, args.trust_remote_code)
     return f"{convert(found, base, output)}\n{report}"
 
@@ -146,7 +146,7 @@ def main(argv: list[str] | None = None) -> None:
                 "a checkpoint of fully trained weights goes alone, and --to_peft needs --rank."
             )
         output = check_output(args.output_dir, paths, args.overwrite)
-        adapters = [read_adapter(path) for path in paths]
+        adapters = [read_any_adapter(path) for path in paths]
         if args.base and is_nemo_model(Path(args.base).expanduser()):
             say(_into_nemo(args, adapters))
             return

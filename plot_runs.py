@@ -69,24 +69,33 @@ def _ranks_by_label(runs: Sequence[History]) -> dict[str, list[dict[int, float]]
     return ranks
 
 
+def _analyse_ranks(runs: Sequence[History], threshold: float, folder: Path) -> list[Path]:
+    """Returns the pictures that could be drawn."""
+    pictures = []
+    if spectra := spectra_by_label(runs):
+        print_table(rank_table(spectra, threshold))
+        pictures.append(folder / "spectra.png")
+        draw_spectra(spectra, colours_for(runs), pictures[-1])
+    if ranks := _ranks_by_label(runs):
+        pictures.append(folder / "rank.png")
+        draw_ranks(ranks, colours_for(runs), pictures[-1])
+    return pictures
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     with exit_on_user_error(), explain_out_of_memory("analysing the runs"):
         args = parse_arguments(argv)
         runs = mark_unlike(read_runs(args.runs, args.labels))
         print_table(comparison_table(runs))
-        if (seeds := seeds_table(runs))[1:]:
+        seeds = seeds_table(runs)
+        if len(seeds) > 1:  # more than its header
             print_table(seeds)
         pictures = [args.output_dir / "curves.png"]
         try:
             args.output_dir.mkdir(parents=True, exist_ok=True)
             draw_curves(runs, pictures[0])
-            if spectra := {} if args.no_spectra else spectra_by_label(runs):
-                print_table(rank_table(spectra, args.threshold))
-                pictures.append(args.output_dir / "spectra.png")
-                draw_spectra(spectra, colours_for(runs), pictures[1])
-            if ranks := {} if args.no_spectra else _ranks_by_label(runs):
-                pictures.append(args.output_dir / "rank.png")
-                draw_ranks(ranks, colours_for(runs), pictures[-1])
+            if not args.no_spectra:
+                pictures += _analyse_ranks(runs, args.threshold, args.output_dir)
         except OSError as error:
             raise UserError(f"cannot write {error.filename}: {error.strerror}.") from error
         say(f"Drawn: {' '.join(map(str, pictures))}")

@@ -32,7 +32,8 @@ def draw_curves(runs: Sequence[History], path: Path) -> None:
     )
     loss, rate, end = axes["loss"], axes["lr"], axes["end"]
     rate.sharex(loss)
-    colours, settled, lines = colours_for(runs), [], {}
+    colours = colours_for(runs)
+    settled, lines = [], {}
     for label, colour in colours.items():
         group = [run for run in runs if run.label == label]
         steps, each = _common_series([run.series("loss") for run in group])
@@ -42,12 +43,11 @@ def draw_curves(runs: Sequence[History], path: Path) -> None:
             loss.fill_between(steps, each.min(0), each.max(0), color=colour, alpha=0.2, linewidth=0)
         rates = group[0].rates()
         rate.plot(list(rates), list(rates.values()), color=colour, linewidth=1.1)
-        restarts = [step for step in group[0].restart_steps if len(steps)]
+        restarts = group[0].restart_steps if steps else []
         if 0 < len(restarts) <= _MOST_RESTART_MARKS:
             loss.plot(restarts, np.interp(restarts, steps, losses), "|", color=colour, markersize=9)
         if restarts:
-            floor = np.zeros(len(restarts))
-            rate.plot(restarts, floor, "|", color=colour, markersize=7)
+            rate.plot(restarts, np.zeros(len(restarts)), "|", color=colour, markersize=7)
         settled += [value for value in losses[len(losses) // 5 :] if math.isfinite(value)]
     if settled and max(settled) > min(settled):  # the first fall would flatten every difference
         margin = (max(settled) - min(settled)) / 10
@@ -60,7 +60,8 @@ def draw_curves(runs: Sequence[History], path: Path) -> None:
     for place, (label, colour) in enumerate(colours.items()):
         values = [run.final_perplexity for run in runs if run.label == label]
         end.plot(values, [place] * len(values), "o", color=colour, alpha=0.75)
-        if math.isfinite(mean := float(np.mean(values))):
+        mean = float(np.mean(values))
+        if math.isfinite(mean):
             above = {"xytext": (0, 8), "textcoords": "offset points", "ha": "center"}
             end.annotate(f"{mean:.2f}", (mean, place), **above)  # type: ignore[arg-type]
     end.set_yticks(range(len(colours)), list(colours), parse_math=False)

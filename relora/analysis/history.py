@@ -6,18 +6,17 @@ import os
 import re
 import statistics
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from relora.config import Config
 from relora.formats.run_folder import MANIFEST, is_run_folder, numbered_checkpoints
+from relora.formats.side_files import read_settings
 from relora.methods.table import method_named
 from relora.run.cli import parse_config
 from relora.run.plan import schedule_of
 from relora.util.errors import UserError, warn
-from relora.util.hub import read_json
 from relora.util.terminal import printable, say
 from relora.util.textfile import read_text
 
@@ -48,7 +47,7 @@ class History:
         return math.inf if sum("skipped" in row for row in recent) == limit else math.nan
 
     def rates(self) -> dict[int, float]:
-        """Of every step, as logged rows miss the dips; or those rows, if the schedule differs."""
+        """Of every step, as the log can miss a re-warmup; or as logged, if the schedule differs."""
         logged, config = self.series("lr"), self.config
         if not logged or not config.max_steps:
             return logged
@@ -121,7 +120,8 @@ def seeds_table(runs: Sequence[History]) -> list[list[str]]:
     """For the labels that several runs share."""
     table = [["label", "runs", "mean perplexity", "least", "most"]]
     for label in dict.fromkeys(run.label for run in runs):
-        if len(values := [run.final_perplexity for run in runs if run.label == label]) > 1:
+        values = [run.final_perplexity for run in runs if run.label == label]
+        if len(values) > 1:
             mean = statistics.fmean(values)
             ends = (mean, mean) if math.isnan(mean) else (min(values), max(values))
             table.append([label, str(len(values)), *map(shown, (mean, *ends))])
@@ -143,14 +143,16 @@ def mark_unlike(runs: Sequence[History]) -> list[History]:
     marked = []
     for run in runs:
         causes = [_unlike_in(first, run) for first in sets]
-        if all(causes):
+        if [] in causes:
+            number = causes.index([]) + 1
+        else:
             sets.append(run)
+            number = len(sets)
             if causes:
                 say(
                     f"The perplexities of {sets[0].label} and {run.label} cannot be compared: "
                     f"they differ in {', '.join(causes[0])}."
                 )
-        number = [*causes, []].index([]) + 1
         marked.append(replace(run, label=f"{run.label} [held-out set {number}]"))
     return marked if len(sets) > 1 else list(runs)
 
@@ -171,19 +173,13 @@ def _unlike_in(first: History, run: History) -> list[str]:
 def _evaluation_of(run: History) -> tuple[Any, str | None, dict[str, Any]]:
     """Its vocabulary and its data's fingerprint, where a checkpoint is left, and its options."""
     names = ["eval_dataset", "eval_split", "max_eval_samples", "max_length", "packing"]
-    names += [
-        "chat_template",
-        "train_on_prompts",
-        "text_column",
-        "prompt_column",
-        "response_column",
-    ]
-    names += [] if run.config.eval_dataset else ["dataset", "dataset_config", "val_set_size"]
-    vocabulary = data = None
-    for folder in [*numbered_checkpoints(run.folder).values()][-1:]:
-        with suppress(UserError):
-            data = read_json(folder / MANIFEST).get("data_fingerprint")
-            vocabulary = read_json(folder / "tokenizer.json").get("model", {}).get("vocab")
+    names += ["chat_template", "train_on_prompts"]
+    names += ["text_column", "prompt_column", "response_column"]
+    if not run.config.eval_dataset:
+        names += ["dataset", "dataset_config", "val_set_size"]
+    last = [run.folder, *numbered_checkpoints(run.folder).values()][-1]
+    data = read_settings(last / MANIFEST).get("data_fingerprint")
+    vocabulary = read_settings(last / "tokenizer.json").get("model", {}).get("vocab")
     return vocabulary, data, {name: getattr(run.config, name) for name in names}
 
 

@@ -5,6 +5,8 @@ import re
 import statistics
 import tempfile
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -42,20 +44,16 @@ def update_spectra(run: History) -> Spectra:
         raise UserError("it has no final/ yet.")
     if config.method == "llamapro":
         raise UserError("its new blocks have no weights to start from.")
-    transformers.logging.disable_progress_bar()
     spectra = defaultdict(list)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        start = _start_folder(run, Path(scratch))
-        before, after = (
-            load_model(path, config.trust_remote_code).model for path in (start, final)
-        )
-        first = before.state_dict()
+    with _first_model(run) as start:
+        first = start.state_dict()
+        after = load_model(final, config.trust_remote_code).model
         for name, weight in after.state_dict().items():
             kind = re.search(r"\.\d+\.(.+?)(\.weight)?$", name)
             if not kind or weight.ndim != 2:
                 continue
             if name not in first or first[name].shape != weight.shape:
-                raise UserError(f"{start} is another model: it has no such {name}.")
+                raise UserError(f"it began as another model, which has no such {name}.")
             if (update := copied(weight, dtype=torch.float32) - first[name]).any():
                 spectra[kind[1]].append(torch.linalg.svdvals(update))
     return dict(spectra)
@@ -63,20 +61,18 @@ def update_spectra(run: History) -> Spectra:
 
 def update_ranks(run: History) -> dict[int, float]:
     """By step, for the checkpoints that are left: the mean rank of the middle block's updates."""
-    config, ranks = run.config, {}
+    config = run.config
+    ranks = {}
     checkpoints = numbered_checkpoints(run.folder)
     steps = [step for step in checkpoints if step > config.warm_start_steps]
     if len(steps) < 2 or config.method not in ("relora", "lora", "full", "galore"):
         return {}
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        start = load_model(_start_folder(run, Path(scratch)), config.trust_remote_code).model
+    stride = math.ceil(len(steps) / _MOST_CHECKPOINTS)
+    with _first_model(run) as start:
         blocks, first = decoder_blocks(start), start.state_dict()
-        names = [
-            n
-            for n, w in first.items()
-            if n.startswith(f"{blocks[len(blocks) // 2]}.") and w.ndim == 2
-        ]
-        for step in steps[::-1][:: math.ceil(len(steps) / _MOST_CHECKPOINTS)][::-1]:
+        middle = f"{blocks[len(blocks) // 2]}."
+        names = [name for name in first if name.startswith(middle) and first[name].ndim == 2]
+        for step in sorted(steps[::-stride]):
             saved = checkpoint_model(open_checkpoint(checkpoints[step], verify=False))
             base = load_model(model_folder(saved.base), config.trust_remote_code).model.state_dict()
             live = read_peft(saved.adapter) if saved.adapter else Adapter()
@@ -107,6 +103,14 @@ def kinds_in(spectra: dict[str, Spectra]) -> list[str]:
     return list(dict.fromkeys(kind for by_kind in spectra.values() for kind in by_kind))
 
 
+@contextmanager
+def _first_model(run: History) -> Iterator[transformers.PreTrainedModel]:
+    """The model that the run's update is measured from."""
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        yield load_model(_start_folder(run, Path(scratch)), run.config.trust_remote_code).model
+
+
 def _start_folder(run: History, scratch: Path) -> Path:
     config = run.config
     if config.warm_start_steps:
@@ -125,7 +129,6 @@ def _start_folder(run: History, scratch: Path) -> Path:
             raise UserError("it began from an adapter, whose update would count as its own.")
         return model_folder(start.base)
     shape = read_model_config(run.folder / "final", config.trust_remote_code)
-    write_random_model(
-        outline(shape, config.trust_remote_code), BaseFiles(), config.seed, scratch / "init"
-    )
+    empty = outline(shape, config.trust_remote_code)
+    write_random_model(empty, BaseFiles(), config.seed, scratch / "init")
     return scratch / "init"

@@ -44,4 +44,4 @@ class Adapter:
     not_plain: str | None = None
     peft_folder: Path | None = None  # where PEFT itself can load it from
     is_amended: bool = False  # whether PEFT would read that folder otherwise, and wrongly
-    companions: list[Path] = field(default_factory=list)  # folders that may hold its tokenizer
+    folders: list[Path] = field(default_factory=list)  # that may hold its tokenizer and the like

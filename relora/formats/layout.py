@@ -4,13 +4,14 @@ import copy
 import json
 import re
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from relora.formats.adapter import Adapter
 from relora.formats.streaming import same_values
@@ -43,18 +44,37 @@ class Layout:
     model: Any = None  # on the meta device
     resized: bool = False  # the adapters have another vocabulary, or other labels
 
+    @property
+    def rearranged(self) -> set[str]:
+        """The converted tensors that cannot be streamed: all but the stacks of experts."""
+        return self.converted - self.experts.keys()
+
+    def add_as_stored(self, key: str, tensor: torch.Tensor) -> None:
+        """Let a stored tensor go by its name in the files."""
+        self.shapes[key] = tensor.shape
+        self.stored_as[key] = key
+
+    def expert_parts(
+        self, name: str, stored: dict[str, torch.Tensor]
+    ) -> Iterator[tuple[int, str, slice]]:
+        """For each stored tensor of a stack: its expert, its name, and its rows in that expert."""
+        for expert, keys in enumerate(self.experts.get(name, ())):
+            start = 0
+            for key in keys:
+                yield expert, key, slice(start, start + len(stored[key]))
+                start += len(stored[key])
+
     def twins(self, name: str) -> list[str]:
         """Every name of a tensor: more than one if it is tied."""
         return next((group for group in self.ties if name in group), [name])
 
     def resolve(self, name: str) -> str | None:
         """Allow for the names of older transformers, and for one `model.` more or fewer."""
-        spellings = [name, name.removeprefix("model."), f"model.{name}"]
         if name in self.shapes:
             return name
-        return next(
-            (n for n in [*map(self.rename, spellings), *spellings] if n in self.shapes), None
-        )
+        spellings = [name, name.removeprefix("model."), f"model.{name}"]
+        candidates = [*map(self.rename, spellings), *spellings]
+        return next((found for found in candidates if found in self.shapes), None)
 
 
 def find_layout(
@@ -86,8 +106,8 @@ def find_layout(
             as_is.transposed = set(stored)
         return as_is
     if not layouts:
-        mend = "Pass --trust_remote_code" if "auto_map" in config else "Update transformers"
-        raise UserError(f"cannot build the model of {folder}/config.json ({cause}). {mend}.")
+        remedy = "Pass --trust_remote_code" if "auto_map" in config else "Update transformers"
+        raise UserError(f"cannot build the model of {folder}/config.json ({cause}). {remedy}.")
     layout = max(layouts, key=lambda layout: sum(bool(layout.resolve(name)) for name in names))
     resized = _resized_config(layout, adapters)
     if resized == config:
@@ -185,17 +205,22 @@ def layout_of(model: Any, config: dict[str, Any], stored: dict[str, torch.Tensor
         name, pattern = loading.rename_source_key(key, renamings, converters, prefix, state)
         return (key, None) if name not in state and key in state else (name, pattern)
 
+    def rename_only(key: str) -> str:
+        name, converter_pattern = rename(key)
+        return key if converter_pattern else name
+
     layout = Layout(config, {name: tensor.shape for name, tensor in state.items()}, {}, model=model)
-    layout.rename = lambda key: key if (found := rename(key))[1] else found[0]
+    layout.rename = rename_only
     stacks: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     for key in sorted(stored, key=loading.dot_natural_key):
         name, pattern = rename(key)
-        layout.unused += [key] * (name not in state)
+        if name not in state:
+            layout.unused.append(key)
         if pattern is None and name in state:
             layout.stored_as[name] = key
             continue
         if key not in state:  # adapters from before a conversion use the stored names
-            layout.shapes[key], layout.stored_as[key] = stored[key].shape, key
+            layout.add_as_stored(key, stored[key])
         if pattern is not None:
             converter = next(c for c in converters if pattern in c.source_patterns)
             first, *others = converter.target_patterns
@@ -208,55 +233,55 @@ def layout_of(model: Any, config: dict[str, Any], stored: dict[str, torch.Tensor
         layout.experts[name] = list(zip(*(parts[part] for part in sorted(parts)), strict=True))
 
     for prefix, module in model.named_modules(remove_duplicate=False):
-        flipped = isinstance(module, torch.nn.Embedding | transformers.Conv1D)
+        flipped = isinstance(module, nn.Embedding | transformers.Conv1D)
         if flipped or getattr(module, "is_transposed", False):
             layout.transposed |= {name for name, _ in module.named_parameters(prefix, False)}
-    ties = defaultdict(list)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        ties[id(parameter)].append(name)
-    for group in (group for group in ties.values() if len(group) > 1):
-        # Whatever the config says, transformers does not tie what is stored with other values.
-        own = {name: stored[layout.stored_as[name]] for name in group if name in layout.stored_as}
-        apart = [name for name in list(own)[1:] if not same_values(own[name], own[next(iter(own))])]
-        layout.ties.append([name for name in group if name not in apart])
+    layout.ties = _tied_groups(layout, stored)
     return layout
+
+
+def _tied_groups(layout: Layout, stored: dict[str, torch.Tensor]) -> list[list[str]]:
+    """Whatever the config says, transformers does not tie what is stored with other values."""
+    names = defaultdict(list)
+    for name, parameter in layout.model.named_parameters(remove_duplicate=False):
+        names[parameter].append(name)
+    groups = [group for group in names.values() if len(group) > 1]
+    for group in groups:
+        present = [name for name in group if name in layout.stored_as]
+        for name in present[1:]:
+            if not same_values(*(stored[layout.stored_as[n]] for n in (present[0], name))):
+                group.remove(name)
+    return groups
 
 
 def _resized_config(layout: Layout, adapters: list[Adapter]) -> dict[str, Any]:
     """The config with the vocabulary and the labels that the adapters' own tensors have."""
     config, built = copy.deepcopy(layout.config), layout.model.config
+    vocabulary = getattr(built.get_text_config(), "vocab_size", 0)
+    size = None
     for adapter in adapters:
-        _grow_for_trained_tokens(adapter, layout, config)
-    for name, tensor in (item for adapter in adapters for item in adapter.tensors.items()):
-        shape = layout.shapes.get(layout.resolve(name) or "")
-        if (
-            not shape
-            or not tensor.shape
-            or len(tensor) == shape[0]
-            or tensor.shape[1:] != shape[1:]
-        ):
-            continue
-        if shape[0] == getattr(built.get_text_config(), "vocab_size", None):
-            if config.get("vocab_size") != len(tensor):
-                warn(f"the adapter changes the vocabulary from {shape[0]} to {len(tensor)} tokens")
-            set_option(config, "vocab_size", len(tensor))
-        elif shape[0] == built.num_labels:
-            config.pop("num_labels", None)
-            config["id2label"] = {str(label): f"LABEL_{label}" for label in range(len(tensor))}
-            config["label2id"] = {f"LABEL_{label}": label for label in range(len(tensor))}
-    return config
-
-
-def _grow_for_trained_tokens(adapter: Adapter, layout: Layout, config: dict[str, Any]) -> None:
-    """PEFT's `trainable_token_indices` saves only the trained rows, also those of added tokens."""
-    if not adapter.token_rows:
-        return
-    known = layout.model.config.get_text_config().vocab_size
-    size = 1 + max(max(rows) for rows in adapter.token_rows.values())
-    if size > known:
-        warn(f"the adapter changes the vocabulary from {known} to {size} tokens")
+        last_token = max((max(rows) for rows in adapter.token_rows.values()), default=-1)
+        if last_token >= (size or vocabulary or 0):
+            size = last_token + 1
+            _check_new_rows(adapter, layout, range(vocabulary, size))
+        for name, tensor in adapter.tensors.items():
+            shape = layout.shapes.get(layout.resolve(name) or "")
+            if (
+                not (shape and tensor.shape)
+                or tensor.shape == shape
+                or tensor.shape[1:] != shape[1:]
+            ):
+                continue
+            if shape[0] == vocabulary:
+                size = len(tensor)
+            elif shape[0] == built.num_labels:
+                config.pop("num_labels", None)
+                config["id2label"] = {str(label): f"LABEL_{label}" for label in range(len(tensor))}
+                config["label2id"] = {f"LABEL_{label}": label for label in range(len(tensor))}
+    if size:
+        warn(f"the adapter changes the vocabulary from {vocabulary} to {size} tokens")
         set_option(config, "vocab_size", size)
-        _check_new_rows(adapter, layout, range(known, size))
+    return config
 
 
 def _check_new_rows(adapter: Adapter, layout: Layout, new: range) -> None:
@@ -271,3 +296,13 @@ def _check_new_rows(adapter: Adapter, layout: Layout, new: range) -> None:
                 f"the adapter adds tokens, but lacks some of their rows in {weight}, which would "
                 "be random. Save it with PEFT's save_embedding_layers=True."
             )
+
+
+def untie_parameters(model: nn.Module, clone: bool = True) -> None:
+    """Give each module its own. Without `clone`, they share memory until one is replaced."""
+    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if uses[parameter] > 1:
+                data = parameter.data.clone() if clone else parameter.data
+                setattr(module, name, nn.Parameter(data, parameter.requires_grad))

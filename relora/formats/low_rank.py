@@ -14,17 +14,17 @@ _NEGLIGIBLE = 1e-7  # of the largest singular value: float32's own rounding
 class Share:
     """Sums of squares over an adapter's updates, before and after their rank is lowered."""
 
-    whole: float = 0.0
+    total: float = 0.0
     kept: float = 0.0
 
     def add(self, squares: torch.Tensor, rank: int) -> None:
         """`squares` are the squared singular values, largest first."""
-        self.whole += squares.sum().item()
+        self.total += squares.sum().item()
         self.kept += squares[..., :rank].sum().item()
 
     @property
     def value(self) -> float:
-        return self.kept / self.whole if self.whole else 1.0
+        return self.kept / self.total if self.total else 1.0
 
 
 def full_rank(a: torch.Tensor, b: torch.Tensor, experts: int = 0) -> int:
@@ -53,10 +53,8 @@ def for_serving(adapter: Adapter) -> Adapter:
     rank = max((len(update.A) for update in updates.values()), default=0)
     for module, update in updates.items():
         if missing := rank - len(update.A):
-            a, b = (
-                pad(update.A.flatten(1), (0, 0, 0, missing)),
-                pad(update.B.flatten(1), (0, missing)),
-            )
+            a = pad(update.A.flatten(1), (0, 0, 0, missing))
+            b = pad(update.B.flatten(1), (0, missing))
             updates[module] = _with_factors(update, a, b)
     return replace(adapter, updates=updates, peft_folder=None)
 

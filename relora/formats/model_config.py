@@ -24,14 +24,14 @@ _SETTINGS = re.compile(
 _SHAPES = re.compile(r".*_(size|dim|heads|layers|experts|bias)|n_(embd|layer|head|inner)|d_.*")
 
 
-def config_beside(folder: Path) -> Path | None:
+def trained_config_path(folder: Path) -> Path | None:
     """Under our name for it, or under that of other tools."""
     return next(filter(Path.is_file, [folder / TRAINED_CONFIG, folder / "config.json"]), None)
 
 
 def read_beside(folder: Path) -> dict[str, Any]:
     """The entries of the folder's model config that may bear on predictions."""
-    path = config_beside(folder)
+    path = trained_config_path(folder)
     return _with_bearing(read_json(path)) if path else {}
 
 

@@ -4,6 +4,9 @@ import io
 import re
 import tarfile
 from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import IO, Any
@@ -15,9 +18,10 @@ from relora.formats.adapter import Adapter, Update
 from relora.formats.weight_files import explain_damage
 from relora.util.errors import UserError
 
-CONFIG, WEIGHTS = "model_config.yaml", "model_weights.ckpt"
+NEMO_CONFIG = "model_config.yaml"
+NEMO_LAYER = r"model\.(?:module\.)?(?:decoder|language_model\.encoder)\.layers\.(\d+)"
 _KEY = re.compile(
-    r"model\.(?:module\.)?(?:decoder|language_model\.encoder)\.layers\.(\d+)\.\w+\.adapter_layer\."
+    rf"{NEMO_LAYER}\.\w+\.adapter_layer\."
     r"(?:lora_unfused_\w+\.|lora_)(\w+)_adapter\.linear_(in|out)\.weight"
 )
 _MODULES = {
@@ -31,13 +35,44 @@ _MODULES = {
 }
 
 
+@dataclass
+class Archive:
+    members: dict[str, tarfile.TarInfo]
+    open: Callable[[str], Any]
+    config: dict[str, Any]
+    # Each file of weights, with its tensor-parallel rank and the number of its first layer.
+    ranks: dict[str, tuple[int, int]]
+
+
+@contextmanager
+def open_nemo(path: Path) -> Iterator[Archive]:
+    """A `.nemo` archive, read in place, or the folder that it unpacks to."""
+    members: dict[str, tarfile.TarInfo] = {}
+
+    def open_member(name: str) -> Any:
+        return (path / name).open("rb") if path.is_dir() else tar.extractfile(members[name])
+
+    with ExitStack() as stack:
+        with explain_damage(path):
+            if path.is_dir():
+                for file in filter(Path.is_file, sorted(path.rglob("*"))):
+                    name = file.relative_to(path).as_posix()
+                    members[name] = tarfile.TarInfo(f"./{name}")
+                    members[name].size = file.stat().st_size
+            else:
+                tar = stack.enter_context(tarfile.open(path))
+                members |= {member.name.removeprefix("./"): member for member in tar}
+            if NEMO_CONFIG not in members:
+                raise UserError(f"{path} has no {NEMO_CONFIG}. NeMo 2's files are not read here.")
+            with open_member(NEMO_CONFIG) as content:
+                config = yaml.safe_load(content)
+            ranks = _rank_files(path, config, list(members))
+        yield Archive(members, open_member, config, ranks)
+
+
 def read_nemo(path: Path) -> Adapter:
-    """Read a `.nemo` archive in place, or the folder that it unpacks to."""
-    with explain_damage(path):
-        files = _files(path)
-        if CONFIG not in files:
-            raise UserError(f"{path} has no model_config.yaml. Pass a whole NeMo 1.x archive.")
-        config = yaml.safe_load(files[CONFIG])
+    with open_nemo(path) as archive, explain_damage(path):
+        config = archive.config
         lora = (config.get("peft") or {}).get("lora_tuning")
         if not lora or lora.get("weight_tying"):
             raise UserError(f"{path} is not a LoRA without weight_tying. Merge it with NeMo.")
@@ -45,7 +80,7 @@ def read_nemo(path: Path) -> Adapter:
         scale = (rank if lora.get("alpha") is None else lora["alpha"]) / rank
 
         updates = {}
-        for (layer, kind), shards in _shards(path, files, config).items():
+        for (layer, kind), shards in _shards(path, archive).items():
             A = torch.cat(shards["in"], dim=1 if kind in ("dense_attention", "4htoh") else 0)
             if len(A) != rank:
                 raise UserError(f"layer {layer} of {path} has rank {len(A)}, not {rank}. Check it.")
@@ -57,8 +92,12 @@ def read_nemo(path: Path) -> Adapter:
     return Adapter(updates, config={"task_type": "CAUSAL_LM"})
 
 
-def rank_files(path: Path, config: dict[str, Any]) -> dict[str, tuple[int, int]]:
-    """Each file of weights, with its tensor-parallel rank and the number of its first layer."""
+def _rank_files(path: Path, config: dict[str, Any], names: list[str]) -> dict[str, tuple[int, int]]:
+    if any(name.startswith("model_weights/") for name in names):
+        raise UserError(
+            f"{path} is a distributed checkpoint (zarr or torch_dist), which is not read here. "
+            "Merge it with NeMo, or pass a base in transformers' format."
+        )
     ranks = config.get("tensor_model_parallel_size") or 1
     stages = config.get("pipeline_model_parallel_size") or 1
     is_virtual = (config.get("virtual_pipeline_model_parallel_size") or 1) > 1
@@ -68,7 +107,9 @@ def rank_files(path: Path, config: dict[str, Any]) -> dict[str, tuple[int, int]]
     for stage, rank in product(range(stages), range(ranks)):
         folder = f"mp_rank_{rank:02d}/" if ranks > 1 else ""
         folder = f"tp_rank_{rank:02d}_pp_rank_{stage:03d}/" if stages > 1 else folder
-        files[folder + WEIGHTS] = rank, stage * config["num_layers"] // stages
+        files[f"{folder}model_weights.ckpt"] = rank, stage * config["num_layers"] // stages
+    if odd := files.keys() ^ {name for name in names if name.endswith("model_weights.ckpt")}:
+        raise UserError(f"{path} does not have the ranks that its config names: see {min(odd)}.")
     return files
 
 
@@ -85,40 +126,20 @@ def load_rank(file: IO[bytes]) -> dict[str, Any]:
         return torch.load(file, map_location="cpu", weights_only=True)
 
 
-def _files(path: Path) -> dict[str, bytes]:
-    wanted = CONFIG, WEIGHTS
-    if path.is_dir():
-        found = (file for name in wanted for file in path.rglob(name) if file.is_file())
-        return {file.relative_to(path).as_posix(): file.read_bytes() for file in found}
-    with tarfile.open(path) as archive:
-        return {
-            member.name.removeprefix("./"): file.read()
-            for member in archive
-            if member.isfile() and member.name.endswith(wanted)
-            if (file := archive.extractfile(member))
-        }
-
-
-def _shards(
-    path: Path, files: dict[str, bytes], config: dict[str, Any]
-) -> dict[tuple[int, str], dict[str, list[torch.Tensor]]]:
+def _shards(path: Path, archive: Archive) -> dict[tuple[int, str], dict[str, list[torch.Tensor]]]:
     """For each layer and adapter, the "in" and "out" factors of every tensor-parallel rank."""
-    ranks = config.get("tensor_model_parallel_size") or 1
+    ranks = archive.config.get("tensor_model_parallel_size") or 1
     shards: dict[tuple[int, str], Any] = defaultdict(lambda: {"in": [], "out": []})
-    for name, (_, first_layer) in rank_files(path, config).items():
-        if name not in files:
-            raise UserError(f"{path} lacks {name}. Pass a whole NeMo 1.x LoRA archive.")
-        for key, tensor in load_rank(io.BytesIO(files.pop(name))).items():
+    for name, (_, first_layer) in archive.ranks.items():
+        with archive.open(name) as content:
+            state = load_rank(io.BytesIO(content.read()))
+        for key, tensor in state.items():
             if key.endswith("_extra_state"):  # Transformer Engine's notes, not weights
                 continue
             match = _KEY.fullmatch(key)
             if not match or match[2] not in (*_MODULES, "kqv", "hto4h"):
                 raise UserError(f"{key} in {path} is no known LoRA factor. Merge it with NeMo.")
             shards[first_layer + int(match[1]), match[2]][match[3]].append(tensor)
-    if unread := [name for name in files if name.endswith(".ckpt")]:
-        raise UserError(
-            f"{path} holds {unread[0]}, a rank that its config does not have. Check it."
-        )
     for (layer, kind), factors in shards.items():
         if not len(factors["in"]) == len(factors["out"]) == ranks:
             raise UserError(f"{path} lacks a factor of {kind} in layer {layer}. Copy it again.")

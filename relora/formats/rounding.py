@@ -41,9 +41,10 @@ def round_to(
 def _cut(wide: torch.Tensor, noise: torch.Tensor, spare: int) -> torch.Tensor:
     """Add noise to the spare bits, which may carry into the others, and clear them."""
     bits = wide.view(-1).view(torch.int32)
-    noisy, whole = torch.empty_like(bits), len(bits) - len(bits) % _PERIOD
-    torch.add(bits[:whole].view(-1, _PERIOD), noise, out=noisy[:whole].view(-1, _PERIOD))
-    torch.add(bits[whole:], noise[: len(bits) - whole], out=noisy[whole:])
+    noisy = torch.empty_like(bits)
+    end = len(bits) - len(bits) % _PERIOD  # of the last full period
+    torch.add(bits[:end].view(-1, _PERIOD), noise, out=noisy[:end].view(-1, _PERIOD))
+    torch.add(bits[end:], noise[: len(bits) - end], out=noisy[end:])
     return noisy.bitwise_and_(-(1 << spare)).view(torch.float32).view(wide.shape)
 
 

@@ -1,4 +1,4 @@
-"""What a checkpoint's manifest says, whether the checkpoint is whole, and which weights it means.
+"""What a checkpoint's manifest says, whether its files are intact, and which weights it means.
 
 The merge tool reads this too, so it imports neither transformers nor PEFT.
 """
@@ -119,13 +119,15 @@ def open_checkpoint(folder: Path, verify: bool = True) -> Checkpoint:
         )
     if content.pop("checksum", None) != _digest(content):
         raise DamagedCheckpoint(f"{folder} is damaged: {MANIFEST} has changed since it was saved.")
-    expected = content["sha256"] if verify else {}
-    found = _file_digests(folder / name for name in expected)
-    for name, digest in zip(expected, found, strict=True):
-        if digest != expected[name]:
-            fault = "has changed since it was saved" if digest else "is missing"
-            raise DamagedCheckpoint(f"{folder} is damaged: {name} {fault}.")
-    del content["sha256"]
+    recorded = content.pop("sha256")
+    if verify:
+        intact = set(unchanged_files(folder, recorded))
+        for name in recorded:
+            if folder / name not in intact:
+                fault = (
+                    "has changed since it was saved" if (folder / name).is_file() else "is missing"
+                )
+                raise DamagedCheckpoint(f"{folder} is damaged: {name} {fault}.")
     version = content.pop("format_version")
     return Checkpoint(folder, Manifest(**content), version)
 
@@ -146,7 +148,8 @@ def newest_whole_checkpoint(run: Path) -> Checkpoint | None:
             warn(f"{error} Passing over it.")
     for step, folder in sorted(candidates, key=lambda candidate: -candidate[0]):
         try:
-            if (checkpoint := open_checkpoint(folder)).manifest.step == step:
+            checkpoint = open_checkpoint(folder)
+            if checkpoint.manifest.step == step:
                 return checkpoint
             warn(f"{folder} is a copy of step {checkpoint.manifest.step}. Passing over it.")
         except DamagedCheckpoint as error:
@@ -156,9 +159,11 @@ def newest_whole_checkpoint(run: Path) -> Checkpoint | None:
 
 def options_to_resume(run: str | None, resume: str | None) -> dict[str, Any]:
     """Those of the checkpoint that these two flags lead to, if any. Its weights are not read."""
+    if not resume:
+        return {}
     folder = Path(str(run if resume == "auto" else resume)).expanduser()
     places = [folder, *reversed(numbered_checkpoints(folder).values()), folder / WARM_START]
-    for place in places if resume else ():
+    for place in places:
         with suppress(UserError):
             return open_checkpoint(place, verify=False).manifest.options
     return {}
@@ -179,10 +184,8 @@ def find_model(name: str) -> SavedModel:
     """The weights that a model, an adapter, a checkpoint or a run folder stands for."""
     folder = model_folder(name, weights=False)
     if is_run_folder(folder):
-        last = last_step(folder)
-        return (
-            SavedModel(str((folder / "final").resolve())) if needs_quantized_base(folder) else last
-        )
+        last = last_step(folder)  # first, since it refuses a run whose last step is lost
+        return _final(folder) if needs_quantized_base(folder) else last
     if (folder / MANIFEST).is_file():
         return checkpoint_model(open_checkpoint(folder))
     if not _holds_adapter(name):
@@ -190,7 +193,8 @@ def find_model(name: str) -> SavedModel:
         return SavedModel(str(folder.resolve()) if Path(name).expanduser().is_dir() else name)
     check_is_last_step(folder, folder)
     config = read_json(folder / "adapter_config.json")
-    if not (base := config.get("base_model_name_or_path")):
+    base = config.get("base_model_name_or_path")
+    if not base:
         raise UserError(f"{folder}/adapter_config.json has no base_model_name_or_path. Add it.")
     if holds_model(folder):
         raise UserError(
@@ -198,7 +202,8 @@ def find_model(name: str) -> SavedModel:
             "Move one of them to a folder of its own."
         )
     base = at_revision(base, config.get("revision"))
-    if _holds_adapter(base) or (found := find_model(base)).adapter:
+    found = None if _holds_adapter(base) else find_model(base)
+    if found is None or found.adapter:
         raise UserError(
             f"the base of {folder}, {base}, has an adapter of its own. Merge that with "
             "merge_lora.py, and name the result as base_model_name_or_path in adapter_config.json."
@@ -226,23 +231,28 @@ def last_step(run: Path) -> SavedModel:
     """The last step of a run that has ended, or else the last one that it has saved."""
     logged = _last_number(run / METRICS, r'^\{"step": (\d+)')
     has_ended = logged == _last_number(run / CONFIG, r"^max_steps: (\d+)")
-    exported = logged if has_ended else 0  # format 1 kept no record
+    ended_at = logged if has_ended else 0
+    exported = ended_at  # format 1 kept no record
     if (run / EXPORT_RECORD).is_file():
         exported = read_json(run / EXPORT_RECORD).get("made_from", [None, 0])[1]
-    last = max(logged if has_ended else 0, exported, *numbered_checkpoints(run))
+    last = max(ended_at, exported, *numbered_checkpoints(run))
     checkpoint = newest_whole_checkpoint(run)
     if checkpoint and checkpoint.manifest.step >= last:
         if not has_ended:
             say(f"the run in {run} is unfinished: taking its step {checkpoint.manifest.step}")
         return checkpoint_model(checkpoint)
     if exported == last and holds_model(run / "final"):
-        return SavedModel(str((run / "final").resolve()))
+        return _final(run)
     if checkpoint is None:
         raise UserError(f"the run in {run} has no whole checkpoint and no final/ yet.")
     raise UserError(
         f"the run in {run} reached step {last}, but has no whole copy of it. Resume the run, or "
         f"pass {checkpoint.folder} to take step {checkpoint.manifest.step}."
     )
+
+
+def _final(run: Path) -> SavedModel:
+    return SavedModel(str((run / "final").resolve()))
 
 
 def check_is_last_step(run: Path, chosen: Path) -> None:
@@ -252,7 +262,8 @@ def check_is_last_step(run: Path, chosen: Path) -> None:
         return _last_number(folder / "trainer_state.json", r'"global_step": (\d+)')
 
     steps = {path: step for step, path in numbered_checkpoints(run).items()}
-    step, last = steps.get(chosen, step_of(chosen)), max([step_of(run), *steps.values()])
+    step = steps.get(chosen, step_of(chosen))
+    last = max([step_of(run), *steps.values()])
     if 0 < step < last:
         raise UserError(
             f"the run in {run} reached step {last}, but the adapter in {chosen} is of step {step}. "

@@ -4,12 +4,11 @@ Exports get published, so a file is taken only if transformers would read it, or
 """
 
 import ast
-import filecmp
 import json
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -37,28 +36,15 @@ _OTHER = rf"(generation_config|base_model_config|normalizer)\.json|{_PROCESSOR}|
 _ABSOLUTE_PATH = r"(~|[A-Za-z]:)?[/\\][\w. -]+[/\\].*"
 _SAMPLE_TEXT = " It's 12345 o'Clock,\n\n\tsaid  Zoe\u0308: \uff21\u4e16\u754c! x_y(1.5) "
 
-_Files = dict[str, Path | str]
 
-
-def find_companions(folders: list[Path]) -> _Files:
-    """The file, or the text, for each name in the output: of a base, and then of its adapters."""
-    _check_same_token_ids(folders[1:])
-    files = overlay_companions(folders)
-    # Other tools train with the tokenizer's end token, and save no generation config to say so.
-    silent = [folder for folder in folders[1:] if not (folder / GENERATION_CONFIG).is_file()]
-    if silent and (folders[0] / "config.json").is_file():
-        files |= stopping_at(map(_end_token_id, silent), files.get(GENERATION_CONFIG), folders[0])
-    return files
-
-
-def overlay_companions(folders: list[Path]) -> _Files:
-    """A later folder wins."""
-    chosen: _Files = {}
+def overlay_companions(folders: list[Path]) -> dict[str, Path | str]:
+    """The file, or the text, for each name in the output. A later folder wins."""
+    chosen: dict[str, Path | str] = {}
     tokenizer: list[str] = []
     for folder in folders:
-        files = _matching(folder, f"{_TEMPLATE}|{_OTHER}") | _named_code(folder)
-        files |= (own_tokenizer := _tokenizer_files(folder))
-        # A tokenizer or a template wins whole: a file left from the other might override it.
+        own_tokenizer = _tokenizer_files(folder)
+        files = _matching(folder, f"{_TEMPLATE}|{_OTHER}") | _named_code(folder) | own_tokenizer
+        # A tokenizer or a template replaces all files of the earlier one, which might override it.
         if _embedded_template(files) or any(_is(_TEMPLATE, name) for name in files):
             chosen = {name: path for name, path in chosen.items() if not _is(_TEMPLATE, name)}
         elif "tokenizer_config.json" in files and (template := _embedded_template(chosen)):
@@ -70,16 +56,16 @@ def overlay_companions(folders: list[Path]) -> _Files:
     return chosen
 
 
-def copy_companions(companions: _Files, output: Path) -> None:
-    """Then no settings file in `output` holds a path of this machine."""
-    for name, source in companions.items():
+def copy_companions(files: Mapping[str, Path | str], output: Path) -> None:
+    """Afterwards no settings file in `output` holds a path of this machine."""
+    for name, source in files.items():
         if name == TRAINED_CONFIG and (output / "config.json").exists():
             continue
         if isinstance(source, str):
             (output / name).write_text(source, encoding="utf-8")
         elif source.is_dir():
             (output / name).mkdir()
-            copy_companions({**_matching(source, r".*\.jinja")}, output / name)
+            copy_companions(_matching(source, r".*\.jinja"), output / name)
         else:
             shutil.copyfile(source, output / name)
     remove_paths(output)
@@ -88,7 +74,7 @@ def copy_companions(companions: _Files, output: Path) -> None:
 def remove_paths(folder: Path) -> None:
     """Earlier releases of transformers saved where a model or a tokenizer was loaded from."""
     for path in _matching(folder, _SETTINGS).values():
-        settings = _read(path)
+        settings = read_settings(path)
         cleaned = _without_paths(settings, has_own_code="auto_map" in settings)
         if cleaned != settings:
             path.write_text(json_text(cleaned), encoding="utf-8")
@@ -117,14 +103,14 @@ def restore_tokenizer(base: Path, folder: Path, trust_remote_code: bool) -> None
     with tempfile.TemporaryDirectory() as name, suppress(UserError):  # the base may have none
         trial = Path(name)
         # config.json too, by which transformers may choose the tokenizer's class.
-        copy_companions({**_matching(folder, rf"config\.json|.*\.py|{_TEMPLATE}")}, trial)
-        copy_companions({**_tokenizer_files(base)}, trial)
+        copy_companions(_matching(folder, rf"config\.json|.*\.py|{_TEMPLATE}"), trial)
+        copy_companions(_tokenizer_files(base), trial)
         _embed_own_template(trial)
         ours, its = (read_tokenizer(place, trust_remote_code) for place in (folder, trial))
         if _rules(ours) == _rules(its):
             for path in _tokenizer_files(folder).values():
                 path.unlink()
-            copy_companions({**_tokenizer_files(trial)}, folder)
+            copy_companions(_tokenizer_files(trial), folder)
 
 
 def tokenises_alike(tokenizer: Any, folder: Path, trust_remote_code: bool) -> bool:
@@ -139,68 +125,19 @@ def stop_ids(generation: dict[str, Any]) -> list[int]:
     return stated if isinstance(stated, list) else [stated]
 
 
-def count_tokens(files: _Files) -> int:
-    """One more than the highest id of a token, or 0."""
-    saved = _read(files.get("tokenizer.json"))
-    ids = [token.get("id") for token in saved.get("added_tokens") or ()]
-    ids.append(len(saved.get("model", {}).get("vocab") or ()) - 1)
-    ids += [*_read(files.get("added_tokens.json")).values()]
-    ids += _read(files.get("tokenizer_config.json")).get("added_tokens_decoder") or ()
-    return max((int(number) + 1 for number in ids if str(number).isdigit()), default=0)
+def read_settings(path: Path | None) -> dict[str, Any]:
+    """Empty if the file is missing or no JSON: a merge copies side files, whatever they hold."""
+    with suppress(UserError):
+        return read_json(path) if path else {}
+    return {}
+
+
+def vocabulary_files(folder: Path) -> dict[str, Path]:
+    return _matching(folder, _VOCABULARY)
 
 
 def json_text(settings: dict[str, Any]) -> str:
     return json.dumps(settings, indent=2) + "\n"
-
-
-def stopping_at(
-    tokens: Iterable[int | None], generation: Path | str | None, base: Path
-) -> dict[str, str]:
-    """A generation config that also stops at `tokens`, or nothing if this one does."""
-    settings = _read(generation or base / "config.json")
-    new = [token for token in dict.fromkeys(tokens) if token not in (None, *stop_ids(settings))]
-    if not new:
-        return {}
-    if not generation:
-        from transformers import GenerationConfig  # slow, so only here
-
-        settings = GenerationConfig.from_model_config(settings).to_diff_dict()
-    stops = list(dict.fromkeys([*stop_ids(settings), *new]))
-    return {GENERATION_CONFIG: json_text(settings | {"eos_token_id": stops})}
-
-
-def _end_token_id(folder: Path) -> int | None:
-    token = _read(folder / "tokenizer_config.json").get("eos_token")
-    token = token.get("content") if isinstance(token, dict) else token
-    return _token_ids(folder).get(token) if isinstance(token, str) else None
-
-
-def _token_ids(folder: Path) -> dict[str, int]:
-    """Read without transformers, which a merge does not import."""
-    saved = _read(folder / "tokenizer.json")
-    vocabulary = saved.get("model", {}).get("vocab") or _read(folder / "vocab.json")
-    if isinstance(vocabulary, list):  # Unigram's pairs of a token and its score
-        vocabulary = {token: number for number, (token, _) in enumerate(vocabulary)}
-    added = {token.get("content"): token.get("id") for token in saved.get("added_tokens") or ()}
-    return vocabulary | _read(folder / "added_tokens.json") | added
-
-
-def _check_same_token_ids(adapters: list[Path]) -> None:
-    """The last tokenizer is the output's, so it must serve every adapter."""
-    owners = [folder for folder in adapters if _matching(folder, _VOCABULARY)]
-    for folder in owners[:-1]:
-        ids, last_ids = _token_ids(folder), _token_ids(owners[-1])
-        if ids and last_ids:
-            is_served = ids.items() <= last_ids.items()
-        else:  # such as SentencePiece's, which can only be compared as files
-            names = _matching(folder, _VOCABULARY)
-            is_served = not filecmp.cmpfiles(folder, owners[-1], names, shallow=False)[1]
-        if not is_served:
-            raise UserError(
-                f"the adapters have different tokenizers: that of {owners[-1]} lacks tokens of "
-                f"{folder}, or numbers them otherwise. If one has all the other's tokens, name it "
-                "last; otherwise merge them apart."
-            )
 
 
 def _rules(tokenizer: Any) -> list[Any]:
@@ -217,7 +154,7 @@ def _rules(tokenizer: Any) -> list[Any]:
 
 
 def _tokenizer_files(folder: Path) -> dict[str, Path]:
-    has_own_code = "auto_map" in _read(folder / "tokenizer_config.json")
+    has_own_code = "auto_map" in read_settings(folder / "tokenizer_config.json")
     return _matching(folder, f"{_TOKENIZER}|{_CUSTOM_VOCABULARY}" if has_own_code else _TOKENIZER)
 
 
@@ -225,7 +162,7 @@ def _named_code(folder: Path) -> dict[str, Path]:
     """The modules that the folder's settings name in `auto_map`, and those that they import."""
     modules = []
     for path in _matching(folder, _SETTINGS).values():
-        settings = _read(path)
+        settings = read_settings(path)
         for part in (settings, *settings.values()):
             if isinstance(part, dict):  # an entry is "module.Class", or a list of such
                 modules += re.findall(r'"([\w-]+)\.\w+"', json.dumps(part.get("auto_map")))
@@ -271,7 +208,7 @@ def _embed_own_template(folder: Path) -> None:
 
 
 def _embedded_template(files: dict) -> str | None:
-    template = _read(files.get("tokenizer_config.json")).get("chat_template")
+    template = read_settings(files.get("tokenizer_config.json")).get("chat_template")
     if isinstance(template, list):  # several, by name
         return next((t["template"] for t in template if t["name"] == "default"), None)
     return template
@@ -280,13 +217,6 @@ def _embedded_template(files: dict) -> str | None:
 def _matching(folder: Path, pattern: str) -> dict[str, Path]:
     paths = (path for path in sorted(folder.iterdir()) if _is(pattern, path.name))
     return {path.name: path for path in paths if path.is_file() or _is(_TEMPLATE, path.name)}
-
-
-def _read(path: Path | str | None) -> dict[str, Any]:
-    """Empty if it is missing or no JSON: a merge only copies these files, whatever they hold."""
-    with suppress(UserError):
-        return read_json(Path(path)) if path else {}
-    return {}
 
 
 def _is(pattern: str, name: str) -> bool:

@@ -23,7 +23,9 @@ def read_swift(folder: Path) -> Adapter:
     if adapter.not_plain:
         raise UserError(f"{folder} uses {adapter.not_plain}, which only SWIFT itself can merge.")
     targets = config.get("target_modules")
-    for target in targets if isinstance(targets, list) else []:
+    if not isinstance(targets, list):  # a pattern
+        targets = []
+    for target in targets:
         if "embed" in target and not any(name.endswith(target) for name in adapter.updates):
             raise UserError(
                 f"{folder} has no factors for its target {target}: ms-swift 1.7 did not save them. "
@@ -34,7 +36,7 @@ def read_swift(folder: Path) -> Adapter:
         "lr_ratio|model_key_mapping"
     )
     adapter.config = {key: value for key, value in adapter.config.items() if not own.fullmatch(key)}
-    adapter.companions = [extra_states.parent, folder]
+    adapter.folders = [extra_states.parent, folder]
     adapter.model_config = read_beside(extra_states.parent) | read_beside(folder)
     return adapter
 

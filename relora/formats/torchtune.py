@@ -14,10 +14,12 @@ def order_magnitudes(adapter: Adapter, layout: Layout, stored: dict[str, torch.T
 
     A magnitude starts as its row's norm and stays near it, which shows the order that it is in.
     """
+    if not adapter.is_amended:
+        return
     config: Any = layout.config.get("text_config") or layout.config
     queries = config.get("num_attention_heads")
     counts = {"q_proj": queries, "k_proj": config.get("num_key_value_heads") or queries}
-    for module, update in adapter.updates.items() if adapter.is_amended else ():
+    for module, update in adapter.updates.items():
         heads = counts.get(module.rpartition(".")[2])
         key = layout.stored_as.get(layout.resolve(f"{module}.weight") or "")
         given = update.magnitude

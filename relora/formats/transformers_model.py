@@ -1,4 +1,4 @@
-"""Transformers models: as an outline with no weights, loaded from files, or random."""
+"""Transformers models: with no weights, loaded from files, or random."""
 
 import copy
 from collections import Counter
@@ -15,9 +15,8 @@ from torch import nn
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from relora.formats.base_files import BaseFiles, written_config
-from relora.formats.layout import Layout, build_config, layout_of
+from relora.formats.layout import Layout, build_config, layout_of, untie_parameters
 from relora.formats.model_config import changed_config
-from relora.formats.ties import untie_parameters
 from relora.formats.weight_files import Unfused, map_base
 from relora.seeds import derive_seed
 from relora.util.errors import UserError, warn
@@ -38,9 +37,8 @@ def read_model_config(
     """`changes` is the `model_config` of an adapter on this model."""
     if path.is_dir() and not (path / "config.json").is_file():
         raise UserError(f"{path} has no config.json. Pass the folder of a transformers model.")
-    entries = changed_config(
-        read_json(path / "config.json" if path.is_dir() else path), changes or {}
-    )
+    file = path / "config.json" if path.is_dir() else path
+    entries = changed_config(read_json(file), changes or {})
     try:
         config = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
         if changes:
@@ -58,12 +56,9 @@ def read_model_config(
 
 
 def auto_class_for(config: PreTrainedConfig) -> Any:
-    sees_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    return (
-        transformers.AutoModelForImageTextToText
-        if sees_images
-        else transformers.AutoModelForCausalLM
-    )
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def outline(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
@@ -158,9 +153,11 @@ def _leave_experts_unread(layout: Layout, tensors: dict[str, torch.Tensor]) -> d
     """Put an empty tensor, which takes no memory until it is written, in each stack's place."""
     unread = {}
     for name in layout.experts.keys() & dict(layout.model.named_parameters()).keys():
-        experts, (count, *shape) = layout.experts[name], layout.shapes[name]
+        experts = layout.experts[name]
+        count, *shape = layout.shapes[name]
         parts = [[tensors[key] for key in keys] for keys in experts]
-        if [[sum(map(len, p)), *{t.shape[-1] for t in p}] for p in parts] == [shape] * count:
+        joined = [[sum(map(len, own)), *{part.shape[-1] for part in own}] for own in parts]
+        if len(joined) == count and all(found == shape for found in joined):
             for key in (key for keys in experts for key in keys):
                 del tensors[key]
             unread[name] = Unfused(parts)
@@ -172,7 +169,8 @@ def stored_dtype(folder: Path) -> torch.dtype:
     """The type that most of a saved model's weights have."""
     sizes: Counter[torch.dtype] = Counter()
     for tensor in map_base(folder).values():
-        sizes[tensor.dtype] += tensor.numel() * tensor.is_floating_point()
+        if tensor.is_floating_point():
+            sizes[tensor.dtype] += tensor.numel()
     return sizes.most_common(1)[0][0]
 
 
@@ -231,7 +229,7 @@ def plain_layout(model: PreTrainedModel) -> dict[str, torch.Tensor]:
 
 
 def untie(model: PreTrainedModel) -> None:
-    untie_parameters(model, copy=False)  # placing them copies each
+    untie_parameters(model, clone=False)  # placing them copies each
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             module.config.tie_word_embeddings = False

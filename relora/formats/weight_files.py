@@ -237,19 +237,17 @@ def _map_pickle(path: Path) -> dict[str, torch.Tensor]:
         with zipfile.ZipFile(path) as archive:
             for member in archive.infolist():
                 if member.compress_type == zipfile.ZIP_STORED:
-                    lengths = struct.unpack_from(
-                        "<HH", data.numpy().data, member.header_offset + 26
-                    )
-                    start = member.header_offset + 30 + sum(lengths)
+                    end = member.header_offset + 30  # two lengths end the fixed part of a header
+                    start = end + sum(struct.unpack_from("<HH", data.numpy().data, end - 4))
                     records[start] = data[start : start + member.file_size]
-        outline = torch.load(path, map_location="meta", weights_only=True)
-        starts = [getattr(t.untyped_storage(), "_checkpoint_offset", -1) for t in outline.values()]
+        on_meta = torch.load(path, map_location="meta", weights_only=True)
+        starts = [getattr(t.untyped_storage(), "_checkpoint_offset", -1) for t in on_meta.values()]
         if set(starts) <= records.keys():
             return {
                 name: _view(records[start], t.dtype).as_strided(
                     t.shape, t.stride(), t.storage_offset()
                 )
-                for (name, t), start in zip(outline.items(), starts, strict=True)
+                for (name, t), start in zip(on_meta.items(), starts, strict=True)
             }
     # Files from before PyTorch 1.6, and repacked ones, can only be loaded whole.
     loaded = torch.load(path, map_location="cpu", weights_only=True)

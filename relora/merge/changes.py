@@ -17,7 +17,7 @@ _WRONG_BASE = "Pass the --base that the adapter was trained on."
 
 
 @dataclass
-class Plan:
+class MergePlan:
     tensors: dict[str, torch.Tensor]  # what the output starts from, by stored name
     changes: dict[str, list[Change]] = field(default_factory=lambda: defaultdict(list))
     adopted: dict[str, torch.Tensor] = field(default_factory=dict)  # new or resized by an adapter
@@ -38,30 +38,27 @@ def find_changes(adapter: Adapter, weight: float, layout: Layout) -> dict[str, C
             for twin in layout.twins(_resolve(name, layout)):
                 changes.setdefault(twin, Change(weight, tensor))
     for name, rows in rows_by_weight(adapter, layout).items():
-        shape, needed = (
-            layout.shapes[_resolve(name, layout)],
-            (max(rows) + 1, *rows[max(rows)].shape),
-        )
+        shape = layout.shapes[_resolve(name, layout)]
+        needed = (max(rows) + 1, *rows[max(rows)].shape)
         if needed[0] > shape[0] or needed[1:] != shape[1:]:
             raise _misfit(name, needed, shape)
         changes[name].token_rows = rows
 
     for module, update in name_parameters(adapter, layout).updates.items():
-        is_raw = update.experts or not layout.resolve(f"{module}.weight")
-        target = (is_raw and layout.resolve(module)) or _resolve(f"{module}.weight", layout)
-        shape, transposed = layout.shapes[target], target in layout.transposed
+        is_parameter = update.experts or not layout.resolve(f"{module}.weight")
+        target = (is_parameter and layout.resolve(module)) or _resolve(f"{module}.weight", layout)
+        shape, change = layout.shapes[target], changes[target]
         A, B = update.A.flatten(1), update.B.flatten(1)  # a convolution's kernel joins its inputs
         matrix = (shape[0], math.prod(shape[1:]))
         if update.experts:
             A, B = A.unflatten(1, (shape[0], -1)).transpose(0, 1), B.unflatten(0, (shape[0], -1))
             matrix = (shape[1], shape[2])
-        product = (B.shape[-2], A.shape[-1])[:: -1 if transposed else 1]
+        change.transposed = target in layout.transposed
+        product = (A.shape[-1], B.shape[-2]) if change.transposed else (B.shape[-2], A.shape[-1])
         fits_magnitude = update.magnitude is None or update.magnitude.numel() == len(B)
-        fits = product == matrix and B.shape[-1] == A.shape[-2] and fits_magnitude
-        if not fits or changes[target].update:
+        if product != matrix or B.shape[-1] != A.shape[-2] or not fits_magnitude or change.update:
             raise _misfit(module, product, shape)
-        changes[target].update = replace(update, A=A, B=B)
-        changes[target].transposed = transposed
+        change.update = replace(update, A=A, B=B)
         if update.bias is not None:
             bias = _resolve(f"{module}.bias", layout)
             if update.bias.shape != layout.shapes[bias]:
@@ -70,55 +67,56 @@ def find_changes(adapter: Adapter, weight: float, layout: Layout) -> dict[str, C
     return dict(changes)
 
 
-def make_plan(
+def plan_merge(
     stored: dict[str, torch.Tensor], layout: Layout, adapters: list[dict[str, Change]]
-) -> Plan:
+) -> MergePlan:
     """Move changes from names in memory to stored names, and bring `layout.config` up to date."""
-    plan = Plan(dict(stored))
+    plan = MergePlan(dict(stored))
     changes = defaultdict(list)
-    for name, change in (item for adapter in adapters for item in adapter.items()):
-        changes[name].append(change)
-    groups = [[name for name in group if name in layout.stored_as] for group in layout.ties]
+    for adapter in adapters:
+        for name, change in adapter.items():
+            changes[name].append(change)
     untie = not all(_stays_tied(group, adapters) for group in layout.ties)
-    for group, present in zip(layout.ties, groups, strict=True):
-        for name in (name for name in group if name not in present):
-            if untie and present:
+    for group in layout.ties:
+        present = [name for name in group if name in layout.stored_as]
+        for name in group:
+            if name in present or not present:
+                continue
+            if untie:
                 _add(name, stored[layout.stored_as[present[0]]], layout, plan)
-            elif present:
-                changes.pop(name, None)  # its twin gets the same change
+            else:
+                changes.pop(name, None)  # its stored twin gets the same change
     if untie and hasattr(layout.model, "model_dim"):
         warn("the tied weights now differ; config.json still ties them, as T5 scales by that flag")
     elif untie:
         set_option(layout.config, "tie_word_embeddings", False)
         warn("the adapter changes tied weights differently, so the output has them untied")
 
-    for name in [*changes, *(layout.stored_as.keys() - changes.keys() if layout.resized else ())]:
-        if name not in layout.experts:
-            _fit_shape(name, changes.get(name, []), layout, plan)
-    for name, change in [(name, change) for name, found in changes.items() for change in found]:
-        if name not in layout.experts:
-            plan.changes[layout.stored_as[name]].append(change)
-        for expert, keys in enumerate(layout.experts.get(name, ())):
-            start = 0
-            for key in keys:
-                plan.changes[key].append(
-                    change.expert(expert, slice(start, start + len(stored[key])))
-                )
-                start += len(stored[key])
+    for name, own in changes.items():
+        if name in layout.experts:
+            for expert, key, rows in layout.expert_parts(name, stored):
+                plan.changes[key] += [change.expert(expert, rows) for change in own]
+        else:
+            _fit_shape(name, own, layout, plan)
+            plan.changes[layout.stored_as[name]] += own
+    if layout.resized:
+        for name in layout.stored_as.keys() - changes.keys() - layout.experts.keys():
+            _fit_shape(name, [], layout, plan)
     _check_complete(layout, plan)
     return plan
 
 
-def _check_complete(layout: Layout, plan: Plan) -> None:
+def _check_complete(layout: Layout, plan: MergePlan) -> None:
     """What no file holds was random in training, and would be random anew in each load."""
     model = layout.model
     if model is None or (model.base_model is model and not plan.adopted):
         return  # a model with no head may have parts that it never uses, such as a pooler
     present = {*layout.stored_as, *layout.converted}
-    present |= {name for group in layout.ties if present.intersection(group) for name in group}
     optional = model._keys_to_ignore_on_load_missing or ()
     for name, _ in model.named_parameters():
-        if name not in present and not any(re.search(pattern, name) for pattern in optional):
+        if present.isdisjoint(layout.twins(name)) and not any(
+            re.search(pattern, name) for pattern in optional
+        ):
             raise UserError(
                 f"neither the base nor the adapter has {name}, so it would load at random. Pass a "
                 "--base that has it, or train the adapter with that module in modules_to_save."
@@ -148,7 +146,7 @@ def _stays_tied(group: list[str], adapters: list[dict[str, Change]]) -> bool:
     )
 
 
-def _add(name: str, tensor: torch.Tensor, layout: Layout, plan: Plan) -> None:
+def _add(name: str, tensor: torch.Tensor, layout: Layout, plan: MergePlan) -> None:
     from transformers.core_model_loading import revert_weight_conversion
 
     (key,) = revert_weight_conversion(layout.model, {name: tensor})
@@ -168,12 +166,13 @@ def _new_tensor(
     return tensor.float().index_copy(0, torch.tensor(list(change.token_rows)), rows)
 
 
-def _fit_shape(name: str, changes: list[Change], layout: Layout, plan: Plan) -> None:
+def _fit_shape(name: str, changes: list[Change], layout: Layout, plan: MergePlan) -> None:
     """Give a tensor that is new, or that follows the vocabulary, a starting value of its shape."""
     base, shape = plan.tensors.get(layout.stored_as.get(name, "")), layout.shapes[name]
     if base is not None and base.shape == shape:
         return
-    own = [new for change in changes if (new := _new_tensor(change, base, shape)) is not None]
+    offered = [_new_tensor(change, base, shape) for change in changes]
+    own = [tensor for tensor in offered if tensor is not None]
     if own:
         if not all(same_values(own[0], other) for other in own[1:]):
             raise UserError(f"each adapter brings its own new {name}. Merge them one at a time.")

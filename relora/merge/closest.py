@@ -52,7 +52,9 @@ def closest(
         folder = Path(saved.base) if saved and saved.is_dense else model_folder(str(base))
         found, share = _from_models(adapter, folder, str(base), rank, trust_remote_code, device)
     report = f"rank {rank} keeps {share.value:.1%} of the update's squared norm"
-    return found, report + f"; {len(found.tensors)} tensors are saved whole" * bool(found.tensors)
+    if found.tensors:
+        report += f"; {len(found.tensors)} tensors are saved whole"
+    return found, report
 
 
 def _from_models(
@@ -70,7 +72,8 @@ def _from_models(
         config = read_json(folder / "config.json")
         layout = find_layout(folder, config, map_base(folder), [adapter], True, trust)
         if with_peft.needs_peft(adapter, layout) and adapter.not_plain:
-            merged = with_peft.merged_by_peft(with_peft.load_model(folder, layout), adapter, layout)
+            tuned = with_peft.load_in_fp32(folder, layout)
+            merged = with_peft.tensors_changed_by_peft(tuned, adapter, layout)
             changes = {name: Change(1, tensor) for name, tensor in merged.items()}
         elif folder == model_folder(base):
             return closest_adapter(name_parameters(adapter, layout), rank)
@@ -78,17 +81,20 @@ def _from_models(
             changes = find_changes(adapter, 1, layout)
 
     model = load_model(folder, trust).model
-    before, after = load_model(model_folder(base), trust).model.state_dict(), model.state_dict()
+    before = load_model(model_folder(base), trust).model.state_dict()
+    after = model.state_dict()
     shapes = {name: tensor.shape for name, tensor in after.items()}
     shapes |= {n: c.replacement.shape for n, c in changes.items() if c.replacement is not None}
     if shapes != {name: tensor.shape for name, tensor in before.items()}:
         raise UserError(f"the tuned model has other shapes than {base}, so no adapter fits both.")
     stacks = stack_names(model)
     layers = {f"{n}.weight": n for n in select_targets(model, None, None, False).adapted}
-    found, share = Adapter(companions=adapter.companions if adapter else [folder]), Share()
-    found.model_config = adapter.model_config if adapter else {}
-    if (own_config := read_beside(folder)) != read_beside(model_folder(base)):
-        found.model_config = own_config
+    found = Adapter(folders=[folder])
+    if adapter:
+        found = Adapter(folders=adapter.folders, model_config=adapter.model_config)
+    if read_beside(folder) != read_beside(model_folder(base)):
+        found.model_config = read_beside(folder)
+    share = Share()
     has_conv1d = False
     for name, start in before.items():
         task = name, after[name], [changes[name]] if name in changes else [], torch.float32

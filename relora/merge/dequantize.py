@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from relora.formats.side_files import copy_companions, find_companions
+from relora.formats.side_files import copy_companions, overlay_companions
 from relora.formats.streaming import set_dtype, write_plain_model
 from relora.formats.weight_files import Specs, map_weights, quantized_tensor
 from relora.merge.models import check_output
@@ -20,7 +20,7 @@ _SCALE_SUFFIXES = ("_scale_inv", "_scale", "_scales")
 _RUNTIME_SCALE = re.compile(r".*[._](input|output|activation|k|v|kv|q|prob)_scale(_ub)?")
 
 
-def dequantize(base: Path, output: Path) -> None:
+def _dequantize(base: Path, output: Path) -> None:
     stored, config = map_weights(base), read_json(base / "config.json")
     scales = {key: scale for key in stored if (scale := _scale_name(key, stored))}
     kept = [k for k in stored if k not in scales.values() and not _RUNTIME_SCALE.fullmatch(k)]
@@ -40,15 +40,15 @@ def dequantize(base: Path, output: Path) -> None:
 
     def tasks() -> Iterator[tuple]:
         for name, key in zip(specs, kept, strict=True):
-            tensor = (
-                _scaled(key, stored[key], stored[scales[key]]) if key in scales else stored[key]
-            )
+            tensor = stored[key]
+            if key in scales:
+                tensor = _scaled(key, tensor, stored[scales[key]])
             yield name, tensor, []
 
     set_dtype(config, torch.bfloat16)
     with atomic_folder(output, lambda _: []) as staging:
         write_plain_model(staging, config, specs, tasks(), "nearest")
-        copy_companions(find_companions([base]), staging)
+        copy_companions(overlay_companions([base]), staging)
 
 
 def _scale_name(key: str, stored: dict[str, torch.Tensor]) -> str | None:
@@ -89,7 +89,7 @@ def main(argv: list[str] | None = None) -> None:
         if args.output_dir.expanduser().exists():
             raise UserError(f"{args.output_dir} exists. Pass a new folder.")
         base = model_folder(args.model)
-        dequantize(base, check_output(args.output_dir, [base], overwrite=False))
+        _dequantize(base, check_output(args.output_dir, [base], overwrite=False))
         say(f"wrote {args.output_dir}")
 
 

@@ -59,7 +59,8 @@ def resolve_adapter(name: str) -> tuple[Path | None, SavedModel | None]:
     if chosen != folder:
         return resolve_adapter(str(chosen))
     config = read_json(folder / _CONFIG)
-    if not isinstance(base := config.get("base_model_name_or_path"), str) or not base:
+    base = config.get("base_model_name_or_path")
+    if not base or not isinstance(base, str):
         return folder, None
     # A model beside the adapter may be a base that training has changed, or a merge of the two.
     if holds_model(folder) and Path(base).resolve() != folder.resolve():
@@ -92,7 +93,7 @@ def _refuse_other_formats(path: Path) -> None:
             )
 
 
-def read_adapter(path: Path) -> Adapter:
+def read_any_adapter(path: Path) -> Adapter:
     """Read any of the formats, told apart by content, and check what needs no base."""
     if path.is_file():
         with path.open("rb") as file:
@@ -108,24 +109,28 @@ def read_adapter(path: Path) -> Adapter:
 
     if not adapter.updates and not (adapter.not_plain and adapter.tensors):
         raise UserError(f"{path} holds no LoRA factors. Save the adapter again, unsharded.")
-    untrained = 0
+    _check_trained(adapter, path)
+    return adapter
+
+
+def _check_trained(adapter: Adapter, path: Path) -> None:
+    untrained = set()
+    # Just after a restart, a checkpoint of ours may have all that it has learnt in its base.
+    has_more = bool(adapter.tensors or adapter.token_rows or (path / DENSE_BASE).is_dir())
     for module, update in adapter.updates.items():
-        is_zero = False
+        has_more |= update.magnitude is not None or update.bias is not None
         for factor in (update.A, update.B):
             if factor.dim() < 2 or not factor.numel() or not factor.is_floating_point():
                 raise UserError(f"{module} in {path} has an empty or odd factor. Save it again.")
             values = copied(factor, dtype=torch.float32)
-            is_zero |= not values.any()
+            if not values.any():
+                untrained.add(module)
             if not torch.isfinite(values.sum() * update.scale):
                 raise UserError(
                     f"{module} in {path} is NaN or infinite. Use an earlier checkpoint."
                 )
-        untrained += is_zero
-    total = len(adapter.updates)
-    has_more = any(u.magnitude is not None or u.bias is not None for u in adapter.updates.values())
-    # Just after a restart, a checkpoint of ours may have all that it has learnt in its base.
-    if untrained == total and not (has_more or adapter.tensors or (path / DENSE_BASE).is_dir()):
+    zero, total = len(untrained), len(adapter.updates)
+    if zero == total and not has_more:
         raise UserError(f"all updates in {path} are zero, as before training. Pass a trained one.")
-    if untrained:
-        warn(f"{untrained} of the {total} updates in {path} are zero, as they are before training")
-    return adapter
+    if zero:
+        warn(f"{zero} of the {total} updates in {path} are zero, as they are before training")

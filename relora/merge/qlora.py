@@ -1,7 +1,9 @@
 """How the base was quantized while an adapter was trained on it."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ import torch
 
 from relora.formats.adapter import Adapter
 from relora.formats.layout import Layout
-from relora.formats.model_config import config_beside
+from relora.formats.model_config import trained_config_path
 from relora.util.errors import UserError
 from relora.util.hub import holds_model, quantization_entries, read_json
 from relora.weights.quantize import dequantize, quantize
@@ -26,18 +28,19 @@ class Quantization:
     def __str__(self) -> str:
         return f"rounded to {self.kind}, as QLoRA saw it (--quantize none leaves it exact)"
 
-    def weights(self, layout: Layout) -> list[str]:
+    def quantizers(self, layout: Layout) -> dict[str, Callable[[torch.Tensor], torch.Tensor]]:
+        """For each quantized weight, a function to the values that bitsandbytes computes with."""
         from relora.weights.precision import quantizable_layers  # which imports transformers
 
         names = [f"{n}.weight" for n in quantizable_layers(layout.model) if not self._skips(n)]
         if rearranged := layout.converted.intersection(names):
             raise UserError(f"{min(rearranged)} is stored in another layout. {_EXACT_INSTEAD}")
-        return [name for name in names if name in layout.stored_as]
+        stored = [name for name in names if name in layout.stored_as]
+        return {name: partial(self._values, name in layout.transposed) for name in stored}
 
-    def values(self, weight: torch.Tensor, transposed: bool) -> torch.Tensor:
-        """Those that a bitsandbytes layer made from `weight` computes with."""
+    def _values(self, transposed: bool, weight: torch.Tensor) -> torch.Tensor:
         if transposed:  # Conv1D becomes a linear layer first, which changes what a block holds
-            return self.values(weight.T, False).T
+            return self._values(False, weight.T).T
         return dequantize(*quantize(weight, self.kind, self.double))
 
     def _skips(self, module: str) -> bool:
@@ -57,15 +60,17 @@ def recorded_quantization(adapters: list[Adapter]) -> Quantization | None:
 def _recorded(adapter: Adapter) -> Quantization | None:
     if adapter.config.get("init_lora_weights") == "loftq":  # which quantizes the base by itself
         return None
-    named_base = [Path(name) for name in [adapter.config.get("base_model_name_or_path")] if name]
-    for folder in [*adapter.companions, *named_base]:
+    folders = list(adapter.folders)
+    if base := adapter.config.get("base_model_name_or_path"):
+        folders.append(Path(base))
+    for folder in folders:
         if not (settings := _settings_in(folder)):
             continue
         method = settings.get("quant_method") or "bitsandbytes"
         if method in ("bitsandbytes", "bnb"):
             return _from_bitsandbytes(settings)
         # Any other base that is stored quantized is refused, so the user has chosen one instead.
-        if folder in adapter.companions and method not in ("fp8", "mxfp4"):
+        if folder in adapter.folders and method not in ("fp8", "mxfp4"):
             raise UserError(
                 f"the adapter in {folder} was trained on a base quantized with {method}, "
                 f"which cannot be repeated here. {_EXACT_INSTEAD}"
@@ -75,7 +80,8 @@ def _recorded(adapter: Adapter) -> Quantization | None:
 
 def _settings_in(folder: Path) -> dict[str, Any]:
     """A `quantization_config`, or ms-swift's arguments, which have most of its names."""
-    if (config := config_beside(folder)) and (entries := quantization_entries(read_json(config))):
+    config = trained_config_path(folder)
+    if config and (entries := quantization_entries(read_json(config))):
         return entries[0]
     if holds_model(folder):  # whose arguments are those of an earlier run
         return {}

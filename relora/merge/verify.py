@@ -1,32 +1,30 @@
 """`--verify`: the output of a merge, against what PEFT makes of the same files."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from relora.formats.adapter import Adapter
-from relora.formats.layout import Layout
+from relora.formats.layout import Layout, untie_parameters
 from relora.formats.rounding import round_to
-from relora.formats.ties import untie_parameters
 from relora.formats.weight_files import copied, map_weights
-from relora.merge.with_peft import attach, load_model, merged_by_peft
+from relora.merge.with_peft import attach, load_in_fp32, tensors_changed_by_peft
 from relora.util.errors import UserError
 
 
 @torch.no_grad()
-def verify(
+def verify_output(
     load_base: Callable[[], Any],
     adapters: list[tuple[Adapter, float]],
     adopted: dict[str, torch.Tensor],
     layout: Layout,
     output: Path,
-    dtype: torch.dtype,
-    rounding: str = "nearest",
+    rounding: str,
 ) -> str:
-    """Compare the output with PEFT's merge, allowing what rounding to `dtype` explains."""
-    changed = [(merged_by_peft(load_base(), a, layout), weight) for a, weight in adapters]
+    """Compare the output with PEFT's merge, allowing what rounding explains."""
+    changed = [(tensors_changed_by_peft(load_base(), a, layout), weight) for a, weight in adapters]
     model = load_base()
     untie_parameters(model)
     adopted = {twin: new for name, new in adopted.items() for twin in layout.twins(name)} | adopted
@@ -38,13 +36,13 @@ def verify(
     trained = {name for own, _ in changed for name in own}
     del changed
     expected = _logits(model)
-    _round_as_written(model, layout, map_weights(output), trained, dtype, rounding)
+    _round_as_written(model, layout, map_weights(output), trained, rounding)
     noise = _distance(_logits(model), expected)
     del model
     if [weight for _, weight in adapters] == [1]:  # only then is there an unmerged model to run
         expected = _logits(attach(load_base(), adapters[0][0], layout))
 
-    error = _distance(_logits(load_model(output, layout)), expected)
+    error = _distance(_logits(load_in_fp32(output, layout)), expected)
     result = (
         f"logits differ from PEFT's by {error:.1e} of their norm; rounding explains {noise:.1e}"
     )
@@ -59,37 +57,34 @@ def _round_as_written(
     layout: Layout,
     written: dict[str, torch.Tensor],
     trained: set[str],
-    dtype: torch.dtype,
     rounding: str,
 ) -> None:
     """Round PEFT's weights with the output's own noise, and demand that they then agree.
 
     The logits alone could not tell: rounding may move them more than a small update does.
     """
+    floats = {tensor.dtype for tensor in written.values() if tensor.is_floating_point()}
+    coarsest = max(floats, key=lambda dtype: torch.finfo(dtype).eps)
     for name, parameter in model.named_parameters():
-        parts = dict(_stored_parts(name, parameter, layout, written))
+        parts = {
+            key: parameter[expert, rows] for expert, key, rows in layout.expert_parts(name, written)
+        }
+        if layout.stored_as.get(name) in written:
+            parts[layout.stored_as[name]] = parameter
         if not parts:
-            parameter.copy_(round_to(parameter, dtype, rounding, name))
+            parameter.copy_(round_to(parameter, coarsest, rounding, name))
         for key, exact in parts.items():
             found = copied(written[key])
-            if found.dtype.itemsize == 2:
-                slack = 4e-6 * (exact.abs() + exact.abs().mean())  # float32's own rounding
-                low, high = (
-                    round_to(exact + s, found.dtype, rounding, key) for s in (-slack, slack)
-                )
-                is_cast = name not in trained and torch.equal(found, exact.to(found.dtype))
-                if not is_cast and (wrong := int(((found < low) | (found > high)).sum())):
-                    raise _failure(f"{wrong} entries of {key} are not PEFT's, rounded")
-                exact.copy_(found)
-
-
-def _stored_parts(
-    name: str, tensor: torch.Tensor, layout: Layout, written: dict[str, torch.Tensor]
-) -> Iterator[tuple[str, torch.Tensor]]:
-    if layout.stored_as.get(name) in written:
-        yield layout.stored_as[name], tensor
-    for expert, keys in enumerate(layout.experts.get(name, ())):
-        yield from zip(keys, tensor[expert].split([len(written[key]) for key in keys]), strict=True)
+            if found.dtype.itemsize != 2:
+                continue
+            slack = 4e-6 * (exact.abs() + exact.abs().mean())  # float32's own rounding
+            low = round_to(exact - slack, found.dtype, rounding, key)
+            high = round_to(exact + slack, found.dtype, rounding, key)
+            wrong = int(((found < low) | (found > high)).sum())
+            is_cast = name not in trained and torch.equal(found, exact.to(found.dtype))
+            if wrong and not is_cast:
+                raise _failure(f"{wrong} entries of {key} are not PEFT's, rounded")
+            exact.copy_(found)
 
 
 def _failure(cause: str) -> SystemExit:

@@ -12,11 +12,10 @@ from typing import Any
 import torch
 
 from relora.formats.adapter import Adapter
-from relora.formats.layout import Layout, build_config, layout_of
+from relora.formats.layout import Layout, build_config, layout_of, untie_parameters
 from relora.formats.peft import write_peft
 from relora.formats.peft_experts import name_parameters
 from relora.formats.streaming import Change, same_values
-from relora.formats.ties import untie_parameters
 from relora.util.errors import UserError
 from relora.util.hub import read_json
 
@@ -38,15 +37,14 @@ def needs_peft(adapter: Adapter, layout: Layout) -> str | None:
     for name in [*adapter.tensors, *(f"{module}.weight" for module in adapter.updates)]:
         if layout.resolve(name.removesuffix("weight") + "in_proj_weight"):
             return f"the attention module of {name}"
-    rearranged = layout.converted - layout.experts.keys()
-    owners = {name.rpartition(".")[0] for name in rearranged}
+    owners = {name.rpartition(".")[0] for name in layout.rearranged}
     for module in [*adapter.updates, *(name.rpartition(".")[0] for name in adapter.tensors)]:
         if module.replace(".base_layer", "") in owners:
             return f"{module}, which is stored in another layout"
     return None
 
 
-def load_model(folder: Path, layout: Layout, entries: dict[str, Any] | None = None) -> Any:
+def load_in_fp32(folder: Path, layout: Layout, entries: dict[str, Any] | None = None) -> Any:
     """The model in fp32, with the class, vocabulary and labels of the output.
 
     `entries` stand in for its config.json.
@@ -76,7 +74,9 @@ def merge_into(model: Any, adapter: Adapter, layout: Layout | None = None) -> An
         return wrapped.merge_and_unload(safe_merge=True)
 
 
-def merged_by_peft(model: Any, adapter: Adapter, layout: Layout) -> dict[str, torch.Tensor]:
+def tensors_changed_by_peft(
+    model: Any, adapter: Adapter, layout: Layout
+) -> dict[str, torch.Tensor]:
     """The tensors that PEFT's own merge changes, by name in memory. Uses `model` up."""
     before = {name: _fingerprint(tensor) for name, tensor in model.state_dict().items()}
     state = merge_into(model, adapter, layout).state_dict()
@@ -91,8 +91,8 @@ def changes_by_peft(
     """PEFT's merge as replacements, so that it is weighted, rounded and written like any other."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    changed = merged_by_peft(model, adapter, layout)
-    rearranged = layout.converted - layout.experts.keys()
+    changed = tensors_changed_by_peft(model, adapter, layout)
+    rearranged = layout.rearranged
     if changed.keys() & rearranged:  # one stored tensor may be made of several in memory
         state = {name: tensor for name, tensor in model.state_dict().items() if name in rearranged}
         changed = {name: tensor for name, tensor in changed.items() if name not in rearranged}
@@ -100,7 +100,8 @@ def changes_by_peft(
             if key not in stored or stored[key].shape != tensor.shape:
                 raise UserError(f"{key} is stored in an unknown layout. Save the base anew.")
             if not same_values(tensor, stored[key]):
-                changed[key], layout.shapes[key], layout.stored_as[key] = tensor, tensor.shape, key
+                changed[key] = tensor
+                layout.add_as_stored(key, tensor)
     return {name: Change(weight, tensor) for name, tensor in changed.items()}
 
 
@@ -108,13 +109,15 @@ def attach(model: Any, adapter: Adapter, layout: Layout | None) -> Any:
     """The PEFT model, with every tensor of the adapter in it."""
     import peft
 
+    names = layout or layout_of(model, {}, {})
+
     def resolve(name: str) -> str:
-        return (layout and layout.resolve(name)) or name
+        return names.resolve(name) or name
 
     def resolve_module(module: str) -> str:
         return resolve(f"{module}.weight").removesuffix(".weight")
 
-    named = name_parameters(adapter, layout or layout_of(model, {}, {}))
+    named = name_parameters(adapter, names)
     with tempfile.TemporaryDirectory() as scratch:
         folder = None if named.is_amended else adapter.peft_folder
         if folder is None or any(resolve_module(module) != module for module in adapter.updates):
@@ -130,8 +133,8 @@ def attach(model: Any, adapter: Adapter, layout: Layout | None) -> Any:
             config.base_model_name_or_path = model.name_or_path
             wrapped = peft.get_peft_model(model, config)
             result = wrapped.load_adapter(str(folder), "default", torch_device="cpu")
-    # With a changed vocabulary, PEFT saves a second copy of a saved module, and of the trained rows
-    # that a tied head shares, and then ignores it.
+    # With a changed vocabulary, PEFT saves a second copy of a saved module, and of a tied head that
+    # shares the embedding's trained rows, and then ignores it.
     copies = [".modules_to_save."]
     copies += [f"{n}." for n, m in wrapped.named_modules() if _shares_rows(m)]
     extra = [key for key in result.unexpected_keys if not any(part in key for part in copies)]
@@ -145,13 +148,13 @@ def _shares_rows(module: Any) -> bool:
 
 
 @contextmanager
-def _asking_peft(action: str, mend: str) -> Iterator[None]:
+def _asking_peft(action: str, remedy: str) -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*tie_word_embeddings")  # ties are handled here
         try:
             yield
         except Exception as error:
-            raise UserError(f"PEFT cannot {action} this adapter ({error!r}). {mend}") from error
+            raise UserError(f"PEFT cannot {action} this adapter ({error!r}). {remedy}") from error
 
 
 def _fingerprint(tensor: torch.Tensor) -> bytes:

@@ -36,12 +36,13 @@ def digesting(path: Path, file: Any) -> Iterator[Callable[[Any], int]]:
         if file.tell() != length:
             length = -1
             return file.write(data)
-        hashing = beside.submit(digest.update, data)
-        length += (count := file.write(data))
+        hashing = hasher.submit(digest.update, data)
+        count = file.write(data)
+        length += count
         hashing.result()
         return count
 
-    with ThreadPoolExecutor(1) as beside:
+    with ThreadPoolExecutor(1) as hasher:
         yield write
     if length >= 0:
         _KNOWN[-1][path] = digest.hexdigest()

@@ -70,10 +70,9 @@ def explain_out_of_memory(phase: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = error.__cause__ if isinstance(error, UserError) else error
-        is_allocators = isinstance(cause, RuntimeError | OSError) and _NO_MEMORY.search(str(cause))
-        if not (
-            is_allocators or isinstance(cause, MemoryError) or "OutOfMemory" in repr(type(cause))
-        ):
+        has_the_type = isinstance(cause, MemoryError) or "OutOfMemory" in repr(type(cause))
+        has_the_text = isinstance(cause, RuntimeError | OSError) and _NO_MEMORY.search(str(cause))
+        if not (has_the_type or has_the_text):
             raise
         asked = re.search(r"allocate ([\d.]+ \w+)", str(cause))
         size = f" ({asked[1]} could not be allocated)" if asked else ""

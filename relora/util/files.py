@@ -119,7 +119,7 @@ def _sort_out(old: Path, new: Path, own_files: Callable[[Path], Iterable[Path]])
 
 def _move_back(old: Path, new: Path) -> None:
     """Return a user's files to their place, unless they would replace or override a model's."""
-    for path in sorted(old.iterdir()) if old.exists() else []:
+    for path in sorted(old.glob("*")):
         place = new / path.name
         if _is_folder(path) and place.is_dir():
             _move_back(path, place)

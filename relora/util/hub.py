@@ -21,11 +21,14 @@ QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization"
 # Where LLaVA, LongLoRA and ms-swift keep the weights that were trained beside an adapter.
 TRAINED_IN_FULL = ("non_lora_trainables.bin", "trainable_params.bin", "vit.safetensors")
 _HUB_ID = r"\w[\w.-]*(/\w[\w.-]*)?"
-_COMPANIONS = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken", "*.spm", "*.codes"]
+_SIDE_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken", "*.spm", "*.codes"]
+_SIDE_FILES += ["*.model.v*", "LICEN[CS]E*", "NOTICE*"]
+_OTHER_EXPORTS = ["onnx/*", "openvino/*", "coreml/*", "original/*"]
 # The files that transformers or PEFT would take for a part of the model in their folder.
 _MODEL_FILE = re.compile(
     r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
-    r"|((adapter|generation|tokenizer|processor|(video_)?preprocessor)_)?config\.json"
+    r"|((adapter|base_model|generation|tokenizer|((audio|image|video)_)?(pre)?processor)_)?"
+    r"config\.json"
     r"|(tokenizer|special_tokens_map|added_tokens|vocab|tekken|normalizer)\.json"
     r"|(tokenizer|spiece|sentencepiece\.bpe)\.model|(merges|vocab)\.txt"
     r"|chat_template\.(jinja|json)|additional_chat_templates"
@@ -43,8 +46,7 @@ def model_folder(name: str, weights: bool = True) -> Path:
     if path.exists():
         raise UserError(f"{name} is a file. Pass the folder that holds the model.")
     missing = f"there is no folder {name}"
-    siblings = path.parent.iterdir() if path.parent.is_dir() else []
-    hint = did_you_mean(str(path), map(str, siblings))
+    hint = did_you_mean(str(path), map(str, path.parent.glob("*")))
     if not re.fullmatch(_HUB_ID + "(@.+)?", name):
         raise UserError(f"{missing}.{hint or ' Check the path.'}")
     try:
@@ -92,7 +94,7 @@ def holds_weights(folder: Path, prefix: str | tuple[str, ...] = "") -> bool:
 
 
 def holds_model(folder: Path) -> bool:
-    """A whole one, as opposed to an adapter."""
+    """As opposed to an adapter alone."""
     return (folder / "config.json").is_file() and holds_weights(folder, ("model", "pytorch_model"))
 
 
@@ -134,20 +136,20 @@ def read_json(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise UserError(f"cannot read {path} ({error.strerror}). Check the folder.") from error
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON ({error}). Mend or restore it.") from error
+        raise UserError(f"{path} is not valid JSON ({error}). Correct or restore it.") from error
     if not isinstance(content, dict):
-        raise UserError(f"{path} does not hold a JSON object. Mend or restore it.")
+        raise UserError(f"{path} does not hold a JSON object. Correct or restore it.")
     return content
 
 
 def _shard_names(index: Path) -> list[str]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
-        raise UserError(f"{index} has no weight_map. Mend or restore it.")
+        raise UserError(f"{index} has no weight_map. Correct or restore it.")
     for name in weight_map.values():
         # Names are checked and links are not, since the hub's cache is made of links.
         if not isinstance(name, str) or not re.fullmatch(r"[^/\\:\x00]{1,255}", name):
-            raise UserError(f"{index} lists {name!r}, which is not a file beside it. Mend it.")
+            raise UserError(f"{index} lists {name!r}, which is not a file beside it. Correct it.")
     return sorted(set(weight_map.values()))
 
 
@@ -157,18 +159,14 @@ def _download(repo: str, weights: bool) -> Path:
     repo, _, revision = repo.partition("@")
 
     def fetch(*names: str) -> Path:
-        beside = TRAINED_IN_FULL if names else ()
-        wanted, exports = (
-            [*_COMPANIONS, *names, *beside],
-            ["onnx/*", "openvino/*", "coreml/*", "original/*"],
-        )
-        patterns: Any = {"allow_patterns": wanted, "ignore_patterns": exports}
+        wanted = [*_SIDE_FILES, *names, *TRAINED_IN_FULL] if names else _SIDE_FILES
+        patterns: Any = {"allow_patterns": wanted, "ignore_patterns": _OTHER_EXPORTS}
         return Path(snapshot_download(repo, revision=revision or None, **patterns))
 
     if not weights:
         return fetch()
     for name in _WEIGHTS:
-        if not name.endswith(".json"):  # an index has come with the companions
+        if not name.endswith(".json"):  # an index has come with the side files
             folder = fetch(name)
         if (folder / name).is_file():
             return fetch(*_shard_names(folder / name)) if name.endswith(".json") else folder

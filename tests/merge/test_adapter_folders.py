@@ -1,6 +1,7 @@
 """Everything in an adapter's folder is merged, or the merge is refused."""
 
 import json
+from pathlib import Path
 
 import peft
 import pytest
@@ -93,6 +94,31 @@ def test_weights_scale_trained_rows_but_not_those_of_added_tokens(tmp_path, save
     same = run(tmp_path / "adapter", tmp_path / "same", "--to_peft", "--rank", 64)
     out = run(same, tmp_path / "out", "--weights", 0.5, "--verify")
     torch.testing.assert_close(load(out).lm_head.weight, wanted)
+
+
+def test_trained_rows_count_as_training_but_do_not_go_into_a_nemo_base(tmp_path, capsys):
+    model = load(save_base(tmp_path / "base"))
+    tuned = peft.get_peft_model(model, lora(trainable_token_indices=[5]))
+    tuned.get_input_embeddings().token_adapter.trainable_tokens_delta["default"].data.fill_(3)
+    tuned.save_pretrained(tmp_path / "adapter")
+    assert merged(tmp_path).get_input_embeddings().weight[5].eq(3).all()
+    nemo = Path(__file__).with_name("real") / "megatron_base.nemo"
+    assert "only plain LoRA" in refusal(
+        capsys, tmp_path / "adapter", tmp_path / "b", "--base", nemo
+    )
+
+
+def test_an_overwritten_adapter_leaves_no_settings_of_the_earlier_one(tmp_path, tuned):
+    flags = ["--to_peft", "--rank", 2, "--overwrite"]
+    out = run(tmp_path / "adapter", tmp_path / "out", *flags)
+    (out / "base_model_config.json").write_text('{"max_position_embeddings": 7}')
+    run(tmp_path / "adapter", out, *flags)
+    assert not (out / "base_model_config.json").exists()
+
+
+def test_repeated_weights_add_up_as_repeated_adapters_do(tmp_path, tuned):
+    flags = ["--weights", 0.25, "--adapter", tmp_path / "adapter", "--weights", 0.75]
+    torch.testing.assert_close(logits(merged(tmp_path, *flags)), logits(tuned))
 
 
 @pytest.fixture

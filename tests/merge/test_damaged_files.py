@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from merge import foreign, tiny
 
-from relora.merge.locate import read_adapter, resolve_adapter
+from relora.merge.locate import read_any_adapter, resolve_adapter
 from relora.merge.models import merge
 from relora.util.errors import UserError
 
@@ -53,7 +53,7 @@ def merged_with(root, file, damage):
     (root / file).write_bytes(damage(whole))
     try:
         path, _ = resolve_adapter(str(root / adapter))
-        merge(root / base, [(read_adapter(path), 1.0)], root / "out")
+        merge(root / base, [(read_any_adapter(path), 1.0)], root / "out")
         return (root / "out/model.safetensors").read_bytes()
     except UserError:
         return None

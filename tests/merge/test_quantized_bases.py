@@ -44,7 +44,7 @@ def to_fp8(base, suffix, rows, columns):
 )
 def test_any_config_that_says_so_is_refused_before_weights_are_read(tmp_path, file, content):
     (tmp_path / file).write_text(json.dumps(content))
-    with pytest.raises(UserError, match=r"relora\.dequantize"):
+    with pytest.raises(UserError, match=r"relora\.merge\.dequantize"):
         find_model(str(tmp_path))
 
 
@@ -54,7 +54,7 @@ def test_any_config_that_says_so_is_refused_before_weights_are_read(tmp_path, fi
 def test_the_command_in_the_refusal_gives_a_base_that_works(tmp_path, capsys, suffix, block):
     tiny.simple_case(tmp_path)
     exact = to_fp8(tmp_path / "base", suffix, *block)
-    with pytest.raises(UserError, match=r"relora\.dequantize"):
+    with pytest.raises(UserError, match=r"relora\.merge\.dequantize"):
         load_model(tmp_path / "base")
     command = refusal(capsys, tmp_path / "adapter", tmp_path / "out").partition("python -m ")[2]
     module, model, _ = shlex.split(command)

@@ -88,7 +88,7 @@ def test_memory_does_not_grow_with_the_tensor(tmp_path, name):
 )
 def test_only_the_needed_files_are_downloaded(tmp_path, monkeypatch, offered, weights, wanted):
     def download(repo, revision, allow_patterns, ignore_patterns):
-        for name in [*offered, "config.json", "onnx/config.json", "onnx/model.onnx"]:
+        for name in [*offered, "config.json", "LICENSE", "onnx/config.json", "onnx/model.onnx"]:
             allowed, ignored = (
                 any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
                 for patterns in (allow_patterns, ignore_patterns)
@@ -99,4 +99,4 @@ def test_only_the_needed_files_are_downloaded(tmp_path, monkeypatch, offered, we
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     found = {path.name for path in model_folder("someone/model", weights).iterdir()}
-    assert found == {"config.json", *(offered[:2] if wanted is None else wanted)}
+    assert found == {"config.json", "LICENSE", *(offered[:2] if wanted is None else wanted)}

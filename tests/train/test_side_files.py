@@ -14,7 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 import merge_lora
 from relora.formats.base_files import with_length
 from relora.formats.run_folder import open_checkpoint, write_manifest
-from relora.formats.side_files import find_companions
+from relora.formats.side_files import overlay_companions
+from relora.merge.tokens import check_tokenizers
 from relora.util.errors import UserError
 
 TEXT = "The Red fox 1234"
@@ -154,11 +155,12 @@ def test_the_last_adapters_tokenizer_must_have_the_others_tokens(tmp_path, base)
         tokenizer = AutoTokenizer.from_pretrained(base)
         tokenizer.add_tokens(added)
         tokenizer.save_pretrained(tmp_path / name)
-    files = find_companions([base, tmp_path / "none", tmp_path / "a"])
+    check_tokenizers(base, [tmp_path / "none", tmp_path / "a"], {})
+    files = overlay_companions([base, tmp_path / "none", tmp_path / "a"])
     assert files["tokenizer.json"] == tmp_path / "a/tokenizer.json"
     for last in ("none", "b"):
         with pytest.raises(UserError, match="different tokenizers"):
-            find_companions([base, tmp_path / "a", tmp_path / last])
+            check_tokenizers(base, [tmp_path / "a", tmp_path / last], {})
 
 
 @pytest.mark.parametrize("method", ["relora", "full"])
