@@ -12,7 +12,7 @@ from typing import Any
 
 from relora.config import Config
 from relora.formats.run_folder import MANIFEST, is_run_folder, numbered_checkpoints
-from relora.formats.side_files import read_settings
+from relora.formats.side_files import read_json_or_empty
 from relora.methods.table import method_named
 from relora.run.cli import parse_config
 from relora.run.plan import schedule_of
@@ -178,8 +178,8 @@ def _evaluation_of(run: History) -> tuple[Any, str | None, dict[str, Any]]:
     if not run.config.eval_dataset:
         names += ["dataset", "dataset_config", "val_set_size"]
     last = [run.folder, *numbered_checkpoints(run.folder).values()][-1]
-    data = read_settings(last / MANIFEST).get("data_fingerprint")
-    vocabulary = read_settings(last / "tokenizer.json").get("model", {}).get("vocab")
+    data = read_json_or_empty(last / MANIFEST).get("data_fingerprint")
+    vocabulary = read_json_or_empty(last / "tokenizer.json").get("model", {}).get("vocab")
     return vocabulary, data, {name: getattr(run.config, name) for name in names}
 
 

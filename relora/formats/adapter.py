@@ -38,7 +38,7 @@ class Adapter:
     token_rows: dict[str, dict[int, torch.Tensor]] = field(default_factory=dict)
     # As in adapter_config.json: base_model_name_or_path, task_type, fan_in_fan_out, ...
     config: dict[str, Any] = field(default_factory=dict)
-    # Entries of the config.json beside it, for `model_config.changed_config`.
+    # Entries of the config.json in its folder, for `model_config.changed_config`.
     model_config: dict[str, Any] = field(default_factory=dict)
     # What makes this more than base + updates, such as another tuner; then `updates` is empty.
     not_plain: str | None = None

@@ -1,4 +1,4 @@
-"""The config.json beside an adapter, which holds the model's settings as it was trained."""
+"""The config.json in an adapter's folder, which holds the model's settings as it was trained."""
 
 import copy
 import re

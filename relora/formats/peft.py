@@ -174,7 +174,7 @@ def write_peft(adapter: Adapter, folder: Path) -> None:
 
 
 def _peft_tensors(adapter: Adapter) -> dict[str, torch.Tensor]:
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     # PEFT wraps a module once for its own LoRA, and once for each of its stacks, the first deepest.
     owners = [n.rpartition(".")[0] if u.experts else n for n, u in adapter.updates.items()]
     for number, update in enumerate(adapter.updates.values()):
@@ -184,8 +184,8 @@ def _peft_tensors(adapter: Adapter) -> dict[str, torch.Tensor]:
             b = b.unflatten(0, (update.experts, -1)).permute(1, 2, 0).flatten(1)
         key = owners[number] + ".base_layer" * owners[number + 1 :].count(owners[number])
         factor = "lora_embedding_{}" if update.embedding else "lora_{}.weight"
-        parts = {factor.format("A"): a, factor.format("B"): b}
-        parts |= {"lora_B.bias": update.bias, "lora_magnitude_vector": update.magnitude}
+        extras = {"lora_B.bias": update.bias, "lora_magnitude_vector": update.magnitude}
+        parts = {factor.format("A"): a, factor.format("B"): b, **extras}
         tensors |= {f"{key}.{part}": t.float() for part, t in parts.items() if t is not None}
     for name, tensor in adapter.tensors.items():
         module, _, leaf = name.rpartition(".")

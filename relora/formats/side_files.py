@@ -74,7 +74,7 @@ def copy_companions(files: Mapping[str, Path | str], output: Path) -> None:
 def remove_paths(folder: Path) -> None:
     """Earlier releases of transformers saved where a model or a tokenizer was loaded from."""
     for path in _matching(folder, _SETTINGS).values():
-        settings = read_settings(path)
+        settings = read_json_or_empty(path)
         cleaned = _without_paths(settings, has_own_code="auto_map" in settings)
         if cleaned != settings:
             path.write_text(json_text(cleaned), encoding="utf-8")
@@ -125,7 +125,7 @@ def stop_ids(generation: dict[str, Any]) -> list[int]:
     return stated if isinstance(stated, list) else [stated]
 
 
-def read_settings(path: Path | None) -> dict[str, Any]:
+def read_json_or_empty(path: Path | None) -> dict[str, Any]:
     """Empty if the file is missing or no JSON: a merge copies side files, whatever they hold."""
     with suppress(UserError):
         return read_json(path) if path else {}
@@ -154,7 +154,7 @@ def _rules(tokenizer: Any) -> list[Any]:
 
 
 def _tokenizer_files(folder: Path) -> dict[str, Path]:
-    has_own_code = "auto_map" in read_settings(folder / "tokenizer_config.json")
+    has_own_code = "auto_map" in read_json_or_empty(folder / "tokenizer_config.json")
     return _matching(folder, f"{_TOKENIZER}|{_CUSTOM_VOCABULARY}" if has_own_code else _TOKENIZER)
 
 
@@ -162,7 +162,7 @@ def _named_code(folder: Path) -> dict[str, Path]:
     """The modules that the folder's settings name in `auto_map`, and those that they import."""
     modules = []
     for path in _matching(folder, _SETTINGS).values():
-        settings = read_settings(path)
+        settings = read_json_or_empty(path)
         for part in (settings, *settings.values()):
             if isinstance(part, dict):  # an entry is "module.Class", or a list of such
                 modules += re.findall(r'"([\w-]+)\.\w+"', json.dumps(part.get("auto_map")))
@@ -208,7 +208,7 @@ def _embed_own_template(folder: Path) -> None:
 
 
 def _embedded_template(files: dict) -> str | None:
-    template = read_settings(files.get("tokenizer_config.json")).get("chat_template")
+    template = read_json_or_empty(files.get("tokenizer_config.json")).get("chat_template")
     if isinstance(template, list):  # several, by name
         return next((t["template"] for t in template if t["name"] == "default"), None)
     return template

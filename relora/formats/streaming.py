@@ -32,14 +32,15 @@ class Change:
     replacement: torch.Tensor | None = None
     update: Update | None = None  # a stack of experts has stacked factors
     transposed: bool = False
-    offset: torch.Tensor | None = None
     token_rows: dict[int, torch.Tensor] = field(default_factory=dict)
 
     def expert(self, index: int, rows: slice = slice(None)) -> "Change":
-        own, update = self.replacement, self.update
-        if update:
-            update = replace(update, A=update.A[index], B=update.B[index][rows])
-        return replace(self, replacement=None if own is None else own[index][rows], update=update)
+        part = replace(self)
+        if self.replacement is not None:
+            part.replacement = self.replacement[index][rows]
+        if self.update:
+            part.update = replace(self.update, A=self.update.A[index], B=self.update.B[index][rows])
+        return part
 
     def factors(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Two matrices whose product is laid out as the weight is."""
@@ -54,7 +55,7 @@ class Change:
                 return False
         elif self.update or other.update:
             return False
-        pairs = [(self.replacement, other.replacement), (self.offset, other.offset)]
+        pairs = [(self.replacement, other.replacement)]
         for token in self.token_rows.keys() | other.token_rows.keys():
             pairs.append((self.token_rows.get(token), other.token_rows.get(token)))
         return all(same_values(*pair) for pair in pairs)
@@ -106,7 +107,7 @@ class Totals:
 
 
 def inner_update(tensor: torch.Tensor, dtype: torch.dtype) -> list[Change]:
-    """The changes of a tensor that has been trained already, so that rounding keeps that too."""
+    """An empty change: it asks for an update's rounding, for a tensor that holds one already."""
     return [] if tensor.dtype == dtype else [Change(0)]
 
 
@@ -154,8 +155,9 @@ def _jobs(
             yield from _jobs(name, weight, own, dtype, rounding, expert * weight.numel())
         return
     if not base.is_floating_point() and changes:  # counters and indices cannot be blended
-        base, changes = next(c.replacement for c in changes if c.replacement is not None), []
-    matrix = base.flatten(1) if any(change.update for change in changes) else _matrix(base)
+        base = next(change.replacement for change in changes if change.replacement is not None)
+        changes = []
+    matrix = base.reshape(len(base), -1) if any(c.update for c in changes) else _matrix(base)
     adapters = [(_adapted_rows(matrix, change), change.weight) for change in changes]
 
     def merge_rows(rows: slice) -> tuple[torch.Tensor, Totals]:
@@ -209,8 +211,6 @@ def _adapted_rows(base: torch.Tensor, change: Change) -> Callable[..., torch.Ten
     def summed(rows: slice, block: torch.Tensor) -> torch.Tensor:
         if change.replacement is not None:
             block = change.replacement.reshape(base.shape)[rows].to(wide)
-        if change.offset is not None:
-            block = block + change.offset[rows, None]
         if update:
             block = block.addmm(left[rows].to(wide), right, alpha=update.scale)
         if tokens := [token for token in change.token_rows if rows.start <= token < rows.stop]:
@@ -243,7 +243,8 @@ def write_plain_model(
     max_shard_size: int = MAX_SHARD_SIZE,
 ) -> Totals:
     """`tensors` has the stored name, the starting value and the changes of each of `specs`."""
-    totals, tasks = Totals(), ((*task, specs[task[0]][0]) for task in tensors)
+    totals = Totals()
+    tasks = ((name, start, changes, specs[name][0]) for name, start, changes in tensors)
     folder.mkdir(exist_ok=True)
     write_shards(folder, specs, merged_blocks(tasks, totals, rounding), max_shard_size)
     (folder / "config.json").write_text(json.dumps(_unquantized(config), indent=2) + "\n")
@@ -254,9 +255,10 @@ def set_dtype(config: dict[str, Any], dtype: torch.dtype) -> None:
     """Under whichever of its two names the config and its parts have it."""
     if "torch_dtype" not in config:
         config["dtype"] = None
-    for part in (part for part in (config, *config.values()) if isinstance(part, dict)):
-        for key in part.keys() & {"dtype", "torch_dtype"}:
-            part[key] = str(dtype).removeprefix("torch.")
+    for part in (config, *config.values()):
+        if isinstance(part, dict):
+            for key in part.keys() & {"dtype", "torch_dtype"}:
+                part[key] = str(dtype).removeprefix("torch.")
 
 
 def _unquantized(config: dict[str, Any]) -> dict[str, Any]:

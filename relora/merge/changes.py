@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from relora.formats.adapter import Adapter
+from relora.formats.adapter import Adapter, Update
 from relora.formats.layout import Layout, rows_by_weight, set_option
 from relora.formats.peft_experts import name_parameters
 from relora.formats.streaming import Change, same_values
@@ -63,7 +63,8 @@ def find_changes(adapter: Adapter, weight: float, layout: Layout) -> dict[str, C
             bias = _resolve(f"{module}.bias", layout)
             if update.bias.shape != layout.shapes[bias]:
                 raise _misfit(f"{module}.lora_B.bias", update.bias.shape, layout.shapes[bias])
-            changes[bias].offset = update.scale * update.bias.float()
+            # As a matrix of one column, a bias takes an update of rank 1.
+            changes[bias].update = Update(torch.ones(1, 1), update.bias[:, None], update.scale)
     return dict(changes)
 
 

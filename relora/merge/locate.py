@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from relora.formats.adapter import Adapter
-from relora.formats.nemo import read_nemo
+from relora.formats.nemo import NEMO_CONFIG, read_nemo
 from relora.formats.opennmt import read_opennmt
 from relora.formats.peft import read_peft
 from relora.formats.run_folder import (
@@ -50,8 +50,8 @@ def resolve_adapter(name: str) -> tuple[Path | None, SavedModel | None]:
     folder = path.parent if path.is_file() else model_folder(name)
     if is_run_folder(folder) or (folder / MANIFEST).is_file():
         saved = last_step(folder) if is_run_folder(folder) else find_model(str(folder))
-        return saved.adapter, saved if saved.adapter else replace(saved, is_dense=True)
-    if (folder / "model_config.yaml").is_file():
+        return saved.adapter, replace(saved, is_dense=saved.is_dense or not saved.adapter)
+    if (folder / NEMO_CONFIG).is_file():
         return folder, None
     _refuse_other_formats(folder)
     chosen = folder if (folder / _CONFIG).is_file() else _inner_adapter(folder)

@@ -10,7 +10,7 @@ from relora.formats.run_folder import MANIFEST
 from relora.formats.side_files import (
     GENERATION_CONFIG,
     json_text,
-    read_settings,
+    read_json_or_empty,
     read_tokenizer,
     restore_tokenizer,
     stop_ids,
@@ -35,7 +35,7 @@ def check_tokenizers(base: Path, adapters: list[Path], config: dict[str, Any]) -
     folders = [base, *adapters]
     first = folders.index(owners[-1]) if owners else 0
     tokens, rows = max(map(_count_tokens, folders[first:])), _embedding_rows(config)
-    has_shrunk = rows < _embedding_rows(read_settings(base / "config.json"))
+    has_shrunk = rows < _embedding_rows(read_json_or_empty(base / "config.json"))
     # Some bases have more tokens than rows themselves, and never use the last ones.
     if tokens > rows and (has_shrunk or tokens > _count_tokens(base)):
         raise UserError(
@@ -52,11 +52,11 @@ def finish_tokenizer(output: Path, base: Path, sources: list[Path], trust: bool 
     names = (GENERATION_CONFIG, "config.json")
     places = [folder / name for name in names for folder in (output, base)]
     source = next(filter(Path.is_file, places), base / "config.json")
-    settings = read_settings(source)
+    settings = read_json_or_empty(source)
     stops = stop_ids(settings)
 
-    ends = stop_ids(read_settings(output / "config.json"))
-    if ends == stop_ids(read_settings(base / "config.json")):
+    ends = stop_ids(read_json_or_empty(output / "config.json"))
+    if ends == stop_ids(read_json_or_empty(base / "config.json")):
         ends = []  # the base's generation config may leave them out on purpose
     for folder in sources:
         if not (folder / GENERATION_CONFIG).is_file():  # as other tools save an adapter
@@ -78,7 +78,7 @@ def finish_tokenizer(output: Path, base: Path, sources: list[Path], trust: bool 
 
 def format_version(folders: list[Path]) -> int | None:
     """That of the oldest checkpoint of ours among the folders, if there is one."""
-    versions = [read_settings(folder / MANIFEST).get("format_version") for folder in folders]
+    versions = [read_json_or_empty(folder / MANIFEST).get("format_version") for folder in folders]
     return min(filter(None, versions), default=None)
 
 
@@ -92,7 +92,7 @@ def _chat_end_ids(folder: Path, stops: list[int], trust: bool) -> list[int]:
 
 
 def _end_token_ids(folder: Path) -> list[int]:
-    end = read_settings(folder / "tokenizer_config.json").get("eos_token")
+    end = read_json_or_empty(folder / "tokenizer_config.json").get("eos_token")
     if isinstance(end, dict):
         end = end.get("content")
     return [number for token, number in _token_ids(folder).items() if token == end]
@@ -100,12 +100,12 @@ def _end_token_ids(folder: Path) -> list[int]:
 
 def _token_ids(folder: Path) -> dict[str, int]:
     """Read without transformers, which most merges do not import."""
-    saved = read_settings(folder / "tokenizer.json")
-    ids = saved.get("model", {}).get("vocab") or read_settings(folder / "vocab.json")
+    saved = read_json_or_empty(folder / "tokenizer.json")
+    ids = saved.get("model", {}).get("vocab") or read_json_or_empty(folder / "vocab.json")
     if isinstance(ids, list):  # Unigram's pairs of a token and its score
         ids = {token: number for number, (token, _) in enumerate(ids)}
-    ids |= read_settings(folder / "added_tokens.json")
-    added = read_settings(folder / "tokenizer_config.json").get("added_tokens_decoder") or {}
+    ids |= read_json_or_empty(folder / "added_tokens.json")
+    added = read_json_or_empty(folder / "tokenizer_config.json").get("added_tokens_decoder") or {}
     ids |= {token.get("content"): int(number) for number, token in added.items()}
     ids |= {token.get("content"): token.get("id") for token in saved.get("added_tokens") or ()}
     return {token: number for token, number in ids.items() if isinstance(number, int)}

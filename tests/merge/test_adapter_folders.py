@@ -117,7 +117,7 @@ def test_an_overwritten_adapter_leaves_no_settings_of_the_earlier_one(tmp_path, 
 
 
 def test_repeated_weights_add_up_as_repeated_adapters_do(tmp_path, tuned):
-    flags = ["--weights", 0.25, "--adapter", tmp_path / "adapter", "--weights", 0.75]
+    flags = ["--weights", "0.25", "--adapter", str(tmp_path / "adapter"), "--weights", "0.75"]
     torch.testing.assert_close(logits(merged(tmp_path, *flags)), logits(tuned))
 
 
