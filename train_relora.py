@@ -12,7 +12,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 
 import torch
@@ -24,20 +24,18 @@ from relora.methods.tuners import is_adalora, orthogonality_penalty
 from relora.optim import build_optimizer, set_learning_rate, trained_parameters
 from relora.reset import reset_optimizer
 from relora.restart import merge_and_reinit, named_factors
-from relora.run import stopping
-from relora.run.checkpoint import TrainState
+from relora.run import distributed, preparation, stopping
+from relora.run.checkpoint import TrainState, restore_training_state
 from relora.run.cli import parse_config
-from relora.run.distributed import accelerator_options, launched, set_up_process, sum_over_ranks
+from relora.run.eval_only import evaluate_only
 from relora.run.evaluation import held_out_losses
-from relora.run.largest_pass import try_largest_pass
 from relora.run.loading import load_weights
 from relora.run.monitor import Monitor
 from relora.run.plan import Phase, Plan
-from relora.run.preparation import ddp_options, loss_on_sample, prepare_model, start_first_cycle
+from relora.run.progress import Progress
 from relora.run.results import export, report_result
-from relora.run.saving import Checkpoints
-from relora.run.setup import evaluate_only, locked_folder, plan_run, print_plan
-from relora.run.stopping import count_nonfinite
+from relora.run.saving import OutputFolder
+from relora.run.setup import locked_folder, plan_run, print_plan
 from relora.seeds import seed_dropout
 from relora.util.errors import exit_on_user_error, explain_out_of_memory
 from relora.weights.average import MovingAverage
@@ -64,7 +62,7 @@ def restart_adapters(state: TrainState, plan: Plan, step: int) -> None:
     """
     config, model, seed = plan.config, state.weights.model, plan.config.seed
     merge_and_reinit(model, seed, step, merge=state.weights.merge)
-    sample_loss = partial(loss_on_sample, model, plan, step)
+    sample_loss = partial(preparation.loss_on_sample, model, plan, step)
     start_cycle(model, state.weights.merge, config.restart_init, seed, step, sample_loss)
     factors = named_factors(model)
     reset_optimizer(
@@ -73,27 +71,29 @@ def restart_adapters(state: TrainState, plan: Plan, step: int) -> None:
 
 
 def set_up_phase(
-    phase: Phase, plan: Plan, checkpoints: Checkpoints, accelerator: Accelerator
+    phase: Phase, plan: Plan, progress: Progress, accelerator: Accelerator
 ) -> TrainState:
     """From the newest checkpoint, if any: the adapter phase loads the saved warm start."""
-    config, is_resumed = plan.config, checkpoints.progress.step > phase.start
-    weights, selection = load_weights(plan, phase, checkpoints.source, is_resumed, accelerator)
+    config, is_resumed = plan.config, progress.step > phase.start
+    source = plan.weights_at(progress.checkpoint)
+    weights, selection = load_weights(plan, phase, source, is_resumed, accelerator)
     model = weights.model
-    unreached = prepare_model(model, plan, accelerator.device)
+    unreached = preparation.prepare_model(model, plan, accelerator.device)
     if not is_resumed:
-        start_first_cycle(weights, plan, phase.start)
-    try_largest_pass(model, selection, plan)
+        preparation.start_first_cycle(weights, plan, phase.start)
+    preparation.try_largest_pass(model, selection, plan)
     optimizer = build_optimizer(model, config, selection.projected)
     # On a CPU, Accelerate enables neither a scaler nor FSDP, so those and autocast are PyTorch's.
     scaler = torch.amp.GradScaler(accelerator.device.type, enabled=config.mixed_precision == "fp16")
-    if not config.fsdp:  # which has sharded the model as it loaded
-        accelerator.ddp_handler = ddp_options(model, selection, config, unreached)
+    if not config.fsdp:  # FSDP has sharded the model as it loaded
+        accelerator.ddp_handler = preparation.ddp_options(model, selection, config, unreached)
         model = accelerator.prepare(model)
     state = TrainState(model, weights, optimizer, scaler, phase.start)
     if config.ema_decay and phase == plan.phases[-1]:
         steps = phase.end - phase.start
         state.average = MovingAverage(weights, config.ema_decay, config.ema_steps or 1, steps)
-    checkpoints.restore(state, phase)
+    if progress.checkpoint:
+        restore_training_state(state, progress.checkpoint, phase, config)
     return state
 
 
@@ -101,37 +101,34 @@ def set_up_phase(
 def train_phase(
     end: int,
     state: TrainState,
+    progress: Progress,
     plan: Plan,
-    checkpoints: Checkpoints,
+    folder: OutputFolder,
     accelerator: Accelerator,
     monitor: Monitor,
     stop: stopping.StopRequests,
 ) -> None:
     """Train up to step `end`. The warm start and every method use this one loop."""
-    config, schedule, progress = plan.config, plan.schedule, checkpoints.progress
+    config, schedule = plan.config, plan.schedule
     model, optimizer, scaler = state.model, state.optimizer, state.scaler
     rank, world_size = accelerator.process_index, accelerator.num_processes
 
     def restart_if_due() -> None:
-        if progress.step in schedule.restart_steps:
-            with monitor.logging_restart(state.weights.model, progress.step):
+        is_owed = progress.restarts < schedule.restarts_done(progress.step)
+        if is_owed and progress.step in schedule.restart_steps:
+            with monitor.logging_restart(state.weights.model, progress):
                 restart_adapters(state, plan, progress.step)
             progress.restarts += 1
 
     def evaluate_if_due() -> None:
-        is_ranked = config.keep_best_checkpoint and schedule.is_due(
-            progress.step, config.save_steps
-        )
-        if progress.step == 0 or schedule.is_due(progress.step, config.eval_steps) or is_ranked:
+        if progress.eval_loss is None and plan.evaluates_at(progress.step):
             stoppable = stopping.Stoppable(state.weights.model, stop)
             loss, by_source = held_out_losses(stoppable, plan, accelerator)
             progress.eval_loss = loss if math.isfinite(loss) else None
-            monitor.log_evaluation(loss, by_source)
+            monitor.log_evaluation(progress.step, loss, by_source)
 
-    if progress.restarts < schedule.restarts_done(progress.step):
-        restart_if_due()  # a finished run that is extended owes the restart after its last step
-    if progress.eval_loss is None:
-        evaluate_if_due()  # the first evaluation, or one that a stop has cut short
+    restart_if_due()  # a finished run that is extended owes the restart after its last step
+    evaluate_if_due()  # the first evaluation, or one that a stop has cut short
 
     batch = plan.batch(progress.step, rank, world_size)
     for step in range(progress.step, end):
@@ -142,13 +139,12 @@ def train_phase(
         for number, micro_batch in enumerate(batch.micro_batches, 1):
             stop.check(number)  # nothing has changed yet, so a stop drops the step under way
             seed_dropout(config.seed, step, rank, number)
-            with ExitStack() as until_backward:
-                if number < len(batch.micro_batches):
-                    until_backward.enter_context(accelerator.no_sync(model))
+            is_last = number == len(batch.micro_batches)
+            with nullcontext() if is_last else accelerator.no_sync(model):
                 with autocast(config, accelerator.device):
                     terms = compute_losses(state, micro_batch)
-                # Ranks average their gradients, and these shares must add up.
                 loss = torch.stack([*terms.values()]).sum() / batch.targets
+                # DDP averages the ranks' gradients, and the step needs their sum.
                 accelerator.backward(scaler.scale(loss * world_size))
             for name, term in terms.items():
                 losses[name] = losses[name] + term.detach() / batch.targets
@@ -156,12 +152,13 @@ def train_phase(
         scaler.unscale_(optimizer)
         max_norm = config.max_grad_norm or math.inf
         norm = accelerator.clip_grad_norm_(trained_parameters(optimizer), max_norm)
+        progress.tokens += batch.tokens
         # The next batch is made while the device works. Then comes the step's only wait for it.
-        tokens, batch = batch.tokens, plan.batch(step + 1, rank, world_size)
-        stops, grad_norm, *totals = sum_over_ranks(
-            accelerator, len(stop.signals), norm * (rank == 0), *losses.values()
+        batch = plan.batch(step + 1, rank, world_size)
+        signals, grad_norm, *totals = distributed.sum_over_ranks(
+            accelerator, len(stop.signals), norm if rank == 0 else 0.0, *losses.values()
         )
-        stop.share(stops)
+        stop.share(signals)
         row = {"step": step + 1, **dict(zip(losses, totals, strict=True))}
         row |= {"lr": lr, "grad_norm": grad_norm}  # the gradients are there until zero_grad
 
@@ -171,62 +168,57 @@ def train_phase(
             state.after_update(step)
         scaler.update()
         optimizer.zero_grad()
-        progress.step, progress.tokens = step + 1, progress.tokens + tokens
-        progress.eval_loss = None
-        count_nonfinite(progress, sum(totals), grad_norm, scaler)
+        progress.step, progress.eval_loss = step + 1, None
+        stopping.count_nonfinite(progress, sum(totals), grad_norm, scaler)
 
         restart_if_due()
 
         monitor.count_step(time.perf_counter() - began)
         if schedule.is_due(progress.step, config.logging_steps) or not is_finite:
-            monitor.log_step(row, state.weights.model, skipped=not is_finite)
+            monitor.log_step(row, progress, state.weights.model, skipped=not is_finite)
         evaluate_if_due()
         if progress.step == config.warm_start_steps:
-            checkpoints.save(state, as_warm_start=True)
-        if progress.nonfinite_steps >= config.max_nonfinite_steps:
-            checkpoints.save(state)
+            progress.checkpoint = folder.save(state, progress, as_warm_start=True)
+        has_diverged = progress.nonfinite_steps >= config.max_nonfinite_steps
+        if schedule.is_due(progress.step, config.save_steps) or has_diverged:
+            progress.checkpoint = folder.save(state, progress)
+        if has_diverged:
             stopping.exit_after_skipped_steps(progress, accelerator)
-        if schedule.is_due(progress.step, config.save_steps):
-            checkpoints.save(state)
-            checkpoints.retire()
-
-
-def save_unsaved_steps(state: TrainState, plan: Plan, checkpoints: Checkpoints) -> None:
-    step, newest = checkpoints.progress.step, checkpoints.newest
-    if step > (newest.manifest.step if newest else 0):
-        checkpoints.save(state, as_warm_start=step == plan.config.warm_start_steps)
-        checkpoints.retire()
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     with exit_on_user_error(), ExitStack() as cleanup:
-        config = cleanup.enter_context(launched(parse_config(argv)))
-        accelerator = Accelerator(**accelerator_options(config))
-        config = set_up_process(config, accelerator)
-        if config.dry_run:
-            return print_plan(config, accelerator)
-        if config.eval_only:
-            return evaluate_only(config, accelerator)
+        given = parse_config(argv)  # plan.config has these options with every default resolved
+        cleanup.enter_context(distributed.launched(given))
+        accelerator = Accelerator(**distributed.accelerator_options(given))
+        distributed.set_up_process(given, accelerator)
+        if given.dry_run:
+            return print_plan(given, accelerator)
+        if given.eval_only:
+            return evaluate_only(given, accelerator)
 
-        cleanup.enter_context(locked_folder(config, accelerator))
-        plan, checkpoints = plan_run(config, accelerator)  # checks, data, where to go on from
-        if checkpoints.run_is_finished():
+        cleanup.enter_context(locked_folder(given, accelerator))
+        plan, folder = plan_run(given, accelerator)  # the checks, the data, the checkpoint if any
+        progress = Progress.at(plan.checkpoint)
+        if folder.is_finished(progress):
             return report_result(plan, accelerator, is_new=False)
 
         monitor = None
-        for phase in plan.phases_left(checkpoints.progress.step):  # warm start, then adapters
-            state = set_up_phase(phase, plan, checkpoints, accelerator)
+        for phase in plan.phases_left(progress.step):  # the warm start, then the adapters
+            state = set_up_phase(phase, plan, progress, accelerator)
             if monitor is None:  # the folder changes only once a model has loaded
-                checkpoints.prepare_folder()
-                monitor = cleanup.enter_context(Monitor(plan, checkpoints.progress, accelerator))
+                folder.prepare()
+                monitor = cleanup.enter_context(Monitor(plan, progress, folder.run_id, accelerator))
                 stop = cleanup.enter_context(stopping.stop_requests(accelerator))
             try:
-                train_phase(phase.end, state, plan, checkpoints, accelerator, monitor, stop)
+                train_phase(phase.end, state, progress, plan, folder, accelerator, monitor, stop)
             except stopping.Stopped:
-                save_unsaved_steps(state, plan, checkpoints)
-                stop.exit(checkpoints.progress.step)
+                if progress.has_unsaved_steps:
+                    ends_warm_start = progress.step == plan.config.warm_start_steps
+                    folder.save(state, progress, as_warm_start=ends_warm_start)
+                stop.exit(progress.step)
             if phase == plan.phases[-1]:
-                export(state, plan, checkpoints, accelerator, monitor)
+                export(state, progress, plan, folder, accelerator, monitor)
             del state
             accelerator.free_memory()  # before the next model loads
         report_result(plan, accelerator)

@@ -120,7 +120,8 @@ def write_inputs(job: Job) -> None:
 
 def this_trainer(job: Job) -> None:
     import train_relora
-    from relora.run.summary import flops_per_token
+    from relora.run import stopping
+    from relora.run.metrics import flops_per_token
 
     shape, variant, folder, turns = job.shape, job.variant, job.folder, job.turns
     argv = f"""--{"model_config" if shape.pretrains else "model_name_or_path"} {folder}/base
@@ -132,7 +133,7 @@ def this_trainer(job: Job) -> None:
         argv += f" --lora_r {shape.rank} --lora_dropout {variant.dropout}"
         argv += f" --relora_steps {turns.steps - 1} --relora_warmup_steps 0"
         argv += " --quantize nf4" * variant.nf4
-    real: Any = dict(vars(train_relora))
+    real: Any = vars(train_relora) | vars(stopping)
 
     def train_phase(end: int, state: Any, *rest: Any) -> None:
         turns.facts["flops_a_token"] = flops_per_token(state.weights.model, shape.length)
@@ -149,8 +150,8 @@ def this_trainer(job: Job) -> None:
         turns.facts["restart"] = now() - began
         turns.began = now()
 
-    for function in (train_phase, count_nonfinite, restart_adapters):
-        setattr(train_relora, function.__name__, function)
+    vars(train_relora).update(train_phase=train_phase, restart_adapters=restart_adapters)
+    vars(stopping).update(count_nonfinite=count_nonfinite)
     train_relora.main(argv.split() + job.flags)
 
 

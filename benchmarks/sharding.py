@@ -22,16 +22,16 @@ FLAGS = """--model_config llama_350m --dataset python-stdlib --max_length 16 --m
 
 def one_rank(argv: list[str]) -> None:
     import train_relora
+    from relora.run.memory import memory_per_device, trainable_outline
     from relora.run.metrics import peak_memory
-    from relora.run.summary import memory_per_device, trainable_outline
 
     set_up_phase, noted = train_relora.set_up_phase, []
 
-    def noting_memory(phase: Any, plan: Any, checkpoints: Any, accelerator: Any) -> Any:
+    def noting_memory(phase: Any, plan: Any, progress: Any, accelerator: Any) -> Any:
         outlined = trainable_outline(plan, phase.method)
         estimate = memory_per_device(*outlined, plan.config, accelerator.num_processes)
         noted.append((accelerator.device, peak_memory(accelerator.device), sum(estimate.values())))
-        return set_up_phase(phase, plan, checkpoints, accelerator)
+        return set_up_phase(phase, plan, progress, accelerator)
 
     train_relora.set_up_phase = noting_memory
     train_relora.main(argv)

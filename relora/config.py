@@ -15,7 +15,7 @@ _POSITIVE, _NOT_NEGATIVE = "(0, inf)", "[0, inf)"
 _ROWS, _RANK, _FACTOR = "[1, 1e6]", "[1, 1e5]", "[0, 1e15]"
 
 
-@dataclass
+@dataclass(frozen=True)
 class ModelOptions:
     model_name_or_path: str | None = option(
         None, "start from these weights: a folder, a hub id, a checkpoint or a PEFT LoRA adapter"
@@ -61,7 +61,7 @@ class ModelOptions:
     trust_remote_code: bool = option(False, "run the model's own Python files", harmless=True)
 
 
-@dataclass
+@dataclass(frozen=True)
 class MethodOptions:
     method: str = option("relora", "relora, lora, full, galore, llamapro or a PEFT tuner's name")
     lora_r: int = option(16, "rank of the adapters", within=_RANK)
@@ -85,7 +85,7 @@ class MethodOptions:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class VariantOptions:
     use_rslora: bool = option(False, "scale updates by alpha / sqrt(r)")
     use_dora: bool = option(False, "train each output's norm apart from its direction")
@@ -119,7 +119,7 @@ class VariantOptions:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class CycleOptions:
     warm_start_steps: int = option(0, "train all weights for this long", within=_NOT_NEGATIVE)
     warm_start_from: str | None = option(
@@ -152,7 +152,7 @@ class CycleOptions:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class OptimizerOptions:
     optim: str = option(
         "adamw",
@@ -199,7 +199,7 @@ class OptimizerOptions:
     max_grad_norm: float = option(1.0, "clip the gradient; 0 for never", within=_NOT_NEGATIVE)
 
 
-@dataclass
+@dataclass(frozen=True)
 class LengthOptions:
     max_steps: int | None = option(None, "optimizer steps, warm start included", within="[1, 1e12]")
     num_train_epochs: float | None = option(
@@ -213,7 +213,7 @@ class LengthOptions:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class RunOptions:
     output_dir: str | None = option(
         None, "the run's folder (default: runs/RECIPE, or runs/METHOD)", harmless=True
@@ -274,7 +274,7 @@ class RunOptions:
     eval_only: bool = option(False, "print the held-out loss; do not train", harmless=True)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Config(
     RunOptions,
     LengthOptions,

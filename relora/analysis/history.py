@@ -15,7 +15,7 @@ from relora.formats.run_folder import MANIFEST, is_run_folder, numbered_checkpoi
 from relora.formats.side_files import read_json_or_empty
 from relora.methods.table import method_named
 from relora.run.cli import parse_config
-from relora.run.plan import schedule_of
+from relora.run.options import schedule_of
 from relora.util.errors import UserError, warn
 from relora.util.terminal import printable, say
 from relora.util.textfile import read_text

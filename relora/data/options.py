@@ -21,7 +21,7 @@ COMPARED_BY_TOKENS = (
 )
 
 
-@dataclass
+@dataclass(frozen=True)
 class DataOptions:
     dataset: list[str] = option(
         list, "files, globs, folders or hub ids to train on, or python-stdlib"

@@ -34,7 +34,7 @@ def write_card(
     library: str,
     auto_class: str,
     config: Config,
-    state: Manifest,
+    manifest: Manifest,
     note: str,
     losses: dict[str, float],
     has_own_config: bool = False,
@@ -43,7 +43,7 @@ def write_card(
 
     `losses` are those of final/, as metrics.jsonl names them.
     """
-    named = base_entries(state.base)
+    named = base_entries(manifest.base)
     origin, revision = named["base_model_name_or_path"], named.get("revision")
     base = origin and _public_name(origin)
     header = {
@@ -66,9 +66,9 @@ def write_card(
         "base": base or "a random init",
         "licence of the base": header.get("license", "not stated") if base else None,
         "data": list(map(_public_name, config.dataset)),
-        "steps": state.step,
-        "tokens": state.tokens,
-        "held-out loss, as trained": state.eval_loss and round(state.eval_loss, 4),
+        "steps": manifest.step,
+        "tokens": manifest.tokens,
+        "held-out loss, as trained": manifest.eval_loss and round(manifest.eval_loss, 4),
         "this export": note,
     }
     if library == "transformers" and "final_loss" in losses:

@@ -10,11 +10,13 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from relora.formats.run_folder import DENSE_BASE, SavedModel
+from relora.config import Config
+from relora.formats.run_folder import DENSE_BASE, Checkpoint, SavedModel
 from relora.formats.weight_files import copied, map_file
 from relora.methods.tuners import is_adalora, load_tuner_state, tuner_state
 from relora.restart import lora_layers, named_factors
 from relora.run.export import write_adapter, write_model, write_tensors
+from relora.run.plan import Phase
 from relora.sharded import assign, whole
 from relora.util.hub import read_json
 from relora.weights.average import MovingAverage
@@ -48,10 +50,10 @@ class TrainState:
 
 
 def write_checkpoint(
-    learner: TrainState, base: str | None, folder: Path | None, target: Path
+    state: TrainState, base: str | None, folder: Path | None, target: Path
 ) -> None:
     """Into `folder`, which will become `target`. Under FSDP, the other ranks pass None."""
-    weights = learner.weights
+    weights = state.weights
     has_adapters = weights.wrapper is not None
     if not weights.keep_cycles:
         write_model(
@@ -68,30 +70,36 @@ def write_checkpoint(
     if weights.dense:
         _write_dense_history(weights, folder)
 
-    state = {
-        f"{name}/{key}": value
-        for name, parameter in learner.weights.model.named_parameters()
-        for key, value in sorted(learner.optimizer.state.get(parameter, {}).items())
-    }
-    for number, group in enumerate(learner.optimizer.param_groups):  # some optimizers learn there
-        state |= {f"{_GROUP}{number}/{key}": group[key] for key in group.keys() - {"params"}}
-    state = dict(sorted(state.items()))
-    tensors = {name: value for name, value in state.items() if torch.is_tensor(value)}
-    _write_named(folder, tensors, "optimizer")
-    if weights.wrapper and not lora_layers(learner.weights.model):
+    _write_optimizer(state, folder)
+    if weights.wrapper and not lora_layers(weights.model):
         _write_named(folder, tuner_state(weights.wrapper, weights.adapter_tensors()), "tuner")
-    if average := learner.average:
+    if average := state.average:
         specs = {
             name: (torch.float32, tuple(weights.layout[name].shape)) for name in average.names()
         }
         write_tensors(folder, specs, map(average.tensor, specs), "average")
-    if folder:
-        scalars = {name: value for name, value in state.items() if name not in tensors}
-        (folder / _SCALARS).write_text(json.dumps(scalars) + "\n", encoding="utf-8")
-        if weights.ranks:
-            (folder / _CYCLE_RANKS).write_text(json.dumps(weights.ranks) + "\n", encoding="utf-8")
-        if ids := {layer: rows.ids for layer, rows in token_rows(weights.model).items()}:
-            (folder / _TRAINED_TOKENS).write_text(json.dumps(ids) + "\n", encoding="utf-8")
+    if weights.ranks:
+        _write_json(folder, _CYCLE_RANKS, weights.ranks)
+    if ids := {layer: rows.ids for layer, rows in token_rows(weights.model).items()}:
+        _write_json(folder, _TRAINED_TOKENS, ids)
+
+
+def restore_training_state(
+    state: TrainState, checkpoint: Checkpoint, phase: Phase, config: Config
+) -> None:
+    """All but the weights. A new phase takes the optimizer's state only if it trains alike."""
+    folder, saved, weights = checkpoint.folder, checkpoint.manifest, state.weights
+    same_phase = saved.step > phase.start
+    takes_over = phase.method.keeps_optimizer and saved.options["optim"] == config.optim
+    if not (same_phase or takes_over):
+        return
+    _load_optimizer(state, folder, same_phase)
+    if saved.scaler:
+        state.scaler.load_state_dict(saved.scaler)
+    if weights.wrapper and not lora_layers(weights.model):
+        load_tuner_state(weights.wrapper, weights.adapter_tensors(), _read_named(folder, "tuner"))
+    if state.average and same_phase:
+        state.average.load(_read_named(folder, "average"))
 
 
 def optimized_parameters(folder: Path) -> set[str]:
@@ -123,14 +131,23 @@ def _write_dense_history(weights: ExactWeights, folder: Path | None) -> None:
     write_tensors(folder, specs, tensors, _DENSE_HISTORY)
 
 
-def load_training_state(learner: TrainState, folder: Path, same_phase: bool) -> None:
-    """All but the model. From the phase before, only the optimizer's state carries over."""
-    _load_optimizer(learner, folder, same_phase)
-    weights = learner.weights
-    if weights.wrapper and not lora_layers(learner.weights.model):
-        load_tuner_state(weights.wrapper, weights.adapter_tensors(), _read_named(folder, "tuner"))
-    if learner.average and same_phase:
-        learner.average.load(_read_named(folder, "average"))
+def _write_optimizer(state: TrainState, folder: Path | None) -> None:
+    saved = {}
+    for name, parameter in state.weights.model.named_parameters():
+        for key, value in state.optimizer.state.get(parameter, {}).items():
+            saved[f"{name}/{key}"] = value
+    for number, group in enumerate(state.optimizer.param_groups):  # some optimizers learn there
+        for key in group.keys() - {"params"}:
+            saved[f"{_GROUP}{number}/{key}"] = group[key]
+    saved = dict(sorted(saved.items()))  # under FSDP, every rank must gather in the same order
+    tensors = {name: value for name, value in saved.items() if torch.is_tensor(value)}
+    _write_named(folder, tensors, "optimizer")
+    _write_json(folder, _SCALARS, {n: value for n, value in saved.items() if n not in tensors})
+
+
+def _write_json(folder: Path | None, name: str, content: object) -> None:
+    if folder:
+        (folder / name).write_text(json.dumps(content) + "\n", encoding="utf-8")
 
 
 def _write_named(folder: Path | None, tensors: dict[str, torch.Tensor], stem: str) -> None:
@@ -143,10 +160,10 @@ def _read_named(folder: Path, stem: str) -> dict[str, torch.Tensor]:
     return {name: tensor for shard in shards for name, tensor in shard.items()}
 
 
-def _load_optimizer(learner: TrainState, folder: Path, same_phase: bool) -> None:
+def _load_optimizer(state: TrainState, folder: Path, same_phase: bool) -> None:
     """State is matched by parameter name, so the number of processes may differ."""
-    optimizer: Any = learner.optimizer
-    parameters = dict(learner.weights.model.named_parameters())
+    optimizer: Any = state.optimizer
+    parameters = dict(state.weights.model.named_parameters())
     saved = read_json(folder / _SCALARS) | _read_named(folder, "optimizer")
     for path_of_value, value in saved.items():
         name, _, key = path_of_value.partition("/")
@@ -159,18 +176,20 @@ def _load_optimizer(learner: TrainState, folder: Path, same_phase: bool) -> None
         parameter = parameters[name]
         if not parameter.requires_grad:  # trained in the warm start, and frozen since
             continue
-        state = optimizer.state[parameter]
-        if not state and getattr(optimizer, "is_paged", False):  # only it can allocate paged memory
+        moments = optimizer.state[parameter]
+        if not moments and getattr(
+            optimizer, "is_paged", False
+        ):  # only it can allocate paged memory
             optimizer.init_state(optimizer.param_groups[0], parameter, 0, 0)
         if not torch.is_tensor(value):
-            state[key] = value
-        elif torch.is_tensor(state.get(key)):
-            assign(state[key], copied(value))
+            moments[key] = value
+        elif torch.is_tensor(moments.get(key)):
+            assign(moments[key], copied(value))
         elif isinstance(parameter, DTensor) and value.shape == parameter.shape:
-            state[key] = torch.empty_like(parameter)
-            assign(state[key], copied(value))
+            moments[key] = torch.empty_like(parameter)
+            assign(moments[key], copied(value))
         else:
-            state[key] = copied(value, parameter.device)
+            moments[key] = copied(value, parameter.device)
 
 
 def _load_group_entry(group: dict[str, Any], key: str, value: Any) -> None:

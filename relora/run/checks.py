@@ -7,6 +7,7 @@ from relora.config import Config, CycleOptions
 from relora.data.checks import check_data_options
 from relora.methods.table import ignored_options, method_named
 from relora.optim import OPTIMIZERS
+from relora.schedule import Schedule
 from relora.util.errors import UserError, did_you_mean, warn
 from relora.util.hub import at_revision
 
@@ -65,8 +66,9 @@ def can_shard(config: Config) -> bool:
     return not any(contradicts for contradicts, _ in _contradictions(sharded))
 
 
-def check_length(config: Config, max_steps: int, num_restarts: int) -> None:
+def check_length(config: Config, schedule: Schedule) -> None:
     """The checks that need the number of steps, which may depend on the data."""
+    max_steps = schedule.max_steps
     if config.warm_start_steps >= max_steps:
         raise UserError(
             f"--warm_start_steps {config.warm_start_steps} leaves nothing of a run of "
@@ -74,7 +76,7 @@ def check_length(config: Config, max_steps: int, num_restarts: int) -> None:
         )
     if config.warmup_steps >= max_steps:
         warn(f"the run ends at step {max_steps}, within its {config.warmup_steps} warm-up steps.")
-    if method_named(config.method).restarts and not num_restarts:
+    if method_named(config.method).restarts and not schedule.restart_steps:
         warn(
             f"the run ends at step {max_steps}, before its first restart "
             f"(--relora_steps {config.relora_steps}), so it is plain LoRA."

@@ -13,6 +13,8 @@ from relora.config import Config
 from relora.dialects.rules import thousands_hint
 from relora.dialects.translate import Setting, takes_list, translate
 from relora.formats.run_folder import options_to_resume
+from relora.methods.table import ignored_options
+from relora.run.launcher import with_launcher_settings
 from relora.run.recipe import find_model_config, find_recipe, flat, is_shipped, read_settings
 from relora.util.errors import ArgumentParser, UserError, did_you_mean, warn
 
@@ -21,12 +23,18 @@ _DEFAULTS = dataclasses.asdict(Config())
 # A resume checks models and data by their content, and may be longer.
 _FOUND_ANEW = ["model_name_or_path", "model_config", "tokenizer", "dataset", "eval_dataset"]
 _FOUND_ANEW += ["cache_dir", "max_steps", "num_train_epochs"]
+# The defaults of these depend on the machine or the release, so a resume takes its run's.
+_KEPT_UNLESS_GIVEN = ["mixed_precision", "dtype", "total_batch_size", "max_length", "relora_steps"]
+_KEPT_UNLESS_GIVEN += ["rounding", "ema_steps", "llamapro_blocks"]
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
 
 def parse_config(argv: Sequence[str] | None = None) -> Config:
-    """Flags override the recipe, which overrides the defaults. No arguments mean the demo."""
+    """A flag wins, then the recipe, the launcher and a resumed run. No arguments mean the demo.
+
+    What none of them gives has its default, or is None until `resolve_options`.
+    """
     argv = list(sys.argv[1:] if argv is None else argv) or ["--config", "demo"]
     namespace, unknown = _parser().parse_known_args(argv)
     flags = vars(namespace) | _other_flags(unknown)
@@ -47,34 +55,46 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
         key: _convert(key, flat(value, where), where) for key, (value, where) in settings.items()
     }
 
-    config = Config(**values)
-    config.method, config.optim = config.method.strip().lower(), config.optim.strip().lower()
-    if config.model_config:
-        config.model_config = find_model_config(config.model_config, recipe)
-    if config.output_dir:
-        config.output_dir = str(Path(config.output_dir).expanduser())
-    elif not config.eval_only or config.resume_from_checkpoint == "auto":
-        config.output_dir = f"runs/{recipe.stem if recipe else config.method}"
-    if recipe and is_shipped(recipe):
+    values |= {name: values[name].strip().lower() for name in values.keys() & {"method", "optim"}}
+    config = _with_paths(Config(**values), recipe)
+
+    resumed = options_to_resume(config.output_dir, config.resume_from_checkpoint)
+    if resumed and recipe and is_shipped(recipe):
         given_by_flags = {key for key, (_, where) in settings.items() if where.startswith("--")}
-        config = _as_it_began(config, given_by_flags)
-    return config
+        config = _as_it_began(config, resumed, given_by_flags)
+    config = with_launcher_settings(config, is_resumed=bool(resumed))
+    return _with_defaults_of_run(config, resumed) if resumed else config
 
 
-def _as_it_began(config: Config, given_by_flags: set[str]) -> Config:
+def _with_paths(config: Config, recipe: Path | None) -> Config:
+    output_dir = config.output_dir and str(Path(config.output_dir).expanduser())
+    if not output_dir and (not config.eval_only or config.resume_from_checkpoint == "auto"):
+        output_dir = f"runs/{recipe.stem if recipe else config.method}"
+    model_config = config.model_config and find_model_config(config.model_config, recipe)
+    return dataclasses.replace(config, output_dir=output_dir, model_config=model_config)
+
+
+def _as_it_began(config: Config, resumed: dict[str, Any], given_by_flags: set[str]) -> Config:
     """A shipped recipe may have changed since the run that is resumed under its name."""
-    if not (saved := options_to_resume(config.output_dir, config.resume_from_checkpoint)):
-        return config
-    saved = _DEFAULTS | saved
+    saved = _DEFAULTS | resumed
+    unset = [name for name in _KEPT_UNLESS_GIVEN if getattr(config, name) is None]
+    may_differ = {*given_by_flags, *_FOUND_ANEW, *unset}
     kept = {
         option.name: saved[option.name]
         for option in dataclasses.fields(config)
-        if not (option.metadata["harmless"] or option.name in {*given_by_flags, *_FOUND_ANEW})
+        if not (option.metadata["harmless"] or option.name in may_differ)
         and getattr(config, option.name) != saved[option.name]
     }
     if changed := [name for name in kept if getattr(config, name) is not None]:
         shown = ", ".join(f"--{name} {kept[name]}" for name in changed)
         warn(f"the recipe differs from the run that is resumed, which keeps its own {shown}.")
+    return dataclasses.replace(config, **kept)
+
+
+def _with_defaults_of_run(config: Config, resumed: dict[str, Any]) -> Config:
+    saved: dict[str, Any] = _DEFAULTS | {"ema_steps": 1} | resumed  # as format 1 averaged
+    names = set(_KEPT_UNLESS_GIVEN) - set(ignored_options(config))
+    kept = {name: saved[name] for name in names if getattr(config, name) is None}
     return dataclasses.replace(config, **kept)
 
 

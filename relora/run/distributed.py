@@ -1,12 +1,12 @@
-"""The processes of a job: setting them up, keeping them in agreement, and DDP or FSDP2."""
+"""The processes of a job: setting them up, keeping them in agreement, and sharding with FSDP2."""
 
-import dataclasses
 import itertools
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import torch
@@ -20,46 +20,29 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from relora.config import Config
 from relora.fast.cpu import return_freed_memory, use_all_cores
 from relora.run.checks import check_options
-from relora.run.device import runs_on_cpu, set_up_kernels, with_device_defaults
+from relora.run.launcher import is_set
 from relora.sharded import whole
 from relora.util.errors import UserError, warn
-from relora.util.launcher import launcher_flag
 
 _Result = TypeVar("_Result")
 _WAITS, _DECISIONS = itertools.count(), itertools.count()
 _LAST_DECISIONS: dict[int, str] = defaultdict(str)
 
-# An Accelerate FSDP config's options as its launcher passes them, and the values that describe
-# what happens here. None: any value.
-_FSDP_HONOURED: dict[str, tuple[str, ...] | None] = {
-    "FSDP_VERSION": ("2",),
-    "FSDP_AUTO_WRAP_POLICY": ("TRANSFORMER_BASED_WRAP",),
-    "FSDP_SHARDING_STRATEGY": ("FULL_SHARD", "HYBRID_SHARD"),
-    "FSDP_RESHARD_AFTER_FORWARD": ("true", "FULL_SHARD", "HYBRID_SHARD"),
-    "FSDP_STATE_DICT_TYPE": ("SHARDED_STATE_DICT",),
-    "FSDP_ACTIVATION_CHECKPOINTING": None,
-    "FSDP_CPU_RAM_EFFICIENT_LOADING": None,
-    "FSDP_SYNC_MODULE_STATES": None,
-    "FSDP_USE_ORIG_PARAMS": None,
-    "FSDP_MIN_NUM_PARAMS": ("100000000.0", "100000000"),  # the launcher's default
-}
+
+def runs_on_cpu() -> bool:
+    return is_set("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
 
 
 @contextmanager
-def launched(config: Config) -> Iterator[Config]:
-    """Fill in the options that the launcher or the device decide, and check them all.
-
-    The process group that an `Accelerator` opens inside this block is closed at its end.
-    """
-    _check_launcher(config)
-    config = with_device_defaults(_with_launcher_fsdp(config))
+def launched(config: Config) -> Iterator[None]:
+    """Check the options. The process group of an `Accelerator` made in here is closed after it."""
     check_options(config)
-    set_up_kernels(config)
+    _set_up_kernels(config)
     transformers.logging.disable_progress_bar()
     owns_group = not distributed.is_initialized()
     # Told of FSDP, Accelerate would shard again, and transformers would load on one rank only.
     with _hidden("ACCELERATE_USE_FSDP"), _hidden("ACCELERATE_GRADIENT_ACCUMULATION_STEPS"):
-        yield config
+        yield
     if owns_group and distributed.is_initialized():
         wait_for_main(PartialState())
         PartialState().wait_for_everyone()
@@ -73,8 +56,8 @@ def accelerator_options(config: Config) -> dict[str, Any]:
     return {"cpu": runs_on_cpu(), "kwargs_handlers": [waiting], **unused}
 
 
-def set_up_process(config: Config, accelerator: Accelerator) -> Config:
-    """Check the process count, and set the threads and the allocator. One process has no FSDP."""
+def set_up_process(config: Config, accelerator: Accelerator) -> None:
+    """Check the process count, and set the threads and the allocator."""
     count = int(os.environ.get("WORLD_SIZE", 1))
     if accelerator.num_processes != count:
         raise UserError(
@@ -82,13 +65,10 @@ def set_up_process(config: Config, accelerator: Accelerator) -> Config:
             "Use a config from launch/, or torchrun."
         )
     use_all_cores()  # beside a GPU too, for loading, saving and sampling
-    if config.fsdp and count == 1:
-        if not config.dry_run:
-            warn("--fsdp has no effect on one process.")
-        config = dataclasses.replace(config, fsdp=False)
-    if runs_on_cpu() and config.fsdp:
+    if config.fsdp and count == 1 and not config.dry_run:
+        warn("--fsdp has no effect on one process.")
+    if config.fsdp and count > 1 and runs_on_cpu():
         return_freed_memory()
-    return config
 
 
 def on_main(accelerator: Accelerator, action: Callable[[], _Result]) -> _Result:
@@ -109,7 +89,10 @@ def wait_for_main(job: Accelerator | PartialState) -> None:
     """Outside any collective, whose time limit a download or a large export would exceed."""
     if job.num_processes > 1:
         store, key = distributed.group.WORLD.get_group_store(), f"relora/{next(_WAITS)}"  # type: ignore[union-attr]
-        store.set(key, "") if job.is_main_process else store.wait([key], timedelta(days=7))
+        if job.is_main_process:
+            store.set(key, "")
+        else:
+            store.wait([key], timedelta(days=7))
 
 
 def first_rank_decides(accelerator: Accelerator, place: int, wish: bool) -> bool:
@@ -158,43 +141,19 @@ def sharder(
     return shard
 
 
-def _check_launcher(config: Config) -> None:
-    if _is_set("ACCELERATE_USE_DEEPSPEED"):
-        raise UserError(
-            "DeepSpeed is not supported: it undoes a restart's changes to the adapters. "
-            "Use FSDP instead (launch/fsdp.yaml, or --fsdp)."
-        )
-    if _is_set("ACCELERATE_USE_MEGATRON_LM") or _is_set("ACCELERATE_USE_PARALLELISM_CONFIG"):
-        raise UserError(
-            "the launcher's Megatron-LM and parallelism configs are not supported: each process "
-            "trains on rows of its own. Use FSDP instead (launch/fsdp.yaml, or --fsdp)."
-        )
-    clipping = launcher_flag("gradient_clipping")
-    if clipping and float(clipping) != config.max_grad_norm:
-        raise UserError(
-            f"the launcher's --gradient_clipping {clipping} reaches only DeepSpeed. "
-            f"Give the script --max_grad_norm {clipping}."
-        )
-
-
-def _with_launcher_fsdp(config: Config) -> Config:
-    if not _is_set("ACCELERATE_USE_FSDP"):
-        return dataclasses.replace(config, fsdp=config.fsdp or config.fsdp_within_node)
-    given = {name: value for name, value in os.environ.items() if name.startswith("FSDP_")}
-    ignored = [
-        f"{name.lower()}: {value}"
-        for name, value in sorted(given.items())
-        if (honoured := _FSDP_HONOURED.get(name, ("false", "None"))) and value not in honoured
-    ]
-    if ignored:
-        warn(f"these options of the FSDP config are not honoured: {', '.join(ignored)}.")
-    return dataclasses.replace(
-        config,
-        fsdp=True,
-        fsdp_within_node=config.fsdp_within_node or "HYBRID_SHARD" in given.values(),
-        gradient_checkpointing=config.gradient_checkpointing
-        or _is_set("FSDP_ACTIVATION_CHECKPOINTING"),
-    )
+def _set_up_kernels(config: Config) -> None:
+    """A dry run may be on a login node, with neither the GPU nor its libraries."""
+    if config.dry_run:
+        return
+    is_cuda = not runs_on_cpu() and torch.cuda.is_available()
+    if config.tf32 and not (is_cuda and torch.cuda.is_tf32_supported()):
+        raise UserError("--tf32 needs an NVIDIA GPU of the Ampere generation or a later one.")
+    if config.use_liger_kernel and runs_on_cpu():
+        raise UserError("--use_liger_kernel needs a GPU, and there is none. Leave it out.")
+    if config.use_liger_kernel and not find_spec("liger_kernel"):
+        raise UserError("--use_liger_kernel needs Liger: pip install liger-kernel.")
+    if config.tf32 is not None and is_cuda:
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
 
 
 @contextmanager
@@ -205,7 +164,3 @@ def _hidden(variable: str) -> Iterator[None]:
     finally:
         if value is not None:
             os.environ[variable] = value
-
-
-def _is_set(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() in ("true", "1")

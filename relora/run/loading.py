@@ -44,7 +44,8 @@ from relora.run.inherited import (
     why_no_cycle,
 )
 from relora.run.migration import with_saved_seeds, with_saved_targets
-from relora.run.plan import Phase, Plan, storage_of
+from relora.run.options import storage_of
+from relora.run.plan import Phase, Plan
 from relora.seeds import derive_seed, generator_for
 from relora.sharded import assign
 from relora.util.errors import explain_out_of_memory

@@ -24,7 +24,7 @@ def migrate(checkpoint: Checkpoint, plan: Plan, changed_options: list[str]) -> M
     if checkpoint.format_version >= _FIRST_WITH_TODAYS_ROWS:
         return saved
     options = {"rounding": config.rounding} | saved.options
-    if plan.length_is_in_epochs:  # and an epoch may have other rows today
+    if plan.given.max_steps is None:  # an epoch may have other rows today
         options["max_steps"] = config.max_steps
     fingerprint = saved.data_fingerprint
     if fingerprint != plan.data.fingerprint and not changed_options and _rules_matter(plan):

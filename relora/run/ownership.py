@@ -84,23 +84,22 @@ def record_export(target: Path, files: dict[str, str | None]) -> None:
     atomic_write(target.parent / EXPORT_RECORD, json.dumps({"files": recorded}, indent=1))
 
 
-def record_finish(folder: Path, state: Manifest) -> None:
-    record = _read_record(folder) | {"made_from": _origin(state)}
+def record_finish(folder: Path, manifest: Manifest) -> None:
+    record = _read_record(folder) | {"made_from": _origin(manifest)}
     atomic_write(folder / EXPORT_RECORD, json.dumps(record, indent=1))
 
 
-def is_finished(folder: Path, state: Manifest) -> bool:
+def is_finished(folder: Path, manifest: Manifest) -> bool:
     """Whether the run has no step left, and all its exports are there."""
     record = _read_record(folder)
     files = [folder / export / name for export, names in record["files"].items() for name in names]
-    is_current = state.step == state.options["max_steps"] and record.get("made_from") == _origin(
-        state
-    )
-    return is_current and all(map(Path.exists, files))
+    has_ended = manifest.step == manifest.options["max_steps"]
+    is_current = record.get("made_from") == _origin(manifest)
+    return has_ended and is_current and all(map(Path.exists, files))
 
 
-def _origin(state: Manifest) -> list[Any]:
-    return [state.run_id, state.step, *(state.options[name] for name in _SHAPE_AN_EXPORT)]
+def _origin(manifest: Manifest) -> list[Any]:
+    return [manifest.run_id, manifest.step, *(manifest.options[name] for name in _SHAPE_AN_EXPORT)]
 
 
 def _read_record(folder: Path) -> dict[str, Any]:

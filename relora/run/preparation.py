@@ -1,7 +1,7 @@
 """What a loaded model still needs before it trains: speed options, DDP's, and a first gradient."""
 
-import dataclasses
 import inspect
+import math
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
 from relora.config import Config
+from relora.data.batches import rows_in_a_pass, step_batch
 from relora.fast.activations import recompute_activations
 from relora.fast.compiling import compile_blocks
 from relora.fast.cpu import reuse_freed_memory
@@ -23,10 +24,12 @@ from relora.inits import start_adapters, start_cycle
 from relora.loss import autocast, predict
 from relora.methods.targets import Selection, has_single_experts, may_leave_gradients_out
 from relora.restart import lora_layers
+from relora.run.memory import optimizer_bytes
+from relora.run.options import rows_in_a_step
 from relora.run.plan import Plan
 from relora.run.probe import probe
 from relora.seeds import seed_dropout
-from relora.util.errors import UserError
+from relora.util.errors import UserError, explain_out_of_memory
 from relora.weights.exact import ExactWeights
 
 
@@ -89,20 +92,21 @@ class _DDPOptions(DistributedDataParallelKwargs):
 
 def loss_on_sample(model: PreTrainedModel, plan: Plan, step: int) -> torch.Tensor:
     """This rank's share of --gradient_batch_size rows, for adapters that start from a gradient."""
-    job, rows = PartialState(), plan.config.gradient_batch_size
+    config, job = plan.config, PartialState()
     if job.num_processes > 1 and has_single_experts(list(lora_layers(model))):
         raise UserError(
             "adapters on single experts cannot start from the gradient on several processes, "
             "since each reaches other experts. Leave the experts out of --target_modules."
         )
-    config = dataclasses.replace(
-        plan.config,
-        total_batch_size=rows,
-        per_device_train_batch_size=rows,
-        max_length=plan.data.longest,
-    )
-    batch = dataclasses.replace(plan, config=config).batch(
-        step, job.process_index, job.num_processes
+    batch = step_batch(
+        plan.data.train,
+        step,
+        seed=config.seed,
+        batch_size=config.gradient_batch_size,
+        micro_batch_size=config.gradient_batch_size,
+        rank=job.process_index,
+        world_size=job.num_processes,
+        widths=plan.widths,
     )
     seed_dropout(config.seed, step, job.process_index, "sample")
     with autocast(config, job.device):
@@ -124,3 +128,31 @@ def start_first_cycle(weights: ExactWeights, plan: Plan, step: int) -> None:
     else:
         start_adapters(model, weights.merge, config.lora_init, weight_of, loss)
     model.zero_grad()
+
+
+@explain_out_of_memory("training")
+def try_largest_pass(model: PreTrainedModel, selection: Selection, plan: Plan) -> None:
+    """Where rows differ in length, run out of memory now, and not hours later.
+
+    The pass is on repeated tokens, beside as much memory as the optimizer's state will take.
+    """
+    config, job = plan.config, PartialState()
+    longest = max(part.longest for part in plan.data.train_parts)
+    if plan.data.usual_length > 0.9 * longest:
+        return  # any step is about as large
+    rows_a_process = math.ceil(rows_in_a_step(config, job.num_processes) / job.num_processes)
+    most_rows = min(config.per_device_train_batch_size, rows_a_process)
+    shapes = {(rows_in_a_pass(longest, most_rows, plan.max_tokens), longest)}
+    if plan.max_tokens:
+        shapes.add((most_rows, min(longest, plan.max_tokens // most_rows)))
+
+    size = optimizer_bytes(model, selection, config) // (job.num_processes if config.fsdp else 1)
+    room_for_optimizer = torch.empty(size, dtype=torch.uint8, device=job.device)
+    tokens = torch.from_numpy(plan.data.train[0].input_ids)
+    for rows, length in sorted(shapes):
+        ids = tokens[torch.arange(length) % len(tokens)].repeat(rows, 1)
+        with autocast(config, job.device):
+            loss = predict(model, {"input_ids": ids, "labels": ids}).loss
+        loss.backward()
+    model.zero_grad()
+    del room_for_optimizer

@@ -40,14 +40,6 @@ def find_model_config(name: str, recipe: Path | None) -> str:
     return next((str(path) for path in places if path.exists()), name)
 
 
-def read_recipe(path: Path) -> dict[str, tuple[int, str | list[str] | None]]:
-    """Each key's line and value, of a file with no nesting."""
-    return {
-        name: (line, flat(value, f"{path}, line {line}"))
-        for name, (line, value) in read_settings(path).items()
-    }
-
-
 def read_settings(path: Path) -> dict[str, tuple[int, Any]]:
     """Each key's line and value. Values stay text: YAML takes `no` for false, `1e-4` for text."""
     if path.stat().st_size > _MAX_BYTES:
@@ -57,7 +49,9 @@ def read_settings(path: Path) -> dict[str, tuple[int, Any]]:
         raise UserError(f"{path} is not a recipe: it must hold lines of the form `key: value`.")
 
     def value_of(node: yaml.Node, depth: int = 0) -> Any:
-        if depth > _MAX_DEPTH or next(sizes) > _MAX_BYTES:
+        if depth > _MAX_DEPTH:
+            raise UserError(f"{path} nests over {_MAX_DEPTH} levels deep; a recipe is flat.")
+        if next(sizes) > _MAX_BYTES:
             raise UserError(f"{path} has aliases that expand too far. Write their values out.")
         if isinstance(node, yaml.SequenceNode):
             return [value_of(item, depth + 1) for item in node.value]
@@ -80,29 +74,21 @@ def flat(value: Any, where: str) -> str | list[str] | None:
     """As a flag would have it: a mapping becomes a list of KEY=VALUE."""
     if not isinstance(value, dict | list):
         return value
-    items = [
-        "null" if item is None else item
-        for item in (value.values() if isinstance(value, dict) else value)
-    ]
+    inner = value.values() if isinstance(value, dict) else value
+    items = ["null" if item is None else item for item in inner]
     if not all(isinstance(item, str) for item in items):
         raise UserError(f"{where}: a key takes a value or a list, with no nesting.")
-    return (
-        [f"{key}={item}" for key, item in zip(value, items, strict=True)]
-        if isinstance(value, dict)
-        else items
-    )
+    if isinstance(value, dict):
+        return [f"{key}={item}" for key, item in zip(value, items, strict=True)]
+    return items
 
 
 def _compose(path: Path) -> yaml.Node | None:
     text = re.sub(r"(?m)^([\w-]+:)\xa0", r"\1 ", read_text(path))  # as pasted from a web page
     try:
-        depth = 0
-        for event in yaml.parse(text, yaml.SafeLoader):  # a flat pass first: compose() recurses
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            if depth > _MAX_DEPTH:
-                raise UserError(f"{path} nests over {_MAX_DEPTH} levels deep; a recipe is flat.")
         return yaml.compose(text, yaml.SafeLoader)
+    except RecursionError:
+        raise UserError(f"{path} nests over {_MAX_DEPTH} levels deep; a recipe is flat.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         raise UserError(f"{path}, line {line}: not valid YAML ({error.problem}).") from None

@@ -15,24 +15,23 @@ from transformers import PreTrainedTokenizerBase
 
 from relora.config import Config
 from relora.formats.peft import read_peft, write_peft
-from relora.formats.run_folder import METRICS, Manifest, SavedModel
+from relora.formats.run_folder import METRICS, Manifest
 from relora.formats.streaming import Totals
 from relora.formats.transformers_model import auto_class_for, load_model, stored_dtype
 from relora.formats.weight_files import map_weights
 from relora.merge.closest import closest, pretrained_base
-from relora.methods.table import EVALUATION, method_named
+from relora.methods.table import method_named
 from relora.run.card import write_card
 from relora.run.checkpoint import TrainState
 from relora.run.distributed import on_main
-from relora.run.evaluation import export_losses, held_out_losses, loss_if_different
+from relora.run.evaluation import export_losses, loss_if_different
 from relora.run.export import write_adapter, write_model
-from relora.run.loading import load_weights
 from relora.run.metrics import evaluation_row
 from relora.run.monitor import Monitor
 from relora.run.ownership import record_finish
-from relora.run.plan import Phase, Plan
-from relora.run.preparation import prepare_model
-from relora.run.saving import Checkpoints
+from relora.run.plan import Plan
+from relora.run.progress import Progress
+from relora.run.saving import OutputFolder
 from relora.util.errors import UserError, explain_out_of_memory
 from relora.util.hub import base_entries, holds_weights, model_folder
 from relora.util.terminal import say
@@ -45,54 +44,47 @@ _REALLY_WORSE = 0.01  # in nats per token, which is 1% of perplexity
 @explain_out_of_memory("exporting the model")
 def export(
     state: TrainState,
+    progress: Progress,
     plan: Plan,
-    checkpoints: Checkpoints,
+    output: OutputFolder,
     accelerator: Accelerator,
     monitor: Monitor,
 ) -> None:
     """Write final/, adapter/ and ema/. The optimizer in `state` is used up."""
-    config, progress, weights, run = (
-        plan.config,
-        checkpoints.progress,
-        state.weights,
-        checkpoints.folder,
-    )
+    config, weights, run = plan.config, state.weights, output.path
+    manifest = output.manifest(progress)
     auto_class = auto_class_for(weights.model.config).__name__
     state.optimizer.state.clear()  # room for measuring the exports
-    with checkpoints.writing(run / "final") as folder:
-        note, losses = _write_final(weights, plan, progress, folder, accelerator)
+
+    with output.writing(run / "final") as folder:
+        note, losses = _write_final(weights, plan, manifest, folder, accelerator)
         if folder:
-            write_card(folder, "transformers", auto_class, config, progress, note, losses)
+            write_card(folder, "transformers", auto_class, config, manifest, note, losses)
     if "final_loss" in losses:
         perplexity = evaluation_row(progress.step, losses["final_loss"])["eval_perplexity"]
         monitor.log({"step": progress.step, **losses, "final_perplexity": perplexity})
+
     if weights.keep_cycles or config.adapter_rank:
-        with checkpoints.writing(run / "adapter") as folder:
+        with output.writing(run / "adapter") as folder:
             note = "the whole run, exactly"
             if not config.adapter_rank and (folder or config.fsdp):
-                write_adapter(weights, str(progress.base), folder, to_resume=False)
+                write_adapter(weights, str(manifest.base), folder, to_resume=False)
             elif folder:
-                note = _write_closest(checkpoints.source, config, folder, accelerator.device)
+                saved = plan.weights_at(progress.checkpoint)
+                note = _write_closest(saved, config, folder, accelerator.device)
             if folder:
-                has_config = checkpoints.changes_config
-                write_card(folder, "peft", auto_class, config, progress, note, losses, has_config)
+                has_config = output.changes_config
+                write_card(folder, "peft", auto_class, config, manifest, note, losses, has_config)
+
     if state.average:
-        with checkpoints.writing(run / "ema") as folder:
+        with output.writing(run / "ema") as folder:
             if folder or config.fsdp:
-                _write_export(weights, state.average.tensor, config, progress, folder)
+                _write_export(weights, state.average.tensor, config, manifest, folder)
         row = evaluation_row(progress.step, *export_losses(run / "ema", plan, accelerator))
         monitor.log({key.replace("eval_", "ema_", 1): value for key, value in row.items()})
         monitor.say(f"moving average, in {run / 'ema'}: perplexity {row['eval_perplexity']:.2f}")
     if accelerator.is_main_process:
-        record_finish(run, progress)
-
-
-def saved_losses(
-    plan: Plan, source: SavedModel | None, accelerator: Accelerator
-) -> tuple[float, dict[str, float]]:
-    weights, _ = load_weights(plan, Phase(EVALUATION, 0, 0), source, False, accelerator)
-    prepare_model(weights.model, plan, accelerator.device)
-    return held_out_losses(weights.model, plan, accelerator)
+        record_finish(run, manifest)
 
 
 @explain_out_of_memory("sampling from the model")
@@ -117,7 +109,7 @@ def report_result(plan: Plan, accelerator: Accelerator, is_new: bool = True) -> 
     if config.sample_prompt:
         may_not_fit = config.fsdp or config.quantize
         device = torch.device("cpu") if may_not_fit else accelerator.device
-        say("A sample:", "", sample(run / "final", plan.tokenizer, config, device), "")
+        say("A sample:", "", _sample(run / "final", plan.tokenizer, config, device), "")
     say(f"The model is in {run / 'final'}")
     if holds_weights(run / "adapter"):
         say(f"The run as one PEFT adapter is in {run / 'adapter'}")
@@ -126,7 +118,7 @@ def report_result(plan: Plan, accelerator: Accelerator, is_new: bool = True) -> 
 def _write_final(
     weights: ExactWeights,
     plan: Plan,
-    state: Manifest,
+    manifest: Manifest,
     folder: Path | None,
     accelerator: Accelerator,
 ) -> tuple[str, dict[str, float]]:
@@ -134,13 +126,13 @@ def _write_final(
 
     Returns a note for the card, and the held-out losses that may differ from the logged one.
     """
-    config, dtype = plan.config, export_dtype(plan.config, state)
+    config, dtype = plan.config, _export_dtype(plan.config, manifest)
     is_exact = dtype == torch.float32 and config.dtype == "float32" and not config.quantize
 
     def write(tensor_named: Callable[[str], torch.Tensor]) -> tuple[Totals, float | None]:
         totals = Totals()
         if folder or config.fsdp:
-            totals = _write_export(weights, tensor_named, config, state, folder)
+            totals = _write_export(weights, tensor_named, config, manifest, folder)
         if is_exact:
             return totals, None
         written = Path(on_main(accelerator, lambda: str(folder)))
@@ -150,7 +142,7 @@ def _write_final(
     totals, loss = write(exact)
     notes = [str(dtype).removeprefix("torch.")]
     losses = {} if loss is None else {"final_loss": loss}
-    if config.quantize and loss and loss > (state.eval_loss or math.inf) + _REALLY_WORSE:
+    if config.quantize and loss and loss > (manifest.eval_loss or math.inf) + _REALLY_WORSE:
         totals, as_trained = write(partial(_as_trained, weights))
         if as_trained is not None and as_trained < loss - _REALLY_WORSE:
             losses = {"final_loss": as_trained, "exact_base_loss": loss}
@@ -182,13 +174,13 @@ def _write_export(
     weights: ExactWeights,
     tensor_named: Callable[[str], torch.Tensor],
     config: Config,
-    state: Manifest,
+    manifest: Manifest,
     folder: Path | None,
 ) -> Totals:
-    dtype, stored = export_dtype(config, state), {}
-    if folder and state.base and dtype != torch.float32:
+    dtype, stored = _export_dtype(config, manifest), {}
+    if folder and manifest.base and dtype != torch.float32:
         with suppress(UserError):  # a dense run does not need its base to be there still
-            stored = map_weights(model_folder(state.base))
+            stored = map_weights(model_folder(manifest.base))
     # A 16-bit model may keep its sensitive tensors, such as a router's bias, in float32.
     wide = {n for n, t in stored.items() if t.dtype == torch.float32 and not config.export_dtype}
     before = {} if method_named(config.method).grow else stored  # its blocks have moved
@@ -211,11 +203,11 @@ def _write_closest(saved: Any, config: Config, folder: Path, device: torch.devic
     return report
 
 
-def export_dtype(config: Config, state: Manifest) -> torch.dtype:
-    return getattr(torch, config.export_dtype or state.base_dtype)
+def _export_dtype(config: Config, manifest: Manifest) -> torch.dtype:
+    return getattr(torch, config.export_dtype or manifest.base_dtype)
 
 
-def sample(
+def _sample(
     folder: Path, tokenizer: PreTrainedTokenizerBase, config: Config, device: torch.device
 ) -> str:
     """The exported model's continuation of --sample_prompt."""

@@ -22,7 +22,7 @@ from relora.formats.run_folder import (
 from relora.formats.transformers_model import stored_dtype
 from relora.methods.table import ignored_options
 from relora.run.migration import migrate
-from relora.run.plan import Plan, is_own, is_resumed
+from relora.run.plan import Plan, shape_file
 from relora.util.errors import UserError, did_you_mean, warn
 from relora.util.hub import at_revision, model_folder
 
@@ -47,11 +47,13 @@ def find_start(config: Config) -> tuple[SavedModel | None, Checkpoint | None]:
     return source, checkpoint
 
 
-def first_manifest(
-    plan: Plan, source: SavedModel | None, checkpoint: Checkpoint | None
-) -> Manifest:
+def is_own(config: Config, checkpoint: Checkpoint) -> bool:
+    return checkpoint.folder.resolve().parent == Path(str(config.output_dir)).resolve()
+
+
+def first_manifest(plan: Plan) -> Manifest:
     """The run's state before its next step. Refuses a checkpoint of a different run."""
-    config = plan.config
+    config, source, checkpoint = plan.config, plan.source, plan.checkpoint
     options = dataclasses.asdict(config)
     run_id = uuid.uuid4().hex[:12]
     if checkpoint is None:
@@ -76,23 +78,13 @@ def first_manifest(
     if source and source.fingerprint:
         source.checked_fingerprint()
         base = source.base
-    changed = _model_differences(config, saved)
-    data = []
+    other_data = []
     if saved.data_fingerprint != plan.data.fingerprint:
-        data = [f"the data's tokens ({', '.join(causes) or 'the files have changed'})"]
-    if not is_resumed(config, checkpoint):
-        if changed:
-            raise UserError(f"{checkpoint.folder} is a warm start of another model: {changed[0]}.")
-        has_eval_data = config.eval_dataset or config.eval_split
-        if data and config.dataset == saved.options["dataset"] and not has_eval_data:
-            raise UserError(
-                f"{checkpoint.folder} has trained on rows that this run would hold out, since "
-                f"{data[0]} differ. Restore these, or give --eval_dataset."
-            )
-        if unlike := data + differences(saved.options, options, _SHAPE_A_WARM_START):
-            warn(f"this run differs from the warm start that it takes: {'; '.join(unlike)}.")
+        other_data = [f"the data's tokens ({', '.join(causes) or 'the files have changed'})"]
+    if _is_shared_warm_start(config, checkpoint):
+        _check_warm_start(checkpoint.folder, saved, config, other_data)
     else:
-        _check_same_run(dataclasses.replace(checkpoint, manifest=saved), config, changed + data)
+        _check_same_run(checkpoint.folder, saved, config, other_data)
     return dataclasses.replace(
         saved,
         options=options,
@@ -122,21 +114,40 @@ def differences(saved: dict[str, Any], options: dict[str, Any], names: list[str]
     ]
 
 
-def _check_same_run(checkpoint: Checkpoint, config: Config, changed: list[str]) -> None:
-    saved = checkpoint.manifest.options
-    longer = config.max_steps is not None and config.max_steps > saved["max_steps"]
-    changed += run_differences(saved | {"max_steps": config.max_steps} if longer else saved, config)
-    if config.dtype != "float32" and checkpoint.manifest.step < (config.max_steps or 0):
-        changed += differences(saved, vars(config), ["rounding"])
+def _is_shared_warm_start(config: Config, checkpoint: Checkpoint) -> bool:
+    is_named = config.resume_from_checkpoint not in (None, "auto")
+    return bool(config.warm_start_from) and not is_named and not is_own(config, checkpoint)
+
+
+def _check_warm_start(folder: Path, saved: Manifest, config: Config, other_data: list[str]) -> None:
+    if changed := _model_differences(config, saved):
+        raise UserError(f"{folder} is a warm start of another model: {changed[0]}.")
+    has_eval_data = config.eval_dataset or config.eval_split
+    if other_data and config.dataset == saved.options["dataset"] and not has_eval_data:
+        raise UserError(
+            f"{folder} has trained on rows that this run would hold out, since "
+            f"{other_data[0]} differ. Restore these, or give --eval_dataset."
+        )
+    if unlike := other_data + differences(saved.options, vars(config), _SHAPE_A_WARM_START):
+        warn(f"this run differs from the warm start that it takes: {'; '.join(unlike)}.")
+
+
+def _check_same_run(folder: Path, saved: Manifest, config: Config, other_data: list[str]) -> None:
+    """A run may grow longer, and nothing else that shapes it may change."""
+    max_steps, planned = config.max_steps or 0, saved.options["max_steps"]
+    options = saved.options | {"max_steps": max(max_steps, planned)}
+    changed = _model_differences(config, saved) + other_data + run_differences(options, config)
+    if config.dtype != "float32" and saved.step < max_steps:
+        changed += differences(options, vars(config), ["rounding"])
     if changed:
         raise UserError(
-            f"cannot resume {checkpoint.folder}, since the run would change: {'; '.join(changed)}. "
+            f"cannot resume {folder}, since the run would change: {'; '.join(changed)}. "
             "Restore these, or start a new run from its weights with --model_name_or_path "
-            f"{checkpoint.folder} and another --output_dir."
+            f"{folder} and another --output_dir."
         )
-    if longer:
+    if max_steps > planned:
         warn(
-            f"--max_steps grows from {saved['max_steps']} to {config.max_steps}, "
+            f"--max_steps grows from {planned} to {max_steps}, "
             "which reshapes the learning-rate schedule from here on."
         )
 
@@ -159,14 +170,7 @@ def _model_differences(config: Config, saved: Manifest) -> list[str]:
 
 
 def _fingerprint(config: Config, source: SavedModel | None) -> str:
-    if source:
-        return source.checked_fingerprint()
-    path = Path(str(config.model_config))
-    return config_fingerprint(
-        path
-        if path.is_file()
-        else model_folder(at_revision(str(path), config.model_revision), weights=False)
-    )
+    return source.checked_fingerprint() if source else config_fingerprint(shape_file(config))
 
 
 def _checkpoint_to_resume(config: Config) -> Checkpoint | None:

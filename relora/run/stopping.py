@@ -17,9 +17,9 @@ import torch
 from accelerate import Accelerator
 from torch import distributed, nn
 
-from relora.formats.run_folder import Manifest
 from relora.run.distributed import first_rank_decides
-from relora.util.launcher import launcher_process
+from relora.run.launcher import launcher_process
+from relora.run.progress import Progress
 from relora.util.terminal import discard_blocked_output, say
 
 _SECONDS_BEFORE_PAUSE = 3  # `accelerate launch` kills a single process 5 seconds after a signal
@@ -144,7 +144,7 @@ def _pausing_after_signal(launcher: psutil.Process) -> Iterator[None]:
 
 
 def count_nonfinite(
-    progress: Manifest, loss: float, grad_norm: float, scaler: torch.amp.GradScaler
+    progress: Progress, loss: float, grad_norm: float, scaler: torch.amp.GradScaler
 ) -> None:
     """Skipped steps in a row. Those of an fp16 scaler that is finding its range do not count."""
     if math.isfinite(loss + grad_norm):
@@ -153,7 +153,7 @@ def count_nonfinite(
         progress.nonfinite_steps += 1
 
 
-def exit_after_skipped_steps(progress: Manifest, accelerator: Accelerator) -> NoReturn:
+def exit_after_skipped_steps(progress: Progress, accelerator: Accelerator) -> NoReturn:
     exit_diverged(
         f"{progress.nonfinite_steps} steps in a row had a non-finite loss or gradient. Their "
         f"updates were skipped, and checkpoint-{progress.step} holds the state before them",

@@ -15,7 +15,7 @@ import train_relora
 from relora.config import Config
 from relora.fast import packed
 from relora.loss import predict
-from relora.run import device
+from relora.run import distributed
 from relora.util.errors import UserError
 
 LENGTHS = [[5, 3, 4], [2, 10]]
@@ -112,10 +112,10 @@ def test_a_kernel_that_is_not_there_is_refused(tmp_path, fine_tuning, refused, o
 
 
 def test_a_missing_liger_is_named(monkeypatch):
-    monkeypatch.setattr(device, "runs_on_cpu", lambda: False)
-    monkeypatch.setattr(device, "find_spec", lambda name: None)
+    monkeypatch.setattr(distributed, "runs_on_cpu", lambda: False)
+    monkeypatch.setattr(distributed, "find_spec", lambda name: None)
     with pytest.raises(UserError, match="pip install liger-kernel"):
-        device.set_up_kernels(Config(use_liger_kernel=True))
+        distributed._set_up_kernels(Config(use_liger_kernel=True))
 
 
 def test_our_fast_paths_leave_what_liger_has_patched(tmp_path, fine_tuning, monkeypatch):
@@ -133,7 +133,7 @@ def test_our_fast_paths_leave_what_liger_has_patched(tmp_path, fine_tuning, monk
         MODEL_TYPE_TO_APPLY_LIGER_FN={"llama": None}, _apply_liger_kernel_to_instance=apply
     )
     monkeypatch.setitem(sys.modules, module.__name__, module)
-    monkeypatch.setattr("relora.run.distributed.set_up_kernels", lambda config: None)
+    monkeypatch.setattr("relora.run.distributed._set_up_kernels", lambda config: None)
     run = train(tmp_path / "liger", **fine_tuning, use_liger_kernel=True)
     assert sum(passes) == 2 * (1 + 7)  # the probe and the steps
     assert asked == {"cross_entropy": False, "fused_linear_cross_entropy": False}

@@ -13,7 +13,7 @@ from relora.fast.activations import recompute_activations
 from relora.fast.lora import _DroppedProduct, speed_up_lora
 from relora.fast.optimizers import Float32Muon
 from relora.loss import autocast, predict
-from relora.run.summary import flops_per_token
+from relora.run.metrics import flops_per_token
 
 CPU = torch.device("cpu")
 KINDS = ["llama", "gpt2", "gpt_neox", "qwen2", "gemma2"]

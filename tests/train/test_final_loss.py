@@ -3,8 +3,7 @@
 import pytest
 from tiny import eval_losses, rows, save_base, tiny_model, train, write_corpus
 
-from relora.run import evaluation as export_loss
-from relora.run import results
+from relora.run import evaluation, results
 
 
 @pytest.mark.parametrize(
@@ -37,8 +36,8 @@ def test_nothing_is_measured_twice_in_float32(tmp_path, fine_tuning):
 def test_of_much_data_a_sample_decides_whether_to_measure(
     tmp_path, fine_tuning, monkeypatch, negligible, is_measured
 ):
-    monkeypatch.setattr(export_loss, "_FEW_BATCHES", 1)
-    monkeypatch.setattr(export_loss, "_NEGLIGIBLE", negligible)
+    monkeypatch.setattr(evaluation, "_FEW_BATCHES", 1)
+    monkeypatch.setattr(evaluation, "_NEGLIGIBLE", negligible)
     other = write_corpus(tmp_path / "other.jsonl", seed=1, documents=40)
     run = train(tmp_path / "run", **fine_tuning, eval_dataset=other, export_dtype="float16")
     assert bool(rows(run, "final_loss")) == is_measured

@@ -18,7 +18,7 @@ from relora.formats.transformers_model import outline, read_model_config
 from relora.methods.table import make_trainable, method_named
 from relora.run.checks import check_options
 from relora.run.cli import parse_config
-from relora.run.summary import count_trainable, memory_per_device
+from relora.run.memory import count_trainable, memory_per_device
 
 ROWS = compare_methods.BASELINES | compare_methods.ABLATION
 STUDY = sorted(path.stem for path in ROOT.glob("recipes/small_*.yaml"))

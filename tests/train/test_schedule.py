@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from relora.run.cli import parse_config
-from relora.run.plan import schedule_of
+from relora.run.options import schedule_of
 from relora.schedule import Schedule
 
 

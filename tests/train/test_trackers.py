@@ -7,8 +7,6 @@ from accelerate.tracking import TensorBoardTracker
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import losses, train
 
-from relora.run import metrics
-
 
 def wandb_history(path):
     """A .wandb file is a LevelDB log: blocks of 32 KiB, with 7 bytes before each fragment."""
@@ -61,7 +59,7 @@ def test_a_broken_tracker_costs_the_run_nothing(
         released.wait()
 
     monkeypatch.setattr(TensorBoardTracker, method, broken)
-    monkeypatch.setattr(metrics, "_SECONDS_TO_FINISH", 0.2)
+    monkeypatch.setattr("relora.run.trackers._SECONDS_TO_FINISH", 0.2)
     try:
         train(tmp_path, **fine_tuning, report_to="tensorboard", max_steps=4)
     finally:

@@ -1,4 +1,4 @@
-"""What each checkpoint and export holds beside its weights, so that a merge has only to copy it."""
+"""The files beside the weights of each checkpoint and export: the tokenizer and the configs."""
 
 import tempfile
 from contextlib import suppress
@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 
 from relora.formats.base_files import with_length
 from relora.formats.model_config import TRAINED_CONFIG, changed_config, read_beside
-from relora.formats.run_folder import DENSE_BASE, SavedModel
+from relora.formats.run_folder import DENSE_BASE
 from relora.formats.side_files import (
     GENERATION_CONFIG,
     copy_companions,
@@ -24,8 +24,9 @@ from relora.util.errors import UserError
 from relora.util.hub import model_folder, read_json
 
 
-def collect_side_files(plan: Plan, base: str | None, source: SavedModel | None) -> dict[str, bytes]:
+def collect_companions(plan: Plan, base: str | None) -> dict[str, bytes]:
     """Read once, before the first step, since the folders that they are from may not last."""
+    source = plan.source
     names = [base, source.base, source.adapter] if source else []
     folders = [folder for name in dict.fromkeys(names) if (folder := folder_of(name))]
     tokenizer, length = plan.tokenizer, plan.config.max_length or 0
@@ -36,7 +37,7 @@ def collect_side_files(plan: Plan, base: str | None, source: SavedModel | None) 
         tokenizer.save_pretrained(own)
         files = overlay_companions([*folders, own])
         files.pop(TRAINED_CONFIG, None)
-        files |= _generation_config(plan, files.get(GENERATION_CONFIG), source)
+        files |= _generation_config(plan, files.get(GENERATION_CONFIG))
         with suppress(UserError):  # the base is gone or has grown, so no adapter will stand on it
             files |= _trained_config(plan, folders) if folder_of(base) else {}
         copy_companions({name: file for name, file in files.items() if file != own / name}, own)
@@ -47,7 +48,7 @@ def collect_side_files(plan: Plan, base: str | None, source: SavedModel | None) 
     return found
 
 
-def write_side_files(files: dict[str, bytes], plan: Plan, folder: Path) -> None:
+def write_companions(files: dict[str, bytes], plan: Plan, folder: Path) -> None:
     """After the weights and their config."""
     models = [place for place in (folder, folder / DENSE_BASE) if (place / "config.json").is_file()]
     for name, content in files.items():
@@ -68,11 +69,9 @@ def folder_of(model: str | Path | None) -> Path | None:
     return None
 
 
-def _generation_config(
-    plan: Plan, inherited: Path | str | None, source: SavedModel | None
-) -> dict[str, str]:
+def _generation_config(plan: Plan, inherited: Path | str | None) -> dict[str, str]:
     """One that stops where the run's documents and responses end; nothing if `inherited` does."""
-    tokenizer = plan.tokenizer
+    tokenizer, source = plan.tokenizer, plan.source
     if inherited:
         settings = read_json(Path(inherited))
     else:

@@ -1,22 +1,63 @@
-"""The plan of --eval_only, which leaves out what the run behind the model has trained on."""
+"""--eval_only: the held-out loss, without the records that the model's run has trained on."""
 
 import dataclasses
+import json
 from pathlib import Path
 from typing import Any
+
+from accelerate import Accelerator
 
 from relora.config import Config
 from relora.data.options import DataOptions
 from relora.data.paths import STDLIB, find_paths
-from relora.formats.run_folder import MANIFEST, Checkpoint, SavedModel, open_checkpoint
-from relora.run.ownership import written_options
-from relora.run.plan import Plan, make_plan
-from relora.util.errors import UserError
+from relora.formats.run_folder import (
+    CONFIG,
+    MANIFEST,
+    METRICS,
+    Checkpoint,
+    SavedModel,
+    open_checkpoint,
+)
+from relora.methods.table import EVALUATION
+from relora.run.distributed import on_main
+from relora.run.evaluation import held_out_losses
+from relora.run.loading import load_weights
+from relora.run.metrics import append_row, evaluation_row
+from relora.run.ownership import holds_own_metrics, written_options
+from relora.run.plan import Phase, Plan, make_plan
+from relora.run.preparation import prepare_model
+from relora.run.resume import find_start
+from relora.util.errors import UserError, warn
 from relora.util.terminal import say
 
 _DATA_OPTIONS = {option.name for option in dataclasses.fields(DataOptions)} - {"cache_dir"}
 
 
-def evaluation_plan(
+def evaluate_only(given: Config, accelerator: Accelerator) -> None:
+    source, checkpoint = on_main(accelerator, lambda: find_start(given))
+    plan = _evaluation_plan(given, source, checkpoint, accelerator.num_processes)
+    if source and source.fingerprint:
+        on_main(accelerator, source.checked_fingerprint)
+    weights, _ = load_weights(plan, Phase(EVALUATION, 0, 0), source, False, accelerator)
+    prepare_model(weights.model, plan, accelerator.device)
+    step = checkpoint.manifest.step if checkpoint else 0
+    row = evaluation_row(step, *held_out_losses(weights.model, plan, accelerator))
+    say(plan.data.summary()[-1], json.dumps(row))
+    if given.output_dir and accelerator.is_main_process:
+        _log(row, Path(given.output_dir))
+
+
+def _log(row: dict[str, Any], folder: Path) -> None:
+    if (folder / CONFIG).exists():  # a run's own record stays as it is
+        return
+    if (folder / METRICS).exists() and not holds_own_metrics(folder, None):
+        warn(f"{folder / METRICS} was not written by a run, so the result is not added to it.")
+    else:
+        folder.mkdir(parents=True, exist_ok=True)
+        append_row(folder / METRICS, row)
+
+
+def _evaluation_plan(
     config: Config, source: SavedModel | None, checkpoint: Checkpoint | None, world_size: int
 ) -> Plan:
     if not (of_run := _data_options_of_run(config, checkpoint)):

@@ -1,0 +1,104 @@
+"""The one place where the options' defaults are resolved. The result never changes."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from relora.config import AUTOCAST_TYPES, Config
+from relora.methods.llamapro import default_block_count
+from relora.methods.table import ignored_options, method_named
+from relora.run.distributed import runs_on_cpu
+from relora.schedule import Schedule, fitting_cycle, rewarmup_steps
+from relora.weights.placement import Storage
+
+
+def resolve_options(
+    given: Config, model: PreTrainedModel, train_rows: int, processes: int, steps_done: int
+) -> Config:
+    """Fill in what follows from the device, the model and the length of the data."""
+    method = method_named(given.method)
+    batch_size = rows_in_a_step(given, processes)
+    steps_an_epoch = train_rows / batch_size
+    max_steps = given.max_steps
+    if max_steps is None:
+        max_steps = math.ceil((given.num_train_epochs or 1) * train_rows / batch_size)
+        max_steps = max(max_steps, steps_done)  # an earlier release may have made more rows
+    precision = given.mixed_precision or _default_precision(given.dtype)
+
+    resolved: dict[str, Any] = {
+        "total_batch_size": batch_size,
+        "max_steps": max_steps,
+        "fsdp": given.fsdp and processes > 1,
+        "mixed_precision": precision,
+        "dtype": given.dtype or _default_dtype(precision),
+        "rounding": given.rounding or "stochastic",
+        "ema_steps": given.ema_steps or _default_ema_steps(given.ema_decay or 0),
+    }
+    if given.warmup_ratio is not None:
+        steps = math.ceil(round(given.warmup_ratio * max_steps, 9))
+        resolved["warmup_steps"] = min(steps, given.warmup_steps or steps)
+    if given.evals_per_epoch:
+        resolved["eval_steps"] = math.ceil(steps_an_epoch / given.evals_per_epoch)
+    if given.saves_per_epoch:
+        resolved["save_steps"] = math.ceil(steps_an_epoch / given.saves_per_epoch)
+    if given.relora_steps is None and "relora_steps" not in ignored_options(given):
+        slow_steps = (given.relora_warmup_steps or 0) + given.relora_anneal_steps
+        resolved["relora_steps"] = fitting_cycle(max_steps - given.warm_start_steps, slow_steps)
+    if not method.restarts:
+        resolved["restart_init"] = "random"
+    if method.grow:
+        resolved["llamapro_blocks"] = given.llamapro_blocks or default_block_count(model)
+    for name in ("num_train_epochs", "warmup_ratio", "evals_per_epoch", "saves_per_epoch"):
+        resolved[name] = None  # it is in steps now
+    return dataclasses.replace(given, **resolved)
+
+
+def rows_in_a_step(config: Config, processes: int) -> int:
+    return config.total_batch_size or config.per_device_train_batch_size * processes
+
+
+def schedule_of(config: Config, max_steps: int) -> Schedule:
+    method = method_named(config.method)
+    rewarmup = rewarmup_steps(config.relora_steps or 1, config.relora_warmup_steps)
+    return Schedule(
+        max_steps=max_steps,
+        shape=config.lr_scheduler_type,
+        warmup_steps=config.warmup_steps,
+        decay_steps=config.decay_steps,
+        min_lr_ratio=config.min_lr_ratio,
+        warm_start_steps=config.warm_start_steps,
+        relora_steps=config.relora_steps if method.restarts else None,
+        relora_warmup_steps=0 if method.keeps_optimizer else rewarmup,
+        relora_anneal_steps=config.relora_anneal_steps,
+        starts_anew=config.new_schedule_after_warm_start and not method.keeps_optimizer,
+    )
+
+
+def storage_of(config: Config) -> Storage:
+    return Storage(config.dtype or "float32", config.quantize, config.double_quantization)
+
+
+def _default_precision(dtype: str | None) -> str:
+    if runs_on_cpu():
+        return "no"
+    if dtype is None:
+        return "bf16" if _has_bf16() else "no"
+    return {"bfloat16": "bf16", "float16": "fp16", "float32": "no"}[dtype]
+
+
+def _default_dtype(precision: str) -> str:
+    return "float32" if runs_on_cpu() else AUTOCAST_TYPES.get(precision, "float32")
+
+
+def _default_ema_steps(decay: float) -> int:
+    """The average lies in CPU memory, so a GPU updates it only ten times within its horizon."""
+    return 1 if runs_on_cpu() else max(1, round(0.1 / (1 - decay)))
+
+
+def _has_bf16() -> bool:
+    if torch.cuda.is_available():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return getattr(torch.get_device_module(), "is_bf16_supported", lambda: False)()
