@@ -21,12 +21,12 @@ from relora.formats.run_folder import (
 from relora.formats.side_files import restore_tokenizer
 from relora.run import ownership
 from relora.run.checkpoint import TrainState, write_checkpoint
-from relora.run.companions import collect_companions, folder_of, write_companions
 from relora.run.distributed import on_main, sum_over_ranks, wait_for_main
 from relora.run.folder import prepare_folder, retire_checkpoints
 from relora.run.plan import Plan
 from relora.run.progress import Progress
 from relora.run.stopping import exit_diverged
+from relora.run.tokenizer_and_configs import collect_side_files, folder_of, write_side_files
 from relora.sharded import local
 from relora.util.digests import keeping_digests
 from relora.util.errors import explain_out_of_memory
@@ -40,9 +40,9 @@ class OutputFolder:
         """`identity` has what all the run's manifests share: its options, data, base and id."""
         self.path, self.identity = Path(str(plan.config.output_dir)), identity
         self._plan, self._accelerator = plan, accelerator
-        self._companions: dict[str, bytes] = {}
+        self._side_files: dict[str, bytes] = {}
         on_main(
-            accelerator, lambda: self._companions.update(collect_companions(plan, identity.base))
+            accelerator, lambda: self._side_files.update(collect_side_files(plan, identity.base))
         )
 
     @property
@@ -52,7 +52,7 @@ class OutputFolder:
     @property
     def changes_config(self) -> bool:
         """Whether the run's model has another config than its base. The main process knows."""
-        return TRAINED_CONFIG in self._companions
+        return TRAINED_CONFIG in self._side_files
 
     def manifest(self, progress: Progress) -> Manifest:
         counters = {name: value for name, value in vars(progress).items() if name != "checkpoint"}
@@ -96,7 +96,7 @@ class OutputFolder:
             replaceable = partial(ownership.export_files, target)
             with atomic_folder(target, replaceable) as folder, keeping_digests():
                 yield folder
-                write_companions(self._companions, self._plan, folder)
+                write_side_files(self._side_files, self._plan, folder)
                 if manifest:
                     write_manifest(folder, manifest)
                 elif base := folder_of(self.identity.base):

@@ -24,7 +24,7 @@ from relora.util.errors import UserError
 from relora.util.hub import model_folder, read_json
 
 
-def collect_companions(plan: Plan, base: str | None) -> dict[str, bytes]:
+def collect_side_files(plan: Plan, base: str | None) -> dict[str, bytes]:
     """Read once, before the first step, since the folders that they are from may not last."""
     source = plan.source
     names = [base, source.base, source.adapter] if source else []
@@ -48,7 +48,7 @@ def collect_companions(plan: Plan, base: str | None) -> dict[str, bytes]:
     return found
 
 
-def write_companions(files: dict[str, bytes], plan: Plan, folder: Path) -> None:
+def write_side_files(files: dict[str, bytes], plan: Plan, folder: Path) -> None:
     """After the weights and their config."""
     models = [place for place in (folder, folder / DENSE_BASE) if (place / "config.json").is_file()]
     for name, content in files.items():
