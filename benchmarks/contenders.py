@@ -132,7 +132,8 @@ def this_trainer(job: Job) -> None:
     if job.name == "relora":
         argv += f" --lora_r {shape.rank} --lora_dropout {variant.dropout}"
         argv += f" --relora_steps {turns.steps - 1} --relora_warmup_steps 0"
-        argv += " --quantize nf4" * variant.nf4
+        if variant.nf4:
+            argv += " --quantize nf4"
     real: Any = vars(train_relora) | vars(stopping)
 
     def train_phase(end: int, state: Any, *rest: Any) -> None:

@@ -22,13 +22,13 @@ FLAGS = """--model_config llama_350m --dataset python-stdlib --max_length 16 --m
 
 def one_rank(argv: list[str]) -> None:
     import train_relora
-    from relora.run.memory import memory_per_device, trainable_outline
+    from relora.run.memory import memory_per_device, trainable_on_meta
     from relora.run.metrics import peak_memory
 
     set_up_phase, noted = train_relora.set_up_phase, []
 
     def noting_memory(phase: Any, plan: Any, progress: Any, accelerator: Any) -> Any:
-        outlined = trainable_outline(plan, phase.method)
+        outlined = trainable_on_meta(plan, phase.method)
         estimate = memory_per_device(*outlined, plan.config, accelerator.num_processes)
         noted.append((accelerator.device, peak_memory(accelerator.device), sum(estimate.values())))
         return set_up_phase(phase, plan, progress, accelerator)

@@ -132,7 +132,7 @@ class CycleOptions:
     )
     relora_warmup_steps: int | None = option(
         None,
-        "warm-up after a restart or the warm start; 0 for no dip "
+        "warm-up after a restart or the warm start; 0 for none "
         "(default: a tenth of the cycle, at most 100)",
         within=_NOT_NEGATIVE,
     )
@@ -169,7 +169,7 @@ class OptimizerOptions:
         within=_FACTOR,
     )
     lr_scheduler_type: Literal["cosine", "linear", "constant", "warmup_stable_decay"] = option(
-        "cosine", "the schedule under the dips"
+        "cosine", "the schedule, apart from the re-warmups"
     )
     warmup_steps: int = option(0, "warm-up at the start of the run", within=_NOT_NEGATIVE)
     warmup_ratio: float | None = option(

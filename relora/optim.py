@@ -109,7 +109,8 @@ def _parameter_groups(
     own_rates = dict.fromkeys(adapters, config.lora_learning_rate)
     own_rates |= dict.fromkeys(ends, config.embedding_learning_rate)
     is_offset = config.restart_init == "orthogonal"
-    rows = row_parameters(model)  # last, so that no other group's number depends on them
+    rows = row_parameters(model)
+    # Checkpoints know the groups by number, so their order is fixed: adapters first, rows last.
     order = sorted(
         parameters, key=lambda p: (p in rows, p not in adapters, p in boosted, p in ends)
     )
@@ -117,10 +118,11 @@ def _parameter_groups(
     for parameter in order:
         rate = own_rates.get(parameter)
         rate = config.learning_rate if rate is None else rate
-        rate *= config.lora_plus_ratio if parameter in boosted else 1
+        if parameter in boosted:
+            rate *= config.lora_plus_ratio
         # Shrinking factors that began away from zero would add their random start to the weight.
         decays = parameter.ndim > 1 and not (is_offset and parameter in adapters)
-        decays = decays and parameter not in rows  # as the rest of their matrix does not
+        decays = decays and parameter not in rows  # the rest of their matrix is frozen
         groups[rate, config.weight_decay if decays else 0.0].append(parameter)
     return [
         {"params": members, "lr": rate, "peak_lr": rate, "weight_decay": decay}

@@ -84,7 +84,8 @@ def _sets(value: Any, flag: str, split_flag: str) -> Options:
 def _names(entry: dict[str, Any], problems: list[str]) -> list[str]:
     path, files = str(entry.get("path") or ""), listed(entry.get("data_files") or [])
     if not files:
-        problems += ["a dataset with no path"] * (not path)
+        if not path:
+            problems.append("a dataset with no path")
         return [f"{path}:{entry['name']}" if entry.get("name") else path]
     if Path(path).is_dir() and all(Path(path, str(file)).exists() for file in files):
         return [str(Path(path, file)) for file in files]
@@ -101,14 +102,16 @@ def _options(entry: dict[str, Any], split_flag: str, problems: list[str]) -> Opt
         if key == "type" and (known := _TYPES.get(word(value))) is not None:
             options |= known
         elif key in _COLUMNS:
-            is_usual = value in ("text", "messages", "conversations")
-            options |= {} if is_usual else {"text_column": str(value)}
+            if value not in ("text", "messages", "conversations"):
+                options["text_column"] = str(value)
         elif key == "split" and (split := re.fullmatch(r"([\w.]+)(\[:(\d+)\])?", str(value))):
             is_one_file = split[1] == "train" and Path(str(entry.get("path"))).is_file()
             is_default = is_one_file or (split_flag, split[1]) == ("dataset_split", "train")
-            options |= {} if is_default else {split_flag: split[1]}
-            cap = "max_train_samples" if split_flag == "dataset_split" else "max_eval_samples"
-            options |= {cap: split[3]} if split[3] else {}
+            if not is_default:
+                options[split_flag] = split[1]
+            if split[3]:
+                cap = "max_train_samples" if split_flag == "dataset_split" else "max_eval_samples"
+                options[cap] = split[3]
         elif key == "revision":
             options["dataset_revision"] = str(value)
         elif key == "chat_template_jinja":

@@ -1,6 +1,6 @@
 """What the tables are made of. A rule turns a setting's value, which is text, into our options.
 
-An option whose name starts with an underscore is settled later, together with others.
+An option whose name starts with an underscore is an intermediate one, which combine.py resolves.
 """
 
 import re

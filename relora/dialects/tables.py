@@ -26,6 +26,8 @@ from relora.dialects.rules import (
 from relora.formats.run_folder import MANIFEST
 from relora.util.hub import read_json
 
+AXOLOTL_TOOL, AUTHORS_TOOL = "Axolotl", "the paper's authors"
+
 _OPTIMIZERS = {
     "adam(_zero)?|adamw(_(torch|torch_fused|hf|apex_fused))?": "adamw",
     "adamw_(bnb_|torch_)?8bit": "adamw_8bit",
@@ -39,13 +41,12 @@ _METHODS = "lora|full|llamapro|adalora|vera|boft|fourierft|bone|ia3"
 
 
 def _precision(name: str) -> Rule:
-    return lambda v: (
-        {}
-        if word(v) == "auto"
-        else {"mixed_precision": name}
-        if is_on(v)
-        else {f"_no_{name}": True}
-    )
+    def rule(value: Any) -> Options:
+        if word(value) == "auto":
+            return {}
+        return {"mixed_precision": name} if is_on(value) else {f"_no_{name}": True}
+
+    return rule
 
 
 def _strategy(action: str) -> Rule:
@@ -59,12 +60,10 @@ def _strategy(action: str) -> Rule:
 def _sharding(value: Any) -> Options:
     if is_off(value) or word(value) == "no_shard":
         return {"fsdp": "false"}
+    if "hybrid" in word(value):
+        return {"fsdp_within_node": "true"}
     is_known = re.search("true|yes|on|^1$|shard|wrap|fsdp", word(value))
-    return (
-        {"fsdp_within_node": "true"}
-        if "hybrid" in word(value)
-        else {"fsdp": "true" if is_known else value}
-    )
+    return {"fsdp": "true" if is_known else value}
 
 
 def _counted_datasets(value: Any) -> Options:
@@ -240,7 +239,7 @@ AUTHORS: dict[str, Rule] = {
         "lr_scheduler_type",
         {
             "cosine_restarts": "cosine",
-            **{s: {"lr_scheduler_type": s, "_no_dips": True} for s in ("cosine", "linear")},
+            **{s: {"lr_scheduler_type": s, "_no_rewarmup": True} for s in ("cosine", "linear")},
         },
     ),
     "reset_optimizer_on_relora": lambda value: {"_reset": "random" if is_on(value) else "none"},
@@ -351,7 +350,7 @@ AXOLOTL: dict[str, Rule] = {
 
 # Where those tools' defaults differ from ours.
 DEFAULTS: dict[str, dict[str, str]] = {
-    "Axolotl": {
+    AXOLOTL_TOOL: {
         "max_length": "512",
         "drop_long_examples": "true",
         "val_set_size": "0",
@@ -361,7 +360,7 @@ DEFAULTS: dict[str, dict[str, str]] = {
         "relora_warmup_steps": "10",
         "prune_ratio": "0.9",
     },
-    "the paper's authors": {
+    AUTHORS_TOOL: {
         "max_length": "512",
         "learning_rate": "1e-4",
         "warmup_steps": "1000",

@@ -1,6 +1,7 @@
 """The head and the cross-entropy together, in chunks, so that all logits never exist at once."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -137,11 +138,11 @@ class _ChunkedLoss(torch.autograd.Function):
             for tensor, needed in zip((rows, weight, bias, own), ctx.needs_input_grad, strict=False)
         ]
         weight, loss = weight.to(rows.dtype), rows.new_zeros((), dtype=torch.float32)
-        chunks = -(-len(rows) * len(weight) // _CHUNK.get(rows.device.type, _GPU_CHUNK))
-        size = max(1, -(-len(rows) // max(1, chunks)))
+        chunks = math.ceil(len(rows) * len(weight) / _CHUNK.get(rows.device.type, _GPU_CHUNK))
+        size = math.ceil(len(rows) / chunks) if chunks else 1
         # Products are faster into aligned rows. The padding is -inf, so the softmax ignores it.
         vocab = len(weight)
-        padding = 0 if rows.device.type == "mps" else -vocab % 16  # whose mm ignores strides
+        padding = 0 if rows.device.type == "mps" else -vocab % 16  # MPS ignores strides
         buffer = rows.new_empty(size, vocab + padding)
         for start in range(0, len(rows), size):
             x, wanted = rows[start : start + size], targets[start : start + size, None]

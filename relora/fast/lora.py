@@ -51,8 +51,9 @@ class _DroppedProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, a: torch.Tensor, p: float) -> torch.Tensor:
         ctx.gain = 1 / (1 - p) if p < 1 else 0
-        if x.device.type == "cpu":  # whose draws are slow, so each serves four numbers
-            bits = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+        if x.device.type == "cpu":
+            # A CPU draws random numbers slowly, so each draw of 64 bits decides four elements.
+            bits = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
             lowest = min(round(p * 2**16), 2**16 - 1) - 2**15
             is_kept = (bits.view(torch.int16)[: x.numel()] >= lowest).view(x.shape)
             dropped, factor = _as_numbers(is_kept, x.dtype).mul_(x), a * ctx.gain

@@ -46,10 +46,8 @@ def lora_config(model: PreTrainedModel, adapted: list[str], config: Config) -> L
     # These inits take directions of the weight or of its gradient, which has only so many.
     needed = {"random": 0, "pissa": 1, "olora": 1, "lora_ga": 2}[config.lora_init]
     for name in adapted:
-        rank, side = (
-            ranks.get(_exactly(name), config.lora_r),
-            min(model.get_submodule(name).weight.shape[-2:]),
-        )
+        rank = ranks.get(_exactly(name), config.lora_r)
+        side = min(model.get_submodule(name).weight.shape[-2:])
         if needed * rank > side:
             raise UserError(
                 f"--lora_init {config.lora_init} allows a rank of at most {side // needed} "

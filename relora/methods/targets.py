@@ -19,7 +19,8 @@ from relora.weights.precision import is_plain_linear
 OUTPUT_PROJECTIONS = "o_proj|out_proj|down_proj|c_proj|dense|dense_4h_to_h|fc2|fc_out|w2|wo"
 # Mamba's kernels take these layers' weights without calling them, past any adapter.
 _READ_DIRECTLY = re.compile(r"\.(mixer|mamba)\.(out|dt)_proj$")
-# Text gives these no gradient: they rank tokens, serve images, sound or an encoder, or are read so.
+# Text gives these layers no gradient. They choose tokens to attend to, or serve images, sound or an
+# encoder, or the model reads their weight without calling them.
 _UNREACHED = re.compile(
     r"\.(indexer|encoder_attn|cross_attn|crossattention|pooler|patcher|image_encoder|"
     r"visual_projection|embed_tokens_extend|correction_coefs|router\.classifier)(\.|$)"
@@ -46,11 +47,13 @@ def select_unfrozen(model: PreTrainedModel, config: Config) -> Selection:
         frozen += matching_modules(model, ["all-embedding", *lower], "--freeze_layers")
     names = parameters_of(model, frozen)
     for tie in tied_weights(model).items():
-        names |= set(tie) if names.intersection(tie) else set()
-    thawed = matching_modules(model, config.trainable_modules or [], "--trainable_modules")
-    if trained := parameters_of(model, text_modules(model)) - names | parameters_of(model, thawed):
-        return Selection([], trained)
-    raise UserError("--freeze_modules and --freeze_layers leave nothing to train.")
+        if names.intersection(tie):
+            names.update(tie)
+    exempt = matching_modules(model, config.trainable_modules or [], "--trainable_modules")
+    trained = (parameters_of(model, text_modules(model)) - names) | parameters_of(model, exempt)
+    if not trained:
+        raise UserError("--freeze_modules and --freeze_layers leave nothing to train.")
+    return Selection([], trained)
 
 
 def select_projected(model: PreTrainedModel, config: Config) -> Selection:
@@ -72,7 +75,7 @@ def select_targets(
     adapted = []
     for pattern in _split(target_modules or ["all-linear"]):
         if experts := _expert_targets(model, pattern):
-            adapted += _fit(model, experts)
+            adapted += _trainable_by_peft(model, experts)
             continue
         matches = matching_modules(model, [pattern], "--target_modules")
         norms = [name for name in matches if _is_norm(model.get_submodule(name))]
@@ -84,7 +87,7 @@ def select_targets(
                 "embeddings take adapters. To train it in full, name it in --modules_to_save."
             )
         saved += norms
-        adapted += _fit(model, adaptable) if pattern == "all-linear" else adaptable
+        adapted += _trainable_by_peft(model, adaptable) if pattern == "all-linear" else adaptable
     wanted = set(adapted) - set(saved) - parameters_of(model, saved)
     adapted = [
         name for name in [*dict(model.named_modules()), *stack_names(model)] if name in wanted
@@ -122,7 +125,7 @@ def _expert_targets(model: PreTrainedModel, pattern: str) -> list[str]:
     return found
 
 
-def _fit(model: PreTrainedModel, names: list[str]) -> list[str]:
+def _trainable_by_peft(model: PreTrainedModel, names: list[str]) -> list[str]:
     """Less the layers that would not learn, and those whose keys PEFT garbles as it loads them."""
     rules = [
         rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)
@@ -161,11 +164,10 @@ def matching_modules(model: PreTrainedModel, patterns: list[str], flag: str) -> 
             matches = list(filter(_regex(pattern, flag).fullmatch, owners))
         if not matches:
             short = [*keywords, *(name.rpartition(".")[2] for name in owners)]
+            experts = " For its fused experts, use all-experts." if stack_names(model) else ""
             raise UserError(
                 f"{flag} {pattern} matches nothing.{did_you_mean(pattern, short)} "
-                f"This model has: {', '.join(without_layer_numbers(list(owners)))}."
-                + " For its fused experts, use all-experts."
-                * bool(stack_names(model))
+                f"This model has: {', '.join(without_layer_numbers(list(owners)))}.{experts}"
             )
         found += matches
     return found

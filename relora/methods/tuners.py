@@ -111,7 +111,8 @@ def _try_on_one_layer(tuner: PeftConfig, like: Any, config: Config) -> None:
         layer.bias = None
     # Where BOFT's CUDA kernel builds, PEFT uses it whatever the tensors' device.
     layer.to("cuda" if torch.cuda.is_available() else "cpu")
-    x = torch.randn(2, 3, sides[isinstance(like, Conv1D)], device=layer.weight.device)
+    inputs = sides[1] if isinstance(like, Conv1D) else sides[0]
+    x = torch.randn(2, 3, inputs, device=layer.weight.device)
     weight, plain_output = layer.weight.clone(), layer(x)
     trial = copy.deepcopy(tuner)
     trial.target_modules = "layer"
@@ -125,7 +126,8 @@ def _try_on_one_layer(tuner: PeftConfig, like: Any, config: Config) -> None:
                 "--tuner_options, so it would begin from a damaged model."
             )
         for parameter in tuned.parameters():
-            parameter += 0.01 * parameter.requires_grad * torch.randn_like(parameter)
+            if parameter.requires_grad:
+                parameter += 0.01 * torch.randn_like(parameter)
         tuned_output = tuned(x)
         try:
             tuned.merge()

@@ -52,10 +52,10 @@ def check_cycle(options: CycleOptions) -> None:
         choices = get_args(get_type_hints(CycleOptions)[name])
         if (value := getattr(options, name)) not in choices:
             raise UserError(f"--{name} must be one of {', '.join(choices)}, not {value!r}.")
-    dips = (options.relora_warmup_steps or 0) + options.relora_anneal_steps
-    if options.relora_steps and dips > options.relora_steps:
+    total = (options.relora_warmup_steps or 0) + options.relora_anneal_steps
+    if options.relora_steps and total > options.relora_steps:
         raise UserError(
-            f"--relora_warmup_steps and --relora_anneal_steps add up to {dips}, more than a cycle "
+            f"--relora_warmup_steps and --relora_anneal_steps add up to {total}, more than a cycle "
             f"of --relora_steps {options.relora_steps}. Shorten them, or lengthen the cycle."
         )
 

@@ -131,7 +131,7 @@ def sharder(
     def shard(module: nn.Module) -> object:
         # The embeddings stay wide, and with them the residual stream.
         is_narrow = gather_as and not isinstance(module, transformers.PreTrainedModel)
-        if accelerator.device.type == "cpu":  # whose layer norm takes no 16-bit weight on float32
+        if accelerator.device.type == "cpu":  # its layer norm cannot mix 16 and 32 bits
             is_narrow = is_narrow and not any(isinstance(m, nn.LayerNorm) for m in module.modules())
         types = (gather_as, torch.float32) if is_narrow else (None, None)
         policy = MixedPrecisionPolicy(types[0], types[1], cast_forward_inputs=False)

@@ -29,7 +29,7 @@ _OPTIMIZER_BYTES = {
 
 
 @explain_out_of_memory("loading the model")
-def trainable_outline(plan: Plan, method: Method) -> tuple[PreTrainedModel, Selection]:
+def trainable_on_meta(plan: Plan, method: Method) -> tuple[PreTrainedModel, Selection]:
     """The model as `method` would train it, on the meta device."""
     model = copy.deepcopy(plan.empty_model)
     has_grown = plan.checkpoint and plan.checkpoint.manifest.step > plan.config.warm_start_steps
@@ -49,7 +49,7 @@ def count_trainable(model: nn.Module) -> int:
 def memory_per_device(
     model: PreTrainedModel, selection: Selection, config: Config, shards: int
 ) -> dict[str, float]:
-    """Bytes of a `trainable_outline`, split `shards` ways. Activations are not counted."""
+    """Bytes of a `trainable_on_meta`, split `shards` ways. Activations are not counted."""
     types = storage_types(model, storage_of(config))
     size = {p: p.numel() * _BYTES[types[name]] for name, p in model.named_parameters()}
     trainable = count_trainable(model)
@@ -82,11 +82,11 @@ def optimizer_bytes(model: PreTrainedModel, selection: Selection, config: Config
 
 def memory_table(plan: Plan) -> str:
     """The heavier phase decides what hardware a run needs."""
-    config, outlines = plan.config, _outlines(plan)
+    config, models = plan.config, _models_of_phases(plan)
     columns = ["weights", "gradients", "optimizer", "gathered"]
     lines = [f"{'GiB a device, less activations':32}" + _cells([*columns, "total"])]
     for shards in (1, 2, 4, 8, 16, 64) if can_shard(config) else (1,):
-        memory = _heaviest(outlines, config, shards)
+        memory = _heaviest(models, config, shards)
         values = [*(memory.get(column, 0) for column in columns), sum(memory.values())]
         launch = f"FSDP over {shards}" if shards > 1 else "one device, or DDP"
         lines.append(f"  {launch:30}" + _cells([f"{value / 2**30:.2f}" for value in values]))
@@ -100,7 +100,7 @@ def warn_if_too_large(plan: Plan, accelerator: Accelerator) -> None:
     if accelerator.device.type != "cpu":
         return
     shards = accelerator.num_processes if plan.config.fsdp else 1
-    needed = sum(_heaviest(_outlines(plan), plan.config, shards).values())
+    needed = sum(_heaviest(_models_of_phases(plan), plan.config, shards).values())
     if needed > (present := psutil.virtual_memory().total):
         warn(
             f"this run needs over {needed / 2**30:.1f} GiB, and the machine has "
@@ -109,14 +109,14 @@ def warn_if_too_large(plan: Plan, accelerator: Accelerator) -> None:
         )
 
 
-def _outlines(plan: Plan) -> list[tuple[PreTrainedModel, Selection]]:
-    return [trainable_outline(plan, phase.method) for phase in plan.phases]
+def _models_of_phases(plan: Plan) -> list[tuple[PreTrainedModel, Selection]]:
+    return [trainable_on_meta(plan, phase.method) for phase in plan.phases]
 
 
 def _heaviest(
-    outlines: list[tuple[PreTrainedModel, Selection]], config: Config, shards: int
+    models: list[tuple[PreTrainedModel, Selection]], config: Config, shards: int
 ) -> dict[str, float]:
-    estimates = (memory_per_device(*outlined, config, shards) for outlined in outlines)
+    estimates = (memory_per_device(*phase, config, shards) for phase in models)
     return max(estimates, key=lambda estimate: sum(estimate.values()))
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from relora.config import Config
-from relora.data.options import DataOptions
+from relora.data.options import COMPARED_BY_TOKENS
 from relora.formats.run_folder import (
     MANIFEST,
     WARM_START,
@@ -26,7 +26,6 @@ from relora.run.plan import Plan, shape_file
 from relora.util.errors import UserError, did_you_mean, warn
 from relora.util.hub import at_revision, model_folder
 
-_DATA_OPTIONS = [option.name for option in dataclasses.fields(DataOptions)]
 _MODEL_PATHS = ["model_name_or_path", "model_config"]
 _SHAPE_A_WARM_START = [
     *("seed", "total_batch_size", "max_steps", "optim", "learning_rate", "lr_scheduler_type"),
@@ -71,7 +70,7 @@ def first_manifest(plan: Plan) -> Manifest:
             run_id=run_id,
         )
 
-    data_options = [name for name in [*_DATA_OPTIONS, "tokenizer"] if name != "cache_dir"]
+    data_options = [name for name in [*COMPARED_BY_TOKENS, "tokenizer"] if name != "cache_dir"]
     causes = differences(checkpoint.manifest.options, options, data_options)
     saved = migrate(checkpoint, plan, causes)
     base = saved.base
@@ -96,7 +95,7 @@ def first_manifest(plan: Plan) -> Manifest:
 
 def run_differences(saved: dict[str, Any], config: Config) -> list[str]:
     """The options that would change the run. Data and models are compared by content instead."""
-    by_content = [*_DATA_OPTIONS, *_MODEL_PATHS, "tokenizer", *ignored_options(config)]
+    by_content = [*COMPARED_BY_TOKENS, *_MODEL_PATHS, "tokenizer", *ignored_options(config)]
     names = [
         option.name
         for option in dataclasses.fields(config)

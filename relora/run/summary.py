@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from relora.config import Config
 from relora.loss import router_weight, set_router_weight
 from relora.methods.targets import without_layer_numbers
-from relora.run.memory import count_trainable, trainable_outline
+from relora.run.memory import count_trainable, trainable_on_meta
 from relora.run.options import storage_of
 from relora.run.plan import Plan
 from relora.util.errors import warn
@@ -23,7 +23,7 @@ def summarise(plan: Plan, world_size: int, device: str) -> str:
     size = plan.empty_model.num_parameters()
     lines = [f"model: {type(plan.empty_model).__name__}, {size:,} parameters, from {start}"]
     for phase in plan.phases:
-        model, selection = trainable_outline(plan, phase.method)
+        model, selection = trainable_on_meta(plan, phase.method)
         name = config.method if phase.end == schedule.max_steps else "warm start"
         lines.append(
             f"steps {phase.start + 1}-{phase.end}: {name}, {count_trainable(model):,} trainable "

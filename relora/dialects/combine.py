@@ -1,0 +1,126 @@
+"""The options that follow from several of another tool's settings together, and its defaults."""
+
+import os
+
+from relora.dialects.rules import Options, Unsupported, count, number, word
+from relora.dialects.tables import AUTHORS_TOOL, AXOLOTL_TOOL, DEFAULTS
+
+
+def combine(options: Options, tool: str) -> None:
+    """Turn the intermediate options, whose names start with an underscore, into ours."""
+    _choose_method(options, tool)
+    _choose_cycle(options, tool)
+    _choose_batch(options, tool)
+    if "_start_from" in options:
+        options["model_name_or_path"] = options["_start_from"]
+    if "_jinja" in options and options.get("chat_template") != "alpaca":
+        options["chat_template"] = options["_jinja"]
+    if "_packing" in options and not options.get("_is_text"):  # running text is always packed
+        options["packing"] = options["_packing"]
+    if options.get("quantize") == "nf4":
+        options["quantize"] = options.get("_4bit_type", "nf4")
+        if double := options.get("_double_if_4bit", options.get("_double")):
+            options.setdefault("double_quantization", double)
+    if options.get("_no_wandb"):
+        options["report_to"] = [name for name in options.get("report_to", []) if name != "wandb"]
+    if options.get("_no_bf16"):
+        options.setdefault("mixed_precision", "no")
+    if "_epochs" in options and "max_steps" not in options:
+        options["num_train_epochs"] = options["_epochs"]
+    for action in ("eval", "save"):
+        _choose_interval(options, action)
+
+
+def take_defaults(options: Options, tool: str) -> list[str]:
+    """Add those of the tool's defaults that bear on this run. Returns them as flags."""
+    defaults, method = dict(DEFAULTS.get(tool, {})), word(options.get("method", "relora"))
+    unused = set(options)
+    if method != "relora":
+        unused |= {"relora_warmup_steps", "prune_ratio"}
+    if method not in ("relora", "lora"):
+        unused |= {"lora_r", "lora_dropout"}
+    if word(options.get("lr_scheduler_type")) == "constant":
+        unused.add("min_lr_ratio")
+    if options.keys() & {"eval_dataset", "eval_split"}:
+        unused.add("val_set_size")
+    if options.keys() & {"warmup_steps", "warmup_ratio"}:
+        unused.add("warmup_steps")
+    elif tool == AXOLOTL_TOOL:
+        defaults |= {"warmup_ratio": "0.03", "warmup_steps": "100"}
+    if tool == AXOLOTL_TOOL and not options.keys() & {"save_steps", "saves_per_epoch"}:
+        defaults["saves_per_epoch"] = "1"
+    if tool == AUTHORS_TOOL and "model_name_or_path" in options and "lora" in method:
+        defaults["modules_to_save"] = "all-embedding,all-norm,(lm_head|embed_out)"
+    taken = {name: value for name, value in defaults.items() if name not in unused}
+    options |= taken
+    return [f"--{name} {value}" for name, value in taken.items()]
+
+
+def _choose_method(options: Options, tool: str) -> None:
+    restarts, adapter = options.get("_restarts"), options.get("_adapter")
+    if options.get("_jagged") and not restarts:
+        raise Unsupported(
+            "jagged_restart_steps without relora: re-warmups come only with restarts here"
+        )
+    # Other tools train all weights unless they are told of an adapter.
+    implies_adapter = tool != AXOLOTL_TOOL and options.keys() & {"relora_steps", "lora_r"}
+    if adapter is None and tool and not implies_adapter:
+        adapter = "full"
+    if "method" in options:
+        return
+    if restarts and adapter == "full":
+        raise Unsupported("ReLoRA needs `adapter: lora` or --use_peft")
+    has_cycle = restarts or (restarts is None and "relora_steps" in options)
+    if options.get("_galore"):
+        options["method"] = "galore"
+    elif adapter not in (None, "lora"):
+        options["method"] = adapter
+    elif adapter or restarts is not None:
+        options["method"] = "relora" if has_cycle else "lora"
+
+
+def _choose_cycle(options: Options, tool: str) -> None:
+    is_relora = options.get("method", "relora") == "relora"
+    has_rewarmups = not options.get("_no_rewarmup")
+    if cycle := options.get("_cycle_length"):
+        if is_relora and has_rewarmups:
+            options.setdefault("relora_steps", cycle)
+        period = options.get("relora_steps" if has_rewarmups else "max_steps")
+        if period is None or count(period) != count(cycle):
+            raise Unsupported(
+                "cycle_length must be that of --relora, with --scheduler cosine_restarts: "
+                "the rate warms up again at the restarts, and nowhere else"
+            )
+    if not is_relora:
+        return
+    if not has_rewarmups:
+        options["relora_warmup_steps"] = "0"
+    reset = options.get("_reset", "random" if tool == AUTHORS_TOOL else None)
+    if reset and options.setdefault("optimizer_reset", reset) == "random":
+        options.setdefault("prune_ratio", "0.999")  # what Axolotl and the authors call a reset
+
+
+def _choose_batch(options: Options, tool: str) -> None:
+    rows = options.get("_rows_a_process")
+    if "_accumulation" in options:
+        size = options.get("per_device_train_batch_size", 1 if tool == AXOLOTL_TOOL else 8)
+        rows = count(size) * count(options["_accumulation"])
+    if rows is None:
+        return
+    total = count(rows) * int(os.environ.get("WORLD_SIZE", 1))
+    if count(options.setdefault("total_batch_size", f"{total:.12g}")) != total:
+        raise Unsupported(
+            f"gradient accumulation makes a step of {total:g} rows, not --total_batch_size"
+        )
+
+
+def _choose_interval(options: Options, action: str) -> None:
+    """Between evaluations or saves: as a share of the run, or by transformers' strategy."""
+    share = options.get(f"_{action}_share")
+    if share and "max_steps" in options:
+        steps = round(number(share) * number(options["max_steps"]))
+        options[f"{action}_steps"] = str(max(1, steps))
+    elif share:
+        epochs = number(options.get("num_train_epochs", 1))
+        options[f"{action}s_per_epoch"] = str(1 / number(share) / epochs)
+    options |= options.get(f"_{action}", {})
