@@ -96,7 +96,7 @@ def test_every_edit_in_the_forkers_page_applies_and_the_edited_script_trains(tmp
     script = Path(shutil.copy(ROOT / "train_relora.py", tmp_path))
     imports = "from relora.restart import lora_layers\nfrom relora.sharded import whole\n"
     script.write_text(imports + script.read_text())
-    names = ["restart", "schedule", "optim", "methods/table"]
+    names = ["restart", "schedule", "optim", "config", "methods/table", "data/options", "data/encode"]
     files = [script, *(tmp_path / f"relora/{name}.py" for name in names)]
     for diff in re.findall("```diff\n(.*?)```", (ROOT / "docs/hacking.md").read_text(), re.DOTALL):
         lines = diff.splitlines(keepends=True)
@@ -109,3 +109,10 @@ def test_every_edit_in_the_forkers_page_applies_and_the_edited_script_trains(tmp
     assert done.returncode == 0, done.stderr
     assert [row["step"] for row in rows(tmp_path / "run", "restart")] == [3, 9]
     assert {"z_loss", "grad_norm/model.layers.0.mlp.up_proj.B"} < rows(tmp_path / "run")[0].keys()
+
+    def fails(*more):
+        resume = ["--resume_from_checkpoint", "auto"]
+        return run_process([sys.executable, script, *flags, *resume, *more]).stderr
+
+    assert "--restart_noise was 0.0, now 0.5" in fails("--restart_noise", "0.5")
+    assert "--lowercase was False, now True" in fails("--lowercase")
