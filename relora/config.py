@@ -132,7 +132,7 @@ class CycleOptions:
     )
     relora_warmup_steps: int | None = option(
         None,
-        "warm-up after a restart or the warm start; 0 for none "
+        "steps of re-warmup after a restart or the warm start; 0 for none "
         "(default: a tenth of the cycle, at most 100)",
         within=_NOT_NEGATIVE,
     )
@@ -239,7 +239,7 @@ class RunOptions:
         False, "evaluate each checkpoint, and keep the best beyond the limit", harmless=True
     )
     resume_from_checkpoint: str | None = option(
-        None, "a checkpoint's folder, or auto for the newest whole one if any", harmless=True
+        None, "a checkpoint's folder, or auto for the newest intact one if any", harmless=True
     )
     max_nonfinite_steps: int = option(
         5, "stop after this many skipped updates in a row", harmless=True, within=_POSITIVE

@@ -115,18 +115,25 @@ def _parser() -> argparse.ArgumentParser:
         group = parser.add_argument_group(options.__name__.removesuffix("Options").lower())
         for option in dataclasses.fields(options):
             kind, is_list, _ = _describe(option.name)
-            default = _DEFAULTS[option.name]
-            shown = "" if default in (None, []) or default is False else f" (default: {default})"
-            shown += f"; within {option.metadata['within']}" if option.metadata["within"] else ""
             group.add_argument(
                 *dict.fromkeys([f"--{option.name}", f"--{option.name.replace('_', '-')}"]),
                 metavar="|".join(get_args(kind)) or kind.__name__.upper(),
-                help=(option.metadata["help"] + shown).replace("%", "%%"),
+                help=_help_text(option).replace("%", "%%"),
                 action="extend" if is_list else "store",
                 nargs="+" if is_list else "?" if kind is bool else None,
                 const="true" if kind is bool else None,
             )
     return parser
+
+
+def _help_text(option: dataclasses.Field) -> str:
+    """An option whose default is computed describes that in its own words."""
+    text, default = option.metadata["help"], option.default
+    if default not in (None, dataclasses.MISSING) and default is not False:
+        text += f" (default: {default})"
+    if interval := option.metadata["within"]:
+        text += f"; within {interval}"
+    return text
 
 
 def _other_flags(words: list[str]) -> dict[str, Any]:

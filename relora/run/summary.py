@@ -44,7 +44,7 @@ def summarise(plan: Plan, world_size: int, device: str) -> str:
         shown = [*restarts] if len(restarts) <= 8 else [*restarts[:3], "...", restarts[-1]]
         lines.append(
             f"restarts: {len(restarts)}, after steps {', '.join(map(str, shown))}; "
-            f"reset {config.optimizer_reset}, warm-up {schedule.relora_warmup_steps}"
+            f"reset {config.optimizer_reset}, re-warmup {schedule.relora_warmup_steps}"
         )
     batch, length = config.total_batch_size or 1, plan.data.longest
     passes = math.ceil(math.ceil(batch / world_size) / config.per_device_train_batch_size)

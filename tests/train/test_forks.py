@@ -96,7 +96,15 @@ def test_every_edit_in_the_forkers_page_applies_and_the_edited_script_trains(tmp
     script = Path(shutil.copy(ROOT / "train_relora.py", tmp_path))
     imports = "from relora.restart import lora_layers\nfrom relora.sharded import whole\n"
     script.write_text(imports + script.read_text())
-    names = ["restart", "schedule", "optim", "config", "methods/table", "data/options", "data/encode"]
+    names = [
+        "restart",
+        "schedule",
+        "optim",
+        "config",
+        "methods/table",
+        "data/options",
+        "data/encode",
+    ]
     files = [script, *(tmp_path / f"relora/{name}.py" for name in names)]
     for diff in re.findall("```diff\n(.*?)```", (ROOT / "docs/hacking.md").read_text(), re.DOTALL):
         lines = diff.splitlines(keepends=True)

@@ -25,8 +25,8 @@ from tiny import (
 from transformers import AutoTokenizer
 
 import train_relora
-from relora import loss
 from relora.formats.run_folder import numbered_checkpoints, open_checkpoint, write_manifest
+from relora.run import evaluation
 from relora.run.folder import locked, retire_checkpoints
 
 AUTO = {"resume_from_checkpoint": "auto", "save_steps": 2, "lora_dropout": 0.1}
@@ -160,9 +160,9 @@ def many_passes(tmp_path_factory, pretraining):
         (train_relora, "compute_losses", 2, []),
         (train_relora, "compute_losses", 10, ["warm_start"]),
         (train_relora, "compute_losses", 22, ["checkpoint-5", "warm_start"]),
-        (loss, "autocast", 5, ["warm_start"]),
-        (loss, "autocast", 8, ["checkpoint-4", "warm_start"]),
-        (loss, "autocast", 11, ["checkpoint-6", "warm_start"]),
+        (evaluation, "autocast", 5, ["warm_start"]),
+        (evaluation, "autocast", 8, ["checkpoint-4", "warm_start"]),
+        (evaluation, "autocast", 11, ["checkpoint-6", "warm_start"]),
     ],
     ids=["step 1", "step 3", "step 6", "evaluation 2", "evaluation 4", "last evaluation"],
 )
