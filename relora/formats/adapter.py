@@ -33,8 +33,8 @@ class Adapter:
 
     updates: dict[str, Update] = field(default_factory=dict)
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
-    # By layer and token id: rows that replace those of its weight, after all else. A tied head
-    # follows the embedding, unless it has rows of its own.
+    # By layer and token id: rows that replace those of its weight, before its update is added.
+    # A tied head follows the embedding, unless it has rows of its own.
     token_rows: dict[str, dict[int, torch.Tensor]] = field(default_factory=dict)
     # As in adapter_config.json: base_model_name_or_path, task_type, fan_in_fan_out, ...
     config: dict[str, Any] = field(default_factory=dict)

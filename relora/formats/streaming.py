@@ -211,12 +211,10 @@ def _adapted_rows(base: torch.Tensor, change: Change) -> Callable[..., torch.Ten
     def summed(rows: slice, block: torch.Tensor) -> torch.Tensor:
         if change.replacement is not None:
             block = change.replacement.reshape(base.shape)[rows].to(wide)
-        if update:
-            block = block.addmm(left[rows].to(wide), right, alpha=update.scale)
         if tokens := [token for token in change.token_rows if rows.start <= token < rows.stop]:
             values = torch.stack([change.token_rows[token] for token in tokens]).to(wide)
             block = block.index_copy(0, torch.tensor(tokens) - rows.start, values)
-        return block
+        return block.addmm(left[rows].to(wide), right, alpha=update.scale) if update else block
 
     if not update or update.magnitude is None:
         return summed

@@ -96,6 +96,12 @@ def test_weights_scale_trained_rows_but_not_those_of_added_tokens(tmp_path, save
     torch.testing.assert_close(load(out).lm_head.weight, wanted)
 
 
+def test_a_tied_heads_update_is_added_to_the_trained_rows(tmp_path):
+    config = lora(target_modules=["lm_head"], trainable_token_indices=[7, 5])
+    tuned = save_adapter(tmp_path / "adapter", load(save_base(tmp_path / "base", "tied")), config)
+    torch.testing.assert_close(logits(merged(tmp_path)), logits(tuned))
+
+
 def test_trained_rows_count_as_training_but_do_not_go_into_a_nemo_base(tmp_path, capsys):
     model = load(save_base(tmp_path / "base"))
     tuned = peft.get_peft_model(model, lora(trainable_token_indices=[5]))
