@@ -43,6 +43,9 @@ class ModelOptions:
     gradient_checkpointing: bool = option(
         False, "recompute each block's activations in the backward pass", harmless=True
     )
+    activation_offloading: bool = option(
+        False, "checkpoint likewise, and hold each block's input in CPU memory", harmless=True
+    )
     fast_paths: bool = option(
         True, "false runs the model's and PEFT's own code, for those who edit it", harmless=True
     )
@@ -206,7 +209,16 @@ class LengthOptions:
         None, "passes over the data (default: 1, without --max_steps)", within="(0, 1e6]"
     )
     per_device_train_batch_size: int = option(
-        8, "the most sequences in one forward pass", harmless=True, within=_ROWS
+        8, "the most sequences in one forward pass, or auto", harmless=True, within=_ROWS
+    )
+    auto_find_batch_size: bool = option(
+        False, "what auto sets: the largest pass that fits, in the same step", harmless=True
+    )
+    device_memory: float | None = option(
+        None,
+        "GiB on each device, for auto; --dry_run then plans for a GPU (default: this device's)",
+        harmless=True,
+        within="(0, 1e6]",
     )
     total_batch_size: int | None = option(
         None, "sequences a step, over all processes (default: one pass on each)", within=_ROWS

@@ -112,6 +112,10 @@ def _anneal(value: Any) -> Options:
     return {"relora_anneal_steps": "0" if count(value) == 1 else value}  # its 1 changes no rate
 
 
+_ROWS_IN_A_PASS = choice(
+    "per_device_train_batch_size", {"auto": {"auto_find_batch_size": "true"}}, strict=False
+)
+
 # Our own keys, which other tools give other values.
 OWN: dict[str, Rule] = {
     "optim": choice("optim", _OPTIMIZERS, strict=False),
@@ -125,6 +129,8 @@ OWN: dict[str, Rule] = {
     "warmup_steps": steps_or_share("warmup_steps", "warmup_ratio"),
     "eval_steps": steps_or_share("eval_steps", "_eval_share"),
     "save_steps": steps_or_share("save_steps", "_save_share"),
+    "per_device_train_batch_size": _ROWS_IN_A_PASS,
+    "activation_offloading": choice("activation_offloading", {"legacy|disk": "true"}, strict=False),
     "fsdp": _sharding,
     "dataset": _counted_datasets,
     "special_tokens": _special_tokens,
@@ -160,7 +166,7 @@ TRANSFORMERS: dict[str, Rule] = {
         dataloader_.* ddp(_.*)? local_rank disable_tqdm remove_unused_columns group_by_length
         gradient_checkpointing_kwargs save_(safetensors|only_model|first_step) push_to_hub hub_.*
         metric_for_best_model greater_is_better torch_(compile_.*|empty_cache_steps) include_.*
-        low_cpu_mem_usage auto_find_batch_size preprocessing_num_workers fsdp_.*
+        low_cpu_mem_usage preprocessing_num_workers fsdp_.*
         average_tokens_across_devices (bf|fp)16_full_eval activation_checkpointing_kwargs use_cache
         liger_kernel_config (log|save)_on_each_node logging_nan_inf_filter log_level_replica
         prediction_loss_only eval_(do_concat_batches|use_gather_object) batch_eval_metrics
@@ -294,7 +300,7 @@ AXOLOTL: dict[str, Rule] = {
         {"magnitude": "magnitude", "random": "random", "reset": {"_reset": "random"}},
     ),
     "relora_cpu_offload": "merge_on_cpu",
-    "micro_batch_size": "per_device_train_batch_size",
+    "micro_batch_size": _ROWS_IN_A_PASS,
     "batch_size": "_rows_a_process",
     "num_epochs": "_epochs",
     "lr_scheduler": choice(
@@ -304,7 +310,16 @@ AXOLOTL: dict[str, Rule] = {
     "embedding_lr": "embedding_learning_rate",
     "float32": switch(mixed_precision="no"),
     "tf32": lambda value: {} if word(value) == "auto" else {"tf32": value},
-    "gradient_checkpointing": lambda value: {"gradient_checkpointing": str(not is_off(value))},
+    "gradient_checkpointing": choice(
+        "gradient_checkpointing",
+        {
+            "offload(_disk)?|unsloth": {
+                "gradient_checkpointing": "true",
+                "activation_offloading": "true",
+            }
+        },
+        strict=False,
+    ),
     "fsdp_config": lambda value: {"fsdp": "true"} if value else {},
     "use_wandb": switch(report_to=["wandb"]),
     "wandb_project": lambda value: {"wandb_project": value, "report_to": ["wandb"]},
@@ -331,7 +346,7 @@ AXOLOTL: dict[str, Rule] = {
         debug (base|cls)_model_config is_\\w+ .*_attention flash_.* attn_implementation .*_attn_.*
         liger_.* sdpa_varlen experts_implementation use_kernels
         lora_(.*_kernel|fan_in_fan_out|on_cpu) (chunked|cut)_cross_entropy.* tiled_mlp.*
-        (activation|layer)_offloading selective_checkpointing
+        layer_offloading selective_checkpointing
         dataset_(prepared_path|processes|keep_in_memory) (skip_prepare|push)_dataset.* pad_to_.*
         (eval_)?sample_packing.* .*multipack.* batch_flattening shuffle_before_merging_datasets
         (wandb|mlflow|hf_mlflow|comet|trackio|otel|gradio|ray|bench|generation|profiler|gc)_.*

@@ -100,7 +100,7 @@ def test_an_axolotl_file_has_its_meanings_and_its_defaults(axolotl, keys, capsys
         ({"bf16": False}, "--mixed_precision no"),
         (
             {"fsdp": ["full_shard", "auto_wrap"], "gradient_checkpointing": "offload"},
-            "--fsdp --gradient_checkpointing",
+            "--fsdp --gradient_checkpointing --activation_offloading",
         ),
         (
             {
