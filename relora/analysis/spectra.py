@@ -23,7 +23,7 @@ from relora.formats.run_folder import (
     numbered_checkpoints,
     open_checkpoint,
 )
-from relora.formats.transformers_model import load_model, outline, read_model_config
+from relora.formats.transformers_model import build_empty_model, load_model, read_model_config
 from relora.formats.weight_files import copied
 from relora.methods.targets import decoder_blocks
 from relora.run.export import write_random_model
@@ -129,6 +129,6 @@ def _start_folder(run: History, scratch: Path) -> Path:
             raise UserError("it began from an adapter, whose update would count as its own.")
         return model_folder(start.base)
     shape = read_model_config(run.folder / "final", config.trust_remote_code)
-    empty = outline(shape, config.trust_remote_code)
+    empty = build_empty_model(shape, config.trust_remote_code)
     write_random_model(empty, BaseFiles(), config.seed, scratch / "init")
     return scratch / "init"

@@ -29,14 +29,14 @@ def trained_config_path(folder: Path) -> Path | None:
     return next(filter(Path.is_file, [folder / TRAINED_CONFIG, folder / "config.json"]), None)
 
 
-def read_beside(folder: Path) -> dict[str, Any]:
+def read_trained_config(folder: Path) -> dict[str, Any]:
     """The entries of the folder's model config that may bear on predictions."""
     path = trained_config_path(folder)
     return _with_bearing(read_json(path)) if path else {}
 
 
 def changed_config(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """A copy of a base's config.json with what `read_beside` has found."""
+    """A copy of a base's config.json with what `read_trained_config` has found."""
     config = copy.deepcopy(config)
     if not changes:
         return config

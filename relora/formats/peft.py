@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from relora.formats.adapter import Adapter, Update
-from relora.formats.model_config import read_beside
+from relora.formats.model_config import read_trained_config
 from relora.formats.run_folder import MANIFEST
 from relora.formats.weight_files import explain_damage, map_file, map_weights, write_shards
 from relora.util.errors import UserError
@@ -76,7 +76,7 @@ def read_peft(folder: Path, mapped: bool = False) -> Adapter:
         adapter,
         peft_folder=folder,
         folders=[folder],
-        model_config=read_beside(folder),
+        model_config=read_trained_config(folder),
         is_amended=hides_dora or bool(others),
     )
 

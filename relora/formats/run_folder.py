@@ -138,7 +138,7 @@ def numbered_checkpoints(run: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), run / match[0]) for match in matches if match))
 
 
-def newest_whole_checkpoint(run: Path) -> Checkpoint | None:
+def newest_intact_checkpoint(run: Path) -> Checkpoint | None:
     candidates = list(numbered_checkpoints(run).items())
     if (run / WARM_START).is_dir():
         try:
@@ -236,7 +236,7 @@ def last_step(run: Path) -> SavedModel:
     if (run / EXPORT_RECORD).is_file():
         exported = read_json(run / EXPORT_RECORD).get("made_from", [None, 0])[1]
     last = max(ended_at, exported, *numbered_checkpoints(run))
-    checkpoint = newest_whole_checkpoint(run)
+    checkpoint = newest_intact_checkpoint(run)
     if checkpoint and checkpoint.manifest.step >= last:
         if not has_ended:
             say(f"the run in {run} is unfinished: taking its step {checkpoint.manifest.step}")

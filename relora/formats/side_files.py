@@ -37,7 +37,7 @@ _ABSOLUTE_PATH = r"(~|[A-Za-z]:)?[/\\][\w. -]+[/\\].*"
 _SAMPLE_TEXT = " It's 12345 o'Clock,\n\n\tsaid  Zoe\u0308: \uff21\u4e16\u754c! x_y(1.5) "
 
 
-def overlay_companions(folders: list[Path]) -> dict[str, Path | str]:
+def find_side_files(folders: list[Path]) -> dict[str, Path | str]:
     """The file, or the text, for each name in the output. A later folder wins."""
     chosen: dict[str, Path | str] = {}
     tokenizer: list[str] = []
@@ -56,7 +56,7 @@ def overlay_companions(folders: list[Path]) -> dict[str, Path | str]:
     return chosen
 
 
-def copy_companions(files: Mapping[str, Path | str], output: Path) -> None:
+def copy_side_files(files: Mapping[str, Path | str], output: Path) -> None:
     """Afterwards no settings file in `output` holds a path of this machine."""
     for name, source in files.items():
         if name == TRAINED_CONFIG and (output / "config.json").exists():
@@ -65,7 +65,7 @@ def copy_companions(files: Mapping[str, Path | str], output: Path) -> None:
             (output / name).write_text(source, encoding="utf-8")
         elif source.is_dir():
             (output / name).mkdir()
-            copy_companions(_matching(source, r".*\.jinja"), output / name)
+            copy_side_files(_matching(source, r".*\.jinja"), output / name)
         else:
             shutil.copyfile(source, output / name)
     remove_paths(output)
@@ -103,14 +103,14 @@ def restore_tokenizer(base: Path, folder: Path, trust_remote_code: bool) -> None
     with tempfile.TemporaryDirectory() as name, suppress(UserError):  # the base may have none
         trial = Path(name)
         # config.json too, by which transformers may choose the tokenizer's class.
-        copy_companions(_matching(folder, rf"config\.json|.*\.py|{_TEMPLATE}"), trial)
-        copy_companions(_tokenizer_files(base), trial)
+        copy_side_files(_matching(folder, rf"config\.json|.*\.py|{_TEMPLATE}"), trial)
+        copy_side_files(_tokenizer_files(base), trial)
         _embed_own_template(trial)
         ours, its = (read_tokenizer(place, trust_remote_code) for place in (folder, trial))
         if _rules(ours) == _rules(its):
             for path in _tokenizer_files(folder).values():
                 path.unlink()
-            copy_companions(_tokenizer_files(trial), folder)
+            copy_side_files(_tokenizer_files(trial), folder)
 
 
 def tokenises_alike(tokenizer: Any, folder: Path, trust_remote_code: bool) -> bool:

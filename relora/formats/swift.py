@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from relora.formats.adapter import Adapter
-from relora.formats.model_config import read_beside
+from relora.formats.model_config import read_trained_config
 from relora.formats.peft import from_peft_keys
 from relora.formats.weight_files import explain_damage, map_weights
 from relora.util.errors import UserError
@@ -37,7 +37,7 @@ def read_swift(folder: Path) -> Adapter:
     )
     adapter.config = {key: value for key, value in adapter.config.items() if not own.fullmatch(key)}
     adapter.folders = [extra_states.parent, folder]
-    adapter.model_config = read_beside(extra_states.parent) | read_beside(folder)
+    adapter.model_config = read_trained_config(extra_states.parent) | read_trained_config(folder)
     return adapter
 
 

@@ -61,7 +61,7 @@ def auto_class_for(config: PreTrainedConfig) -> Any:
     return transformers.AutoModelForCausalLM
 
 
-def outline(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
+def build_empty_model(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
     """The model with its parameters on the meta device, so that it takes no memory."""
     try:
         with init_empty_weights(include_buffers=False):
@@ -87,7 +87,9 @@ def load_model(
 
     Fusing experts would copy them all. Without `read_experts`, that too is left to `place`.
     """
-    empty = outline(read_model_config(folder, trust_remote_code, changes), trust_remote_code)
+    empty = build_empty_model(
+        read_model_config(folder, trust_remote_code, changes), trust_remote_code
+    )
     # Some models' init code writes into small tensors as they load, and mapped ones are read-only.
     tensors = {name: t if t.ndim > 1 else t.clone() for name, t in map_base(folder).items()}
     layout = layout_of(empty, {}, tensors)

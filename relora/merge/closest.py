@@ -9,7 +9,7 @@ import torch
 from relora.formats.adapter import Adapter, Update
 from relora.formats.layout import find_layout
 from relora.formats.low_rank import Share, closest_adapter, closest_factors, for_serving
-from relora.formats.model_config import read_beside
+from relora.formats.model_config import read_trained_config
 from relora.formats.peft_experts import name_parameters
 from relora.formats.run_folder import SavedModel, open_checkpoint
 from relora.formats.streaming import Change, Totals, merged_blocks
@@ -92,8 +92,8 @@ def _from_models(
     found = Adapter(folders=[folder])
     if adapter:
         found = Adapter(folders=adapter.folders, model_config=adapter.model_config)
-    if read_beside(folder) != read_beside(model_folder(base)):
-        found.model_config = read_beside(folder)
+    if read_trained_config(folder) != read_trained_config(model_folder(base)):
+        found.model_config = read_trained_config(folder)
     share = Share()
     has_conv1d = False
     for name, start in before.items():

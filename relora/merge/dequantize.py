@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from relora.formats.side_files import copy_companions, overlay_companions
+from relora.formats.side_files import copy_side_files, find_side_files
 from relora.formats.streaming import set_dtype, write_plain_model
 from relora.formats.weight_files import Specs, map_weights, quantized_tensor
 from relora.merge.models import check_output
@@ -48,7 +48,7 @@ def _dequantize(base: Path, output: Path) -> None:
     set_dtype(config, torch.bfloat16)
     with atomic_folder(output, lambda _: []) as staging:
         write_plain_model(staging, config, specs, tasks(), "nearest")
-        copy_companions(overlay_companions([base]), staging)
+        copy_side_files(find_side_files([base]), staging)
 
 
 def _scale_name(key: str, stored: dict[str, torch.Tensor]) -> str | None:

@@ -17,7 +17,7 @@ from relora.formats.layout import find_layout
 from relora.formats.model_config import TRAINED_CONFIG, changed_config, trained_config_path
 from relora.formats.peft import write_peft
 from relora.formats.run_folder import DENSE_BASE, MANIFEST, is_run_folder
-from relora.formats.side_files import copy_companions, overlay_companions
+from relora.formats.side_files import copy_side_files, find_side_files
 from relora.formats.streaming import inner_update, set_dtype, write_plain_model
 from relora.formats.torchtune import order_magnitudes
 from relora.formats.weight_files import MAX_SHARD_SIZE, Specs, map_base
@@ -89,7 +89,7 @@ def merge(
     verdict = []
     with atomic_folder(output, _earlier_model) as staging:
         totals = write_plain_model(staging, layout.config, specs, tasks(), rounding, max_shard_size)
-        copy_companions(overlay_companions([base, *folders]), staging)
+        copy_side_files(find_side_files([base, *folders]), staging)
         finish_tokenizer(staging, base, folders or checkpoints, trust_remote_code)
         if verify:
             verdict = [verify_output(load_base, adapters, plan.adopted, layout, staging, rounding)]
@@ -108,12 +108,12 @@ def convert(adapter: Adapter, base: str | None, output: Path) -> str:
         adapter.config |= base_entries(base)
     with atomic_folder(output, _earlier_model) as staging:
         write_peft(adapter, staging)
-        files = overlay_companions(adapter.folders)
+        files = find_side_files(adapter.folders)
         for folder in adapter.folders:
             config = trained_config_path(folder) or trained_config_path(folder / DENSE_BASE)
             if config and adapter.model_config:
                 files[TRAINED_CONFIG] = config
-        copy_companions(files, staging)
+        copy_side_files(files, staging)
         if base and format_version(adapter.folders):
             with suppress(UserError):  # a conversion does not need the base
                 finish_tokenizer(staging, model_folder(base, weights=False), adapter.folders)

@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from relora.config import Config
-from relora.formats.transformers_model import LoadedModel, outline
+from relora.formats.transformers_model import LoadedModel, build_empty_model
 from relora.methods.targets import OUTPUT_PROJECTIONS, Selection, decoder_blocks
 from relora.util.errors import UserError
 
@@ -34,7 +34,7 @@ def expand(loaded: LoadedModel, config: Config) -> LoadedModel:
         if "layer" in name and isinstance(value, list) and len(value) == len(blocks):
             setattr(text_config, name, [value[source] for source in sources])
     text_config.num_hidden_layers = depth
-    deeper = outline(deeper_config, config.trust_remote_code)
+    deeper = build_empty_model(deeper_config, config.trust_remote_code)
     deeper.generation_config = model.generation_config
 
     prefix = blocks[0].rpartition(".")[0]

@@ -21,10 +21,9 @@ from relora.util.hub import model_folder, read_json
 Rows = dict[str, dict[int, torch.Tensor]]  # by layer and token
 
 
-def read_adapter(source: SavedModel | None, plan: Plan) -> tuple[Adapter, Rows]:
-    """The adapter, and its trained token rows."""
+def read_adapter(source: SavedModel | None, plan: Plan) -> Adapter:
     if source is None or source.adapter is None:
-        return Adapter(), {}
+        return Adapter()
     saved = read_peft(source.adapter)
     if saved.config.get("target_parameters"):
         saved = name_parameters(saved, layout_of(plan.empty_model, {}, {}))
@@ -32,7 +31,7 @@ def read_adapter(source: SavedModel | None, plan: Plan) -> tuple[Adapter, Rows]:
         base = model_folder(source.base)
         stored, config = map_weights(base), read_json(base / "config.json")
         order_magnitudes(saved, layout_of(plan.empty_model, config, stored), stored)
-    return saved, saved.token_rows
+    return saved
 
 
 def why_no_cycle(saved: Adapter, plan: Plan, phase: Phase) -> str | None:
@@ -103,9 +102,9 @@ def replace_tensors(loaded: LoadedModel, saved: Adapter) -> dict[str, torch.Tens
     return tensors
 
 
-def check_rows_fit(model: PreTrainedModel, saved: Adapter, rows: Rows) -> None:
+def check_rows_fit(model: PreTrainedModel, saved: Adapter) -> None:
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    for layer, own in rows.items():
+    for layer, own in saved.token_rows.items():
         matrix = parameters.get(f"{layer}.weight", torch.empty(0))
         if any(token >= len(matrix) or row.shape != matrix.shape[1:] for token, row in own.items()):
             raise cannot_start(saved, f"the base has no rows in {layer} for its trained tokens")

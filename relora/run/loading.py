@@ -63,7 +63,7 @@ def load_weights(
 ) -> tuple[ExactWeights, Selection]:
     """When `resuming`, `source` is a checkpoint of this phase, and ends with its live adapters."""
     config, method, device = plan.config, phase.method, accelerator.device
-    saved, rows = read_adapter(source, plan)
+    saved = read_adapter(source, plan)
     # A checkpoint's own weights may be retired, so no later checkpoint can refer to them.
     base_lasts = source is not None and not source.is_dense
     keep_cycles = bool(method.adapters and base_lasts and not phase.start)
@@ -74,8 +74,8 @@ def load_weights(
     loaded = _load_base(
         plan, source, accelerator, bool(obstacle or method.grow), saved.model_config
     )
-    check_rows_fit(loaded.model, saved, rows)
-    rows = _with_tied_head(loaded.model, rows)
+    check_rows_fit(loaded.model, saved)
+    rows = _with_tied_head(loaded.model, saved.token_rows)
     if resuming:
         keep_cycles = bool(source and source.fingerprint)
     elif obstacle:
@@ -189,14 +189,15 @@ def _rows_to_train(
         needed = needed_rows(model, matrices, special_targets(plan.data, plan.tokenizer))
     found = {}
     for owner, layers in matrices.items():
-        layer, rows = model.get_submodule(owner), {}
+        rows = dict(inherited.get(owner, {}))
         for token in needed.get(owner, []):
-            rows[token] = copied(model.get_parameter(f"{owner}.weight").detach()[token]).float()
-            if update := saved.updates.get(owner):
-                a, b = update.A.float(), update.B.float()
-                left, right = (a.T, b.T) if is_transposed(layer) else (b, a)
-                rows[token] += update.scale * left[token] @ right
-        if rows := rows | inherited.get(owner, {}):
+            if token not in rows:
+                rows[token] = copied(model.get_parameter(f"{owner}.weight").detach()[token]).float()
+        if update := saved.updates.get(owner):  # PEFT adds it on top of the trained rows
+            a, b = update.A.float(), update.B.float()
+            left, right = (a.T, b.T) if is_transposed(model.get_submodule(owner)) else (b, a)
+            rows = {token: row + update.scale * left[token] @ right for token, row in rows.items()}
+        if rows:
             found[tuple(layers)] = rows
     return found
 

@@ -15,10 +15,10 @@ from relora.data.prepare import Data, prepare_data
 from relora.data.tokenizer import load_tokenizer, require_end_token
 from relora.fast.kernels import set_attention
 from relora.formats.base_files import BaseFiles
-from relora.formats.model_config import read_beside
+from relora.formats.model_config import read_trained_config
 from relora.formats.run_folder import Checkpoint, SavedModel, checkpoint_model
 from relora.formats.side_files import GENERATION_CONFIG, stop_ids
-from relora.formats.transformers_model import outline, read_model_config
+from relora.formats.transformers_model import build_empty_model, read_model_config
 from relora.methods.table import FULL_RANK, Method, method_named
 from relora.run.checks import check_length
 from relora.run.distributed import runs_on_cpu
@@ -110,7 +110,7 @@ def make_plan(
     """The records in `trained_before` are left out of the evaluation."""
     model_files = _model_files(given, source)
     adapter = source.adapter if source else None
-    changes = read_beside(adapter) if adapter else None
+    changes = read_trained_config(adapter) if adapter else None
     model_config = read_model_config(model_files, given.trust_remote_code, changes)
     text_config = model_config.get_text_config()
     positions = _positions(given, text_config)
@@ -128,7 +128,7 @@ def make_plan(
         text_config.pad_token_id = None  # or that token's embedding would never be trained
 
     # What does not fit the model is refused now, since tokenising may take long.
-    model = outline(model_config, given.trust_remote_code)
+    model = build_empty_model(model_config, given.trust_remote_code)
     if given.attn_implementation and not given.dry_run:
         set_attention(copy.deepcopy(model), given.attn_implementation)
     if not given.eval_only:

@@ -16,7 +16,7 @@ from relora.formats.run_folder import (
     checkpoint_model,
     config_fingerprint,
     find_model,
-    newest_whole_checkpoint,
+    newest_intact_checkpoint,
     open_checkpoint,
 )
 from relora.formats.transformers_model import stored_dtype
@@ -175,7 +175,7 @@ def _fingerprint(config: Config, source: SavedModel | None) -> str:
 def _checkpoint_to_resume(config: Config) -> Checkpoint | None:
     name = config.resume_from_checkpoint
     if name is None or name == "auto":
-        return newest_whole_checkpoint(Path(str(config.output_dir))) if name else None
+        return newest_intact_checkpoint(Path(str(config.output_dir))) if name else None
     folder = Path(name).expanduser()
     if not folder.is_dir():
         known = ["auto", *map(str, folder.parent.glob("checkpoint-*"))]
@@ -183,7 +183,7 @@ def _checkpoint_to_resume(config: Config) -> Checkpoint | None:
             f"--resume_from_checkpoint {name} is neither a folder nor auto."
             + did_you_mean(name, known)
         )
-    newest = None if (folder / MANIFEST).exists() else newest_whole_checkpoint(folder)
+    newest = None if (folder / MANIFEST).exists() else newest_intact_checkpoint(folder)
     return newest or open_checkpoint(folder)
 
 

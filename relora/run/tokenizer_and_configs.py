@@ -8,13 +8,13 @@ from typing import Any
 from transformers import GenerationConfig
 
 from relora.formats.base_files import with_length
-from relora.formats.model_config import TRAINED_CONFIG, changed_config, read_beside
+from relora.formats.model_config import TRAINED_CONFIG, changed_config, read_trained_config
 from relora.formats.run_folder import DENSE_BASE
 from relora.formats.side_files import (
     GENERATION_CONFIG,
-    copy_companions,
+    copy_side_files,
+    find_side_files,
     json_text,
-    overlay_companions,
     remove_paths,
     stop_ids,
     tokenises_alike,
@@ -35,12 +35,12 @@ def collect_side_files(plan: Plan, base: str | None) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as name:
         own = Path(name)
         tokenizer.save_pretrained(own)
-        files = overlay_companions([*folders, own])
+        files = find_side_files([*folders, own])
         files.pop(TRAINED_CONFIG, None)
         files |= _generation_config(plan, files.get(GENERATION_CONFIG))
         with suppress(UserError):  # the base is gone or has grown, so no adapter will stand on it
             files |= _trained_config(plan, folders) if folder_of(base) else {}
-        copy_companions({name: file for name, file in files.items() if file != own / name}, own)
+        copy_side_files({name: file for name, file in files.items() if file != own / name}, own)
         paths = filter(Path.is_file, own.rglob("*"))
         found = {path.relative_to(own).as_posix(): path.read_bytes() for path in paths}
         if plan.config.tokenizer:
@@ -78,8 +78,8 @@ def _generation_config(plan: Plan, inherited: Path | str | None) -> dict[str, st
         settings = GenerationConfig.from_model_config(plan.empty_model.config).to_diff_dict()
     stops = stop_ids(settings)
     if source and source.adapter:  # the config beside it may name another end token
-        own = stop_ids(read_beside(source.adapter))
-        if own != stop_ids(read_beside(model_folder(source.base, weights=False))):
+        own = stop_ids(read_trained_config(source.adapter))
+        if own != stop_ids(read_trained_config(model_folder(source.base, weights=False))):
             stops = list(dict.fromkeys([*stops, *own]))
     if plan.config.tokenizer:  # in which the model's stop ids may be ordinary words
         stops = [token for token in stops if token in tokenizer.added_tokens_decoder]
@@ -94,9 +94,9 @@ def _generation_config(plan: Plan, inherited: Path | str | None) -> dict[str, st
 def _trained_config(plan: Plan, folders: list[Path]) -> dict[str, str]:
     """The base's config.json as the run has it, or nothing if that is the same."""
     base, *later = folders
-    trained = original = changed_config(read_json(base / "config.json"), read_beside(base))
+    trained = original = changed_config(read_json(base / "config.json"), read_trained_config(base))
     for folder in later:
-        trained = changed_config(trained, read_beside(folder))
+        trained = changed_config(trained, read_trained_config(folder))
     trained = _at_trained_length(trained, plan)
     return {} if trained == original else {TRAINED_CONFIG: json_text(trained)}
 

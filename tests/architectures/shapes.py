@@ -4,7 +4,7 @@ import torch
 from tiny import VOCAB
 from transformers import CONFIG_MAPPING
 
-from relora.formats.transformers_model import outline
+from relora.formats.transformers_model import build_empty_model
 
 _SIZES = {
     32: """hidden_size d_model n_embd n_embed emb_dim dim embedding_dim embedding_size embed_dim
@@ -101,7 +101,7 @@ def tiny_config(kind):
 def tiny_model(kind):
     """Of the class that the trainer takes for it, which for some models also sees images."""
     torch.manual_seed(0)
-    empty = outline(tiny_config(kind))
+    empty = build_empty_model(tiny_config(kind))
     return type(empty)._from_config(empty.config, dtype=torch.float32)
 
 

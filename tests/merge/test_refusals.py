@@ -213,7 +213,7 @@ def test_an_existing_folder_is_replaced_whole_or_kept_whole(root, capsys, monkey
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:
-        patch.setattr(merge, "copy_companions", full_disk)
+        patch.setattr(merge, "copy_side_files", full_disk)
         assert "disk is full" in refusal(capsys, root / "adapter", out, "--overwrite")
     assert contents(root) == before
     run(root / "adapter", out, "--overwrite")

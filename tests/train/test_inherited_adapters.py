@@ -48,6 +48,7 @@ def assert_close(found, wanted):
         ("qwen2", ROWS | DORA, DORA),
         ("qwen2", ROWS, {"target_modules": ["q_proj", "lm_head"]}),
         ("qwen2", ROWS, {"modules_to_save": "lm_head"}),
+        ("qwen2", ROWS | {"target_modules": ["q_proj", "lm_head"]}, {}),
         ("qwen2", HEAD_ROWS, {}),
         ("llama", ROWS | {"modules_to_save": ["lm_head"]}, {"dtype": "bfloat16"}),
         ("qwen2", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}, {}),

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import compare_methods
 import train_relora
-from relora.formats.transformers_model import outline, read_model_config
+from relora.formats.transformers_model import build_empty_model, read_model_config
 from relora.methods.table import make_trainable, method_named
 from relora.run.checks import check_options
 from relora.run.cli import parse_config
@@ -26,7 +26,7 @@ STUDY = sorted(path.stem for path in ROOT.glob("recipes/small_*.yaml"))
 
 def on_meta(recipe):
     config = parse_config(["--config", recipe])
-    model = outline(read_model_config(ROOT / config.model_config, False))
+    model = build_empty_model(read_model_config(ROOT / config.model_config, False))
     size, method = model.num_parameters(), method_named(config.method)
     selection = method.select(model, config)
     make_trainable(model, method, selection, config)

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 import merge_lora
 from relora.formats.base_files import with_length
 from relora.formats.run_folder import open_checkpoint, write_manifest
-from relora.formats.side_files import overlay_companions
+from relora.formats.side_files import find_side_files
 from relora.merge.tokens import check_tokenizers
 from relora.util.errors import UserError
 
@@ -156,7 +156,7 @@ def test_the_last_adapters_tokenizer_must_have_the_others_tokens(tmp_path, base)
         tokenizer.add_tokens(added)
         tokenizer.save_pretrained(tmp_path / name)
     check_tokenizers(base, [tmp_path / "none", tmp_path / "a"], {})
-    files = overlay_companions([base, tmp_path / "none", tmp_path / "a"])
+    files = find_side_files([base, tmp_path / "none", tmp_path / "a"])
     assert files["tokenizer.json"] == tmp_path / "a/tokenizer.json"
     for last in ("none", "b"):
         with pytest.raises(UserError, match="different tokenizers"):

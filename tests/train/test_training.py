@@ -24,7 +24,7 @@ from tiny import (
 from transformers import AutoTokenizer
 
 from relora.formats.base_files import BaseFiles
-from relora.formats.transformers_model import outline, random_model
+from relora.formats.transformers_model import build_empty_model, random_model
 from relora.run.export import write_random_model
 
 
@@ -188,10 +188,10 @@ def test_a_dry_run_needs_no_weights_and_writes_no_run(tmp_path, corpus, capsys):
 @pytest.mark.parametrize("kind", SHAPES)
 def test_a_random_init_is_the_architectures_own_whole_or_block_by_block(tmp_path, kind):
     stock = tiny_model(kind)
-    ours = random_model(outline(stock.config), seed=3).state_dict()
+    ours = random_model(build_empty_model(stock.config), seed=3).state_dict()
     for name, tensor in stock.state_dict().items():
         assert ours[name].std().item() == pytest.approx(tensor.std().item(), rel=0.3), name
-    write_random_model(outline(stock.config), BaseFiles(), 3, tmp_path)
+    write_random_model(build_empty_model(stock.config), BaseFiles(), 3, tmp_path)
     torch.testing.assert_close(weights(tmp_path), ours, rtol=0, atol=0)
 
 
