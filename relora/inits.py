@@ -63,7 +63,7 @@ def _start_from(
     model: nn.Module, merge: Merge, name: str, a: torch.Tensor, b: torch.Tensor
 ) -> None:
     live_a, live_b = factors(model.get_submodule(name))
-    a, b = (main_ranks(factor.to(live_a.device)) for factor in (a, b))
+    a, b = (_from_rank_0(factor.to(live_a.device)) for factor in (a, b))
     assign(live_a, a)
     assign(live_b, b)
     merge(name, a.to(live_a.dtype), -b.to(live_b.dtype))
@@ -109,7 +109,7 @@ def align_with_gradient(model: nn.Module, loss: Loss) -> None:
     starts = {layer: whole(factors(layer)[0]).float() for layer in layers.values()}
     found = visit_gradients(layers, loss, lambda layer, g: top_inputs(g, starts[layer]))
     for name, a in found.items():
-        assign(factors(layers[name])[0], main_ranks(a))
+        assign(factors(layers[name])[0], _from_rank_0(a))
     model.zero_grad()
 
 
@@ -152,7 +152,7 @@ def visit_gradients(
     return found
 
 
-def main_ranks(tensor: torch.Tensor) -> torch.Tensor:
+def _from_rank_0(tensor: torch.Tensor) -> torch.Tensor:
     """A decomposition may come out otherwise on another node's hardware."""
     tensor = tensor.contiguous()
     if distributed.is_initialized():

@@ -8,7 +8,7 @@ import torch
 from relora.seeds import generator_for
 from relora.sharded import local, own_rows, whole
 
-_MODES = ("zero", "magnitude", "random", "none")
+RESETS = ("zero", "magnitude", "random", "none")
 _FIRST_MOMENTS = ("exp_avg", "state1", "momentum_buffer")  # as each optimizer names it
 _BLOCK = 256  # entries that share a scale in bitsandbytes' 8-bit state
 _ENCODING = ("qmap", "absmax")  # the tables that decode that state
@@ -30,9 +30,11 @@ def reset_optimizer(
     `masks` limits that to some entries of each parameter, and is broadcast to its shape.
     State that has no entry for each weight, such as Adafactor's, starts afresh as a whole.
     """
-    if mode not in _MODES:
-        raise ValueError(f"unknown optimizer reset {mode!r}; choose one of {', '.join(_MODES)}")
-    for name, parameter in parameters.items() if mode != "none" else ():
+    if mode not in RESETS:
+        raise ValueError(f"unknown optimizer reset {mode!r}; choose one of {', '.join(RESETS)}")
+    if mode == "none":
+        return
+    for name, parameter in parameters.items():
         if not (state := optimizer.state.get(parameter)):
             continue
         allowed = (masks[name].cpu() if masks else torch.tensor(True)).expand(parameter.shape)

@@ -21,22 +21,19 @@ def merge_and_reinit(
     model: nn.Module,
     seed: int,
     step: int,
-    merge: Merge | None = None,
+    merge: Merge,
     components: Mapping[str, torch.Tensor] | None = None,
 ) -> dict[str, torch.Tensor]:
     """Leaves the model's function unchanged, and every tensor in place for the optimizer and DDP.
 
-    `merge` is given each layer's name, A and B; by default they go into the model's own weights.
+    `merge` is given each layer's name, A and B, and adds their update to its weight.
     `components` has a mask of length r for each layer: only those rank components restart.
     Returns the old factors, under the names of `named_factors`.
     """
-    if merge is None:
-        from relora.weights.foreign import ForeignWeights  # which is built on this module
-
-        merge = ForeignWeights.of(model).merge
     old = {}
     for name, layer in lora_layers(model).items():
-        a, b = old[f"{name}.A"], old[f"{name}.B"] = [whole(f).clone() for f in factors(layer)]
+        a, b = (whole(factor).clone() for factor in factors(layer))
+        old[f"{name}.A"], old[f"{name}.B"] = a, b
         chosen: Any = components[name].to(a.device) if components else slice(None)
         merge(name, a[chosen], b[:, chosen])
         reinit(layer, generator_for("init", seed, step, name))
@@ -74,7 +71,9 @@ def add_update(
     if experts:  # a fused tensor has a matrix, and factors, for each
         a, b = a.unflatten(1, (experts, -1)).transpose(0, 1), b.unflatten(0, (experts, -1))
     left, right = (a.mT, b.mT) if transposed else (b, a)
-    left, right = own_rows(left, weight), own_rows(right, weight) if experts else right
+    left = own_rows(left, weight)
+    if experts:
+        right = own_rows(right, weight)
     # A replay must pick the same kernel as the first merge, whatever the factors' layout.
     left, right = (factor.to(rows).contiguous() for factor in (left, right))
     if experts:
@@ -97,9 +96,12 @@ def adapter_name(layer: LoraLayer) -> str | None:
     return next((name for name in layer.active_adapters if name in layer.r), None)
 
 
-def factors(layer: LoraLayer) -> tuple[nn.Parameter, nn.Parameter]:
-    """A, of shape (r, inputs), and B, of shape (outputs, r). A convolution's have more axes."""
-    name = adapter_name(layer)
+def factors(layer: LoraLayer, name: str | None = None) -> tuple[nn.Parameter, nn.Parameter]:
+    """A, of shape (r, inputs), and B, of shape (outputs, r). A convolution's have more axes.
+
+    They are the active adapter's, unless `name` is given.
+    """
+    name = name or adapter_name(layer)
     if name in layer.lora_embedding_A:
         return layer.lora_embedding_A[name], layer.lora_embedding_B[name]
     return layer.lora_A[name].weight, layer.lora_B[name].weight

@@ -5,13 +5,13 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-DIP_FLOOR = 0.001
+DIP_FLOOR = 0.001  # the share of the rate that a re-warmup starts from
 
 
-def fitting_cycle(steps: int, dip_steps: int = 0) -> int:
+def fitting_cycle(steps: int, at_least: int = 0) -> int:
     """The default cycle: 200 steps, or a quarter of a shorter run, or half of a tiny one."""
     cycles = min(4, max(2, steps // 25))
-    return max(1, dip_steps, min(200, math.ceil(steps / cycles)))
+    return max(1, at_least, min(200, math.ceil(steps / cycles)))
 
 
 def rewarmup_steps(relora_steps: int, given: int | None) -> int:
@@ -54,11 +54,11 @@ class Schedule:
     def lr_factor(self, step: int) -> float:
         """The share of the peak rate for the update that follows `step` completed steps."""
         if not (self.starts_anew and 0 < self.warm_start_steps <= step):
-            return self._base(step) * self._dip(step)
+            return self._base(step) * self._around_restarts(step)
         # As in the paper's runs: laid out for the whole run's length, and left before its end.
         since = step - self.warm_start_steps
         base = since / self.warmup_steps if since < self.warmup_steps else self._base(since)
-        return base * self._dip(step)
+        return base * self._around_restarts(step)
 
     def _base(self, step: int) -> float:
         if step < self.warmup_steps:
@@ -70,11 +70,10 @@ class Schedule:
             decay_steps = self.decay_steps or math.ceil(self.max_steps / 5)
             decay_start = max(decay_start, self.max_steps - decay_steps)
         progress = max(0, step - decay_start) / max(1, self.max_steps - decay_start)
-        heights = {"cosine": (1 + math.cos(math.pi * progress)) / 2}
-        heights["linear"] = heights["warmup_stable_decay"] = 1 - progress
-        return self.min_lr_ratio + (1 - self.min_lr_ratio) * heights[self.shape]
+        height = (1 + math.cos(math.pi * progress)) / 2 if self.shape == "cosine" else 1 - progress
+        return self.min_lr_ratio + (1 - self.min_lr_ratio) * height
 
-    def _dip(self, step: int) -> float:
+    def _around_restarts(self, step: int) -> float:
         if step < self.warm_start_steps:
             return 1.0
         restarts, done = self.restart_steps, self.restarts_done(step)

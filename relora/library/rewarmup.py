@@ -1,4 +1,4 @@
-"""The dip of the learning rate, laid over rates that any scheduler may set."""
+"""The re-warmup: a factor on the learning rate, laid over rates that any scheduler may set."""
 
 import math
 from typing import Any
@@ -7,39 +7,41 @@ import torch
 
 
 class Rewarmup:
-    """Many schedulers derive a rate from the one before, so they must never see a dipped one.
+    """Many schedulers derive a rate from the one before, so they must never see a lowered one.
 
-    The dip is therefore lifted right after each optimizer step, and applied again after theirs.
+    The rate is therefore restored right after each optimizer step, and lowered again after theirs.
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self._optimizer, self._factor = optimizer, 1.0
-        self.own_rates: list[float] = []  # each group's, while it is dipped
+        self._optimizer = optimizer
+        self._factor = 1.0
+        self.scheduled_rates: list[float] = []  # each group's, while it is lowered
         self._hooks = [
-            optimizer.register_step_pre_hook(lambda *_: self.dip(self._factor)),
-            optimizer.register_step_post_hook(lambda *_: self.lift()),
+            optimizer.register_step_pre_hook(lambda *_: self.apply(self._factor)),
+            optimizer.register_step_post_hook(lambda *_: self.restore()),
         ]
 
-    def dip(self, factor: float, own_rates: list[float] | None = None) -> None:
-        self.lift()
-        self._factor, groups = factor, self._optimizer.param_groups
+    def apply(self, factor: float, scheduled_rates: list[float] | None = None) -> None:
+        self.restore()
+        self._factor = factor
+        groups = self._optimizer.param_groups
         if factor != 1:
-            self.own_rates = own_rates or [float(group["lr"]) for group in groups]
-            for group, rate in zip(groups, self.own_rates, strict=True):
+            self.scheduled_rates = scheduled_rates or [float(group["lr"]) for group in groups]
+            for group, rate in zip(groups, self.scheduled_rates, strict=True):
                 _set_rate(group, rate * factor)
 
-    def lift(self) -> None:
-        for group, own in zip(self._optimizer.param_groups, self.own_rates, strict=False):
-            rate, dipped = float(group["lr"]), own * self._factor
-            if math.isclose(rate, dipped, rel_tol=1e-7):
+    def restore(self) -> None:
+        for group, own in zip(self._optimizer.param_groups, self.scheduled_rates, strict=False):
+            rate, lowered = float(group["lr"]), own * self._factor
+            if math.isclose(rate, lowered, rel_tol=1e-7):
                 _set_rate(group, own)
-            # The rate was set meanwhile. If it is nearer to the dipped one, it came from that.
-            elif rate * rate < own * dipped:
+            # The rate was set meanwhile. If it is nearer to the lowered one, it came from that.
+            elif rate * rate < own * lowered:
                 _set_rate(group, rate / self._factor)
-        self.own_rates = []
+        self.scheduled_rates = []
 
     def remove(self) -> None:
-        self.lift()
+        self.restore()
         for hook in self._hooks:
             hook.remove()
 

@@ -15,7 +15,10 @@ class MovingAverage:
     def __init__(
         self, weights: ExactWeights, decay: float, every: int = 1, last_step: int | None = None
     ) -> None:
-        self._weights, self._decay, self._every, self._last_step = weights, decay, every, last_step
+        self._weights = weights
+        self._decay = decay
+        self._every = every
+        self._last_step = last_step
         self._rows = {name: self._current(name).clone() for name in sorted(weights.changing())}
 
     def update(self, steps_done: int) -> None:

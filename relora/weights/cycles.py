@@ -13,12 +13,10 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
+from relora.formats.factors import as_factors, full_rank, product
 from relora.formats.rounding import round_to
-from relora.formats.weight_files import copied
 from relora.restart import adapter_name, add_update, factors, is_lora, is_transposed
 from relora.sharded import first_row, local, own_rows
-from relora.weights.experts import Stack
-from relora.weights.precision import store_weight
 
 
 class MergedCycles:
@@ -30,52 +28,64 @@ class MergedCycles:
 
     def __init__(self, model: Any, keep_cycles: bool, device: torch.device | None) -> None:
         self.model, self.keep_cycles = model, keep_cycles
-        self.cycles: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}  # A and B, side by side
+        self.cycles: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}  # A and B, concatenated
         self.ranks: dict[str, list[int]] = {}  # of each of those cycles
+        # Modules whose cycles have outgrown their full rank: only their sum is kept from then on.
+        self.dense: set[str] = set()
+        self.bases: dict[str, Any] = {}  # the adapted weights as the base has them, to subtract
         # For weights whose live copy is rounded: the base's tensor, which may be mapped...
         self.originals: dict[str, torch.Tensor] = {}
-        # ...or, once a dense run has merged into it, this rank's rows of the sum, on the CPU.
+        # ...or, where cycles are not remembered, this rank's rows of the sum, on the CPU.
         self._sums: dict[str, torch.Tensor] = {}
         self.rounding = "nearest"  # of 16-bit live weights
-        self._device = device  # where the arithmetic is done; None for each weight's own
+        self._device = device  # where the arithmetic is done
 
     @torch.no_grad()
     def merge(
         self, module: str, a: torch.Tensor, b: torch.Tensor, ranks: Sequence[int] | None = None
     ) -> None:
-        """Add a cycle to a module's weight, or several side by side: of `ranks`, or else of r."""
+        """Add a cycle to a module's weight, or several concatenated: of `ranks`, or else of r."""
         if not len(a):
             return
-        name, layer = f"{module}.weight", self.base_layer(module)
-        a, b, ranks = (
-            a.flatten(1).float(),
-            b.flatten(1).float(),
-            ranks or self._split(module, len(a)),
-        )
-        remembers = self._remembers(module)
+        name = f"{module}.weight"
+        a, b = a.flatten(1).float(), b.flatten(1).float()
+        ranks = ranks or self._split(module, len(a))
+        remembers = self.keep_cycles and module not in self.dense
         if remembers and not self._is_trained(name):
-            self._remember(module, a, b, ranks)
+            self.cycles[module] = self.all_factors(module, (a, b))
+            self.ranks[module] = [*self.ranks.get(module, []), *ranks]
         if not self._is_rounded(name):
-            self._add(local(layer.weight), module, a, b, ranks)
+            rows = self._add(local(self.base_layer(module).weight), module, a, b, ranks)
         elif remembers:
-            self.show(name, self._rows(name))
+            rows = self._rows(name)
+            self.show(name, rows)
         else:
             rows = self._add(self._rows(name), module, a, b, ranks)
             self.show(name, rows)
-            self._sums[name] = rows.cpu()
-            self.originals.pop(name, None)
+            self._keep_sum(name, rows)
+        if module in self.cycles and name in self.bases:
+            rank = sum(self.ranks[module]) + self._live_rank(module)
+            if rank > full_rank(a, b, self.experts(module)):
+                self._make_dense(module, rows)
 
     def show(self, name: str, rows: torch.Tensor) -> None:
         """Make the live weight from this rank's exact rows."""
-        if (live := self.live(name)) is not None:
+        live = self.live(name)
+        if live is None:
+            self.base_layer(name.removesuffix(".weight")).store(rows)
+        else:
             offset = first_row(live) * live.shape[1:].numel()
-            rows = round_to(rows, live.dtype, self.rounding, name, offset)
-        store_weight(self.base_layer(name.removesuffix(".weight")), rows)
+            local(live.data).copy_(round_to(rows, live.dtype, self.rounding, name, offset))
 
-    def all_factors(self, module: str, live: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        """The remembered cycles and then `live`, which is A and B or nothing, side by side."""
+    def all_factors(
+        self, module: str, live: Sequence[torch.Tensor] = ()
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """One A and one B, on the CPU, for the finished cycles and then the factors in `live`."""
+        if module in self.dense:
+            return self._dense_factors(module, live)
         parts = [self.cycles[module]] if module in self.cycles else []
-        parts += [(live[0].flatten(1).cpu(), live[1].flatten(1).cpu())] if live else []
+        if live:
+            parts.append((live[0].flatten(1).cpu(), live[1].flatten(1).cpu()))
         return torch.cat([a for a, _ in parts]), torch.cat([b for _, b in parts], 1)
 
     def scale(self, module: str) -> float:
@@ -85,7 +95,7 @@ class MergedCycles:
 
     def experts(self, module: str) -> int:
         """How many a layer holds fused, or 0."""
-        return layer.shape[0] if isinstance(layer := self.base_layer(module), Stack) else 0
+        return getattr(self.base_layer(module), "fused_experts", 0)
 
     def base_layer(self, module: str) -> Any:
         layer: nn.Module = self.model.get_submodule(module)
@@ -97,15 +107,28 @@ class MergedCycles:
         layer = self.base_layer(module)
         return layer._parameters.get(leaf, layer._buffers.get(leaf))
 
-    def _remembers(self, module: str) -> bool:
-        return self.keep_cycles
+    def _dense_factors(
+        self, module: str, live: Sequence[torch.Tensor]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        name = f"{module}.weight"
+        exact = self._merged_tensor(name)
+        update = (exact - self._copy(self.bases[name], exact.dtype).to(exact)) / self.scale(module)
+        if is_transposed(self.base_layer(module)):
+            update = update.mT
+        if live:
+            update = update + product(live[0], live[1], self.experts(module)).to(update)
+        return as_factors(update.reshape(-1, *update.shape[-2:]).cpu())
 
-    def _remember(
-        self, module: str, a: torch.Tensor, b: torch.Tensor, ranks: Sequence[int]
-    ) -> None:
-        past_a, past_b = self.all_factors(module, (a, b))
-        self.cycles[module] = past_a, past_b
-        self.ranks[module] = [*self.ranks.get(module, []), *ranks]
+    def _make_dense(self, module: str, rows: torch.Tensor) -> None:
+        self.dense.add(module)
+        self.cycles.pop(module, None)
+        self.ranks.pop(module, None)
+        if self._is_rounded(f"{module}.weight"):  # a float32 live weight is the sum already
+            self._keep_sum(f"{module}.weight", rows)
+
+    def _keep_sum(self, name: str, rows: torch.Tensor) -> None:
+        self._sums[name] = rows.cpu()
+        self.originals.pop(name, None)
 
     def _is_trained(self, name: str) -> bool:
         return getattr(self.live(name), "requires_grad", False)
@@ -113,25 +136,38 @@ class MergedCycles:
     def _is_rounded(self, name: str) -> bool:
         return name in self.originals or name in self._sums
 
+    def _merged_tensor(self, name: str) -> torch.Tensor:
+        """All rows of a tensor, with every finished cycle in it."""
+        return self._rows(name)
+
     def _rows(self, name: str) -> torch.Tensor:
         """A float32 copy of this rank's rows of a weight, with every finished cycle in it."""
-        live = self.live(name)
-        device = self._device or live.device
+        if name in self._sums:
+            return self._sums[name].to(self._device, copy=True)
         if name not in self.originals:
-            return (self._sums[name] if name in self._sums else local(live)).to(device, copy=True)
-        original = self.originals[name]
-        original = own_rows(original if torch.is_tensor(original) else original.to(None), live)
-        rows = copied(original, device, torch.promote_types(original.dtype, torch.float32))
+            return local(self.live(name)).to(self._device, copy=True)
+        original = self.originals[name].to(None)  # which joins experts that were stored apart
+        original = own_rows(original, self.live(name))
+        rows = self._copy(original, torch.promote_types(original.dtype, torch.float32))
         module = name.removesuffix(".weight")
         if module in self.cycles:
             self._add(rows, module, *self.cycles[module], self.ranks[module])
         return rows
 
+    def _copy(self, stored: Any, dtype: torch.dtype) -> torch.Tensor:
+        return stored.to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def _live_rank(self, module: str) -> int:
+        layer = self.model.get_submodule(module)
+        return len(factors(layer)[0]) if is_lora(layer) else 0
+
     def _split(self, module: str, total: int) -> list[int]:
         """Cycles of the layer's rank, after an inherited adapter that may have any."""
-        layer = self.model.get_submodule(module)
-        whole, rest = divmod(total, rank := len(factors(layer)[0]) if is_lora(layer) else total)
-        return [rest] * bool(rest) + [rank] * whole
+        rank = self._live_rank(module) or total
+        ranks = [rank] * (total // rank)
+        if total % rank:
+            ranks.insert(0, total % rank)
+        return ranks
 
     def _add(
         self,

@@ -1,7 +1,6 @@
 """Every exact tensor of a transformers model in training, for checkpoints and exports."""
 
 import copy
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from relora.formats.base_files import BaseFiles
-from relora.formats.low_rank import as_factors, full_rank, product
 from relora.formats.transformers_model import plain_layout, tied_weights
 from relora.formats.weight_files import copied
 from relora.restart import factors, is_lora, is_transposed, magnitude
@@ -33,35 +31,13 @@ class ExactWeights(MergedCycles):
         self.tied = tied_weights(model)
         self.layout = plain_layout(model)
         self.replaced: dict[str, torch.Tensor] = {}  # frozen tensors from an inherited adapter
-        # Modules whose cycles have outgrown their full rank: only their sum is kept from then on.
-        self.dense: set[str] = set()
-        self.bases: dict[str, Any] = {}  # the adapted weights as the base has them, to subtract
-
-    def merge(
-        self, module: str, a: torch.Tensor, b: torch.Tensor, ranks: Sequence[int] | None = None
-    ) -> None:
-        super().merge(module, a, b, ranks)
-        name, layer = f"{module}.weight", self.model.get_submodule(module)
-        if module in self.cycles and name in self.bases:
-            rank = len(self.cycles[module][0]) + len(factors(layer)[0])
-            if rank > full_rank(a, b, self.experts(module)):
-                self._keep_sum(module, self._rows(name) if self._is_rounded(name) else None)
 
     def load_dense(self, module: str, exact: torch.Tensor) -> None:
         """Take the whole weight of a module that is among a checkpoint's `dense`."""
         name = f"{module}.weight"
         rows = copied(own_rows(exact, self.live(name)), self._device)
         self.show(name, rows)
-        self._keep_sum(module, rows if self._is_rounded(name) else None)
-
-    def all_factors(self, module: str, live: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        if module not in self.dense:
-            return super().all_factors(module, live)
-        exact = self._base_tensor(name := f"{module}.weight")
-        update = (exact - copied(self.bases[name], exact.device, exact.dtype)) / self.scale(module)
-        update = update.mT if is_transposed(self.base_layer(module)) else update
-        update = update + product(live[0], live[1], self.experts(module))
-        return as_factors(update.cpu())
+        self._make_dense(module, rows)
 
     @torch.no_grad()
     def tensor(self, name: str, with_adapter: bool) -> torch.Tensor:
@@ -69,11 +45,11 @@ class ExactWeights(MergedCycles):
         module, _, leaf = name.rpartition(".")
         layer = self.model.get_submodule(module)
         if not with_adapter or not isinstance(layer, BaseTunerLayer):
-            return self._base_tensor(name)
+            return self._merged_tensor(name)
         if not is_lora(layer):
             return getattr(self._merged_by_tuner(module), leaf)
         if leaf != "weight":
-            return self._base_tensor(name)
+            return self._merged_tensor(name)
         a, b = map(whole, factors(layer))
         weight = self.gather(name, self._add(self._rows(name), module, a, b, [len(a)]))
         if (norms := magnitude(layer)) is not None:
@@ -88,8 +64,7 @@ class ExactWeights(MergedCycles):
     def release_files(self) -> None:
         """Copy what is still mapped. On a network disk, a mapping dies with its file."""
         for name in list(self.originals):
-            self._sums[name] = self._rows(name).cpu()
-            del self.originals[name]
+            self._keep_sum(name, self._rows(name))
         unused = self.base_files.unused
         self.base_files.unused = {key: copied(tensor) for key, tensor in unused.items()}
 
@@ -113,19 +88,10 @@ class ExactWeights(MergedCycles):
             if name.replace(".base_layer", "") not in plain and tensor not in rows
         }
 
-    def _remembers(self, module: str) -> bool:
-        return self.keep_cycles and module not in self.dense
+    def _copy(self, stored: Any, dtype: torch.dtype) -> torch.Tensor:
+        return copied(stored, self._device, dtype)  # which gives a mapped file's pages back
 
-    def _keep_sum(self, module: str, rounded_from: torch.Tensor | None) -> None:
-        """A float32 live weight is the sum already."""
-        self.dense.add(module)
-        self.cycles.pop(module, None)
-        self.ranks.pop(module, None)
-        if rounded_from is not None:
-            self._sums[f"{module}.weight"] = rounded_from.cpu()
-            self.originals.pop(f"{module}.weight", None)
-
-    def _base_tensor(self, name: str) -> torch.Tensor:
+    def _merged_tensor(self, name: str) -> torch.Tensor:
         if self._is_rounded(name):
             tensor = self.gather(name, self._rows(name))
         else:
@@ -142,7 +108,7 @@ class ExactWeights(MergedCycles):
         exact.out_features, exact.in_features = layer.out_features, layer.in_features
         for leaf in ("weight", "bias"):
             name = f"{module}.{leaf}"
-            value = nn.Parameter(self._base_tensor(name).clone()) if name in self.layout else None
+            value = nn.Parameter(self._merged_tensor(name).clone()) if name in self.layout else None
             setattr(exact, leaf, value)
         copy.deepcopy(layer, {id(base): exact}).eval().merge()
         return exact.requires_grad_(False)

@@ -27,6 +27,10 @@ class Stack(nn.Module):
         super().__init__()
         self.weight, self.transposed, self.shape = weight, transposed, weight.shape
 
+    @property
+    def fused_experts(self) -> int:
+        return self.shape[0]
+
     def forward(self, dtype: torch.dtype) -> torch.Tensor:
         return self.weight.to(dtype)
 
@@ -53,7 +57,7 @@ class QuantizedStack(Stack):
 class StackLora(nn.Module, LoraLayer):
     """An adapter for each expert: A is (r, experts * inputs) and B is (experts * outputs, r).
 
-    With the rank as an axis of its own, cycles lie side by side as those of any layer do.
+    With the rank as an axis of its own, cycles are concatenated as those of any layer do.
     """
 
     r: dict[str, int]

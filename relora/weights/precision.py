@@ -9,7 +9,6 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from relora.formats.weight_files import copied
-from relora.sharded import local
 from relora.weights.quantize import dequantize, quantize
 
 
@@ -90,14 +89,6 @@ class _FrozenProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
         return gradient @ ctx.layer.matrix(gradient.dtype), None
-
-
-def store_weight(layer: nn.Module, rows: torch.Tensor) -> None:
-    """Set a layer's live weight from this rank's exact rows, rounding or quantizing them."""
-    if store := getattr(layer, "store", None):  # a quantized layer's
-        store(rows)
-    else:
-        local(layer.get_parameter("weight").data).copy_(rows)
 
 
 def can_be_narrow(module: nn.Module, parameter: torch.Tensor) -> bool:

@@ -1,7 +1,8 @@
 import pytest
 import torch
-from library.trainer_job import make_trainer
-from peft import PeftModel
+from datasets import Dataset
+from library.trainer_job import make_trainer, rows
+from peft import LoraConfig, PeftModel, get_peft_model, inject_adapter_in_model
 from safetensors.torch import load_file
 from tiny import IDS, ROOT, VOCAB, logits, run_process, tiny_model, torchrun
 from transformers import (
@@ -10,6 +11,8 @@ from transformers import (
     T5Config,
     T5ForConditionalGeneration,
     Trainer,
+    TrainerCallback,
+    TrainingArguments,
 )
 
 from relora import ReLoRACallback
@@ -134,3 +137,92 @@ def test_a_model_that_was_loaded_from_the_checkpoint_resumes_too(tmp_path):
         str(checkpoint)
     )
     assert torch.equal(logits(model), logits(whole.model))
+
+
+class Reporter(TrainerCallback):
+    """Comes before ReLoRA's callback, as those of `report_to` do."""
+
+    def __init__(self):
+        self.rows = []
+
+    def on_log(self, args, state, control, logs, **_):
+        self.rows.append(logs | {"step": state.global_step})
+
+
+@pytest.mark.parametrize("kind", ["SFT", "DPO", "GRPO"])
+def test_trl_logs_the_restarts_and_the_true_rate_and_keeps_its_reference(tmp_path, base, kind):
+    import trl
+
+    records = {
+        "SFT": {"text": "the quick fox"},
+        "DPO": {"prompt": "the", "chosen": " quick fox", "rejected": " lazy dog"},
+        "GRPO": {"prompt": "the"},
+    }
+    options = {"max_steps": 6, "learning_rate": 5e-3, "lr_scheduler_type": "constant"}
+    options |= {"use_cpu": True, "bf16": False, "per_device_train_batch_size": 2}
+    lora = LoraConfig(r=3, target_modules="all-linear", task_type="CAUSAL_LM")
+    model, given = AutoModelForCausalLM.from_pretrained(base), {"peft_config": lora}
+    if kind == "DPO":  # its reference is then a second adapter; GRPO's is the disabled one
+        model, given = get_peft_model(model, lora), {}
+    if kind == "GRPO":
+        options |= {"num_generations": 2, "max_completion_length": 4, "beta": 0.1}
+        given["reward_funcs"] = lambda completion_ids, **_: [float(c[0]) for c in completion_ids]
+    reporter = Reporter()
+    trainer = getattr(trl, f"{kind}Trainer")(
+        model,
+        args=getattr(trl, f"{kind}Config")(str(tmp_path), **options),
+        train_dataset=Dataset.from_list([records[kind]] * 8),
+        callbacks=[reporter, ReLoRACallback()],
+        **given,
+    )
+    trainer.train()
+    for history in (trainer.state.log_history, reporter.rows):
+        assert [(row["step"], row["restart"]) for row in history if "restart" in row] == [(3, 1)]
+        rates = {row["step"]: row["learning_rate"] for row in history if "learning_rate" in row}
+        assert rates[4] == pytest.approx(5e-6)
+    original = AutoModelForCausalLM.from_pretrained(base)
+    with trl.trainer.utils.use_adapter(trainer.model, "ref" if kind == "DPO" else None):
+        assert_close(logits(trainer.model), logits(original))
+    assert not torch.allclose(logits(trainer.model), logits(original), atol=1e-3)
+    loaded = PeftModel.from_pretrained(original, tmp_path / "checkpoint-6")
+    assert_close(logits(loaded), logits(trainer.model))
+
+
+def test_a_fitted_cycle_lasts_through_a_resume_that_lengthens_the_run(tmp_path):
+    cycle = {"relora_steps": None}
+    finished(tmp_path, cycle=cycle, max_steps=4)
+    longer = finished(tmp_path, tmp_path / "checkpoint-2", cycle=cycle, max_steps=7)
+    assert [row["step"] for row in longer.state.log_history if "restart" in row] == [2, 4, 6]
+
+
+def test_a_cycle_that_leaves_no_restart_is_honoured_with_a_warning(tmp_path, capsys):
+    assert logged(finished(tmp_path, max_steps=3), "restart") == []
+    assert "before its first restart (relora_steps=3)" in capsys.readouterr().err
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, input_ids, labels=None):
+        return self.inner(input_ids, labels=labels)
+
+
+@pytest.mark.parametrize(
+    "adapt",
+    [
+        lambda lora: Wrapper(get_peft_model(tiny_model(), lora)),
+        lambda lora: inject_adapter_in_model(lora, tiny_model()),
+    ],
+    ids=["inside_a_module", "injected"],
+)
+def test_adapters_outside_a_peft_model_resume_too(tmp_path, adapt):
+    args = TrainingArguments(tmp_path, max_steps=6, save_steps=5, learning_rate=1e-2, use_cpu=True)
+
+    def trained(checkpoint=None):
+        model = adapt(LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
+        Trainer(model, args, train_dataset=rows(0), callbacks=[ReLoRACallback(2)]).train(checkpoint)
+        return model(IDS).logits
+
+    assert torch.equal(trained(), trained(str(tmp_path / "checkpoint-5")))

@@ -1,19 +1,30 @@
 import copy
 import io
 import json
+import signal
 import subprocess
 import sys
 
 import pytest
 import torch
 from accelerate import Accelerator
-from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
+from peft import (
+    IA3Config,
+    LoraConfig,
+    PeftModel,
+    get_peft_model,
+    get_peft_model_state_dict,
+    set_peft_model_state_dict,
+)
 from tiny import IDS, ROOT, logits, tiny_model
 from torch.optim import lr_scheduler
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from relora import ReLoRA
-from relora.restart import factors, lora_layers, merge_and_reinit
+from relora.config import CycleOptions
+from relora.library.loop import RestartOptions
+from relora.restart import factors, lora_layers
 from relora.util.errors import UserError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -22,6 +33,7 @@ BASES = {
     "float32": {},
     "bfloat16": {"dtype": torch.bfloat16},
     "4bit": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
+    "4bit_double": {"load_in_4bit": True, "bnb_4bit_use_double_quant": True},
     "8bit": {"load_in_8bit": True},
 }
 
@@ -34,6 +46,14 @@ def load_base(folder, kind="float32"):
     for module in model.modules():  # bitsandbytes' inference kernel for CPUs needs wider layers
         module.support_avx512bf16_for_cpu = False
     return model
+
+
+@pytest.fixture(scope="module")
+def wide_base(tmp_path_factory):
+    config, folder = tiny_model().config, tmp_path_factory.mktemp("wide")
+    config.update({"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1})
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
 
 
 def adapted(model, name="default", **options):
@@ -132,18 +152,37 @@ def test_tiny_updates_all_reach_the_adapter_and_the_base_is_given_back(tmp_path,
 
 
 @pytest.mark.parametrize("kind", BASES)
-def test_merge_and_reinit_alone_keeps_the_function_on_any_base(base, kind):
-    model = adapted(load_base(base, kind), "french")
-    plain = logits(model).float()
-    for step in (1, 2):
-        for layer in lora_layers(model).values():
-            factors(layer)[1].data.normal_(std=0.05)
-        before = logits(model).float()
-        merge_and_reinit(model, seed=0, step=step)
-        assert (logits(model) - before).norm() < 0.03 * (before - plain).norm()
+def test_a_restart_keeps_an_update_far_below_the_weights_rounding_on_average(wide_base, kind):
+    model = adapted(load_base(wide_base, kind), r=24, lora_alpha=12, target_modules=["up_proj"])
+    restarts, (layer,) = trained(model, steps=0), lora_layers(model).values()
+    inputs = torch.eye(256, dtype=model.dtype)
+    before = layer(inputs).float()
+    factors(layer)[1].data.normal_(std=2e-3 if "4bit" in kind else 2e-4)
+    (update,) = updates(model).values()
+    restarts.restart()
+    kept = ((layer(inputs).float() - before) * update.T).sum() / update.square().sum()
+    assert kept.item() == pytest.approx(1, abs=0.15)
 
 
-@pytest.mark.parametrize("kind", ["float32", "bfloat16", "4bit"])
+def test_a_quantized_layer_is_not_quantized_anew_while_its_cycles_are_cheap_to_run(wide_base):
+    model = adapted(load_base(wide_base, "4bit"), target_modules=["up_proj"])
+    restarts, before = trained(model), logits(model)
+    restarts.restart()
+    assert_close(logits(model), before, 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["4bit", "8bit"])
+def test_a_step_on_a_quantized_base_costs_the_same_after_restarts(base, kind):
+    def operations(steps):
+        trained(model := adapted(load_base(base, kind)), steps)
+        with FlopCounterMode(display=False) as counter:
+            model(IDS, labels=IDS).loss.backward()
+        return counter.get_total_flops()
+
+    assert operations(7) == operations(1)
+
+
+@pytest.mark.parametrize("kind", BASES)
 def test_a_disabled_adapter_shows_the_original_model_between_forward_and_backward(base, kind):
     model = adapted(load_base(base, kind))
     trained(model)
@@ -211,12 +250,13 @@ def test_the_dip_multiplies_any_schedule(kind, scheduler_is_last):
 def test_a_loaded_state_goes_on_as_the_run_would_have(base, kind, model_is_loaded, init, stop):
     def start(saved_model=None):
         model = adapted(load_base(base, kind))
-        if saved_model:
-            model.load_state_dict(saved_model)
         optimizer = adam(model)
         scheduler = SCHEDULERS["chained"](optimizer)
         options = {"relora_warmup_steps": 2, "restart_init": init, "prune_ratio": 0.5}
-        return model, optimizer, ReLoRA(model, optimizer, 3, **options), scheduler
+        restarts = ReLoRA(model, optimizer, 3, **options)
+        if saved_model:
+            model.load_state_dict(saved_model)
+        return model, optimizer, restarts, scheduler
 
     first, file = start(), io.BytesIO()
     run(*first[:3], range(stop), first[3])
@@ -230,8 +270,8 @@ def test_a_loaded_state_goes_on_as_the_run_would_have(base, kind, model_is_loade
     run(*second[:3], range(stop, 11), second[3])
     for _, _, restarts, _ in (first, second):
         restarts.finish()
-    assert_close(updates(first[0]), updates(second[0]), 2e-5 if model_is_loaded == "first" else 0)
-    assert_close(logits(first[0]), logits(second[0]), 2e-5)
+    assert_close(updates(first[0]), updates(second[0]), 0)
+    assert_close(logits(first[0]), logits(second[0]), 0)
 
 
 def test_a_state_for_another_base_or_rank_is_refused():
@@ -322,17 +362,96 @@ def test_other_ways_to_the_base_find_the_original():
     assert torch.equal(logits(model.unload()), original)
 
 
-def test_weights_from_an_earlier_cycle_are_not_saved_under_later_ones(tmp_path):
-    model = adapted(tiny_model())
-    restarts = trained(model, steps=4)
-    best, expected = copy.deepcopy((model.state_dict(), restarts.state_dict())), logits(model)
+@pytest.mark.parametrize(("kind", "targets"), [("llama", "all-linear"), ("qwen2", ["lm_head"])])
+def test_the_usual_ways_to_save_or_copy_give_the_trained_model(tmp_path, kind, targets):
+    def fresh(**options):
+        return adapted(tiny_model(kind), target_modules=targets, **options)
+
+    restarts = trained(model := fresh())
+    expected = logits(model)
+    torch.save(model, tmp_path / "model.pt")
+    copies = [copy.deepcopy(model), torch.load(tmp_path / "model.pt", weights_only=False)]
+    copies += [wide := fresh(r=9, lora_alpha=15), in_training := fresh()]
+    set_peft_model_state_dict(wide, get_peft_model_state_dict(model))
+    trained(in_training, steps=0)
+    in_training.load_state_dict(model.state_dict())
+    model.save_pretrained(tmp_path)
+    model.load_adapter(tmp_path, "copy")
+    run(model, restarts.optimizer, restarts, range(3))
+    model.set_adapter("copy")
+    for other in [*copies, model]:
+        assert_close(logits(other), expected)
+
+
+def test_an_earlier_state_dict_brings_back_its_own_cycles():
+    restarts = trained(model := adapted(tiny_model()), steps=4)
+    best, expected = copy.deepcopy(model.state_dict()), logits(model)
     run(model, restarts.optimizer, restarts, range(4))
-    model.load_state_dict(best[0])
-    with pytest.raises(UserError, match="other cycles"):
-        model.save_pretrained(tmp_path)
-    restarts.load_state_dict(best[1])
+    model.load_state_dict(best)
     restarts.finish()
     assert_close(logits(model), expected)
+    with model.disable_adapter():
+        assert torch.equal(logits(model), logits(tiny_model()))
+
+
+def test_a_copy_or_a_load_that_would_lose_cycles_is_refused():
+    model = adapted(tiny_model())
+    model.add_adapter("teacher", model.peft_config["default"])
+    restarts, expected = trained(model), logits(model)
+    with pytest.raises(UserError, match="would lack the finished cycles"):
+        model.add_adapter("copy", model.peft_config["default"])
+    with pytest.raises(UserError, match="teacher has rank 3"):
+        set_peft_model_state_dict(model, get_peft_model_state_dict(model), "teacher")
+    with pytest.raises(UserError, match="another base weight"):
+        model.load_state_dict(dict(model.named_parameters()))
+    assert torch.equal(logits(model), expected)
+    model.set_adapter("teacher")
+    for refused in (restarts.restart, lambda: trained(model)):
+        with pytest.raises(UserError, match="set_adapter"):
+            refused()
+
+
+def test_rows_of_one_batch_can_take_the_base_and_the_adapter():
+    trained(model := adapted(tiny_model()))
+    mixed = model.eval()(IDS[:2], adapter_names=["__base__", "default"]).logits
+    assert_close(mixed[0], logits(tiny_model())[0])
+    assert_close(mixed[1], logits(model)[1])
+
+
+@pytest.mark.parametrize("method", ["restart", "finish"])
+def test_ctrl_c_waits_until_every_layer_is_done(monkeypatch, method):
+    restarts = trained(model := adapted(tiny_model()))
+    expected, cat = logits(model), torch.cat
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(torch, "cat", lambda *args: signal.raise_signal(signal.SIGINT) or cat(*args))
+        getattr(restarts, method)()
+    signal.signal(signal.SIGINT, previous)
+    assert_close(logits(model), expected)
+    for a, b in map(factors, lora_layers(model).values()):
+        assert not b.any() if method == "restart" else len(a) == 9
+
+
+def test_a_schedule_free_optimizer_is_refused():
+    optimizer = adam(model := adapted(tiny_model()))
+    optimizer.train = optimizer.eval = lambda: None
+    with pytest.raises(UserError, match="schedule-free"):
+        ReLoRA(model, optimizer)
+
+
+def test_orthogonal_factors_do_not_decay_into_the_weights():
+    model = adapted(tiny_model())
+    restarts = trained(model, steps=0, restart_init="orthogonal")
+    (0 * model(IDS).logits.sum()).backward()
+    restarts.optimizer.step()
+    assert_close(logits(model), logits(tiny_model()))
+    with pytest.raises(UserError, match="group of their own"):
+        trained(adapted(tiny_model(), modules_to_save=["norm"]), restart_init="orthogonal")
+
+
+def test_the_options_have_the_defaults_of_the_flags():
+    flags = {name: v for name, v in vars(CycleOptions()).items() if "warm_start" not in name}
+    assert vars(RestartOptions()) == flags
 
 
 def test_a_saved_run_trains_on_at_its_own_rank(tmp_path):
@@ -355,8 +474,8 @@ def test_the_history_stops_growing_at_full_rank_and_loses_nothing(base, monkeypa
         return model
 
     bounded = finished()
-    monkeypatch.setattr("relora.weights.foreign.full_rank", lambda *_: 1000)
-    monkeypatch.setattr("relora.library.whole_run.full_rank", lambda *_: 1000)
+    monkeypatch.setattr("relora.weights.cycles.full_rank", lambda *_: 1000)
+    monkeypatch.setattr("relora.library.layer.full_rank", lambda *_: 1000)
     whole = finished()
     assert [m.peft_config["default"].r for m in (bounded, whole)] == [16, 40]
     tolerance = 1e-5 if kind == "float32" else 1e-3

@@ -4,6 +4,11 @@ from peft import LoraConfig, get_peft_model
 from tiny import IDS, logits, tiny_model, train, weights
 
 from relora.restart import factors, lora_layers, merge_and_reinit
+from relora.weights.cycles import MergedCycles
+
+
+def restart(model, seed, step):
+    merge_and_reinit(model, seed, step, MergedCycles(model, keep_cycles=False, device=None).merge)
 
 
 def adapted(kind, targets):
@@ -24,7 +29,7 @@ def test_a_restart_leaves_the_logits_unchanged_and_the_adapters_able_to_learn(ki
     before, tensors = logits(model), [p.data_ptr() for p in model.parameters()]
     assert not torch.allclose(before, logits(tiny_model(kind)), atol=1e-3)
 
-    merge_and_reinit(model, seed=1, step=10)
+    restart(model, seed=1, step=10)
 
     torch.testing.assert_close(logits(model), before, rtol=0, atol=1e-6)
     assert [p.data_ptr() for p in model.parameters()] == tensors
@@ -38,7 +43,7 @@ def test_new_factors_depend_on_seed_step_and_layer_and_not_on_the_global_random_
     def fresh(seed, step, global_seed=0):
         model = adapted("llama", ["q_proj"])
         torch.manual_seed(global_seed)
-        merge_and_reinit(model, seed, step)
+        restart(model, seed, step)
         return torch.stack([factors(layer)[0] for layer in lora_layers(model).values()])
 
     first = fresh(1, 10)

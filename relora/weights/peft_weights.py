@@ -1,0 +1,145 @@
+"""The store of merged cycles, for a PEFT model that someone else has loaded."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from relora.restart import factors, is_transposed, lora_layers
+from relora.weights.cycles import MergedCycles
+
+
+class PeftWeights(MergedCycles):
+    """Its sums start at zero and leave out the scale; `show` brings in the base and the scale.
+
+    A sum is then exactly what a saved adapter holds, so a run resumes from one bit for bit.
+    """
+
+    def __init__(self, model: nn.Module, adapter: str) -> None:
+        super().__init__(model, keep_cycles=True, device=None)
+        self.adapter, self.layers = adapter, lora_layers(model)
+        self.rounding = "stochastic"
+        self.merge_on_cpu = False
+        # The original weights, on the CPU, of the layers whose weight has taken its cycles.
+        # The other layers run their finished cycles as part of a wider adapter.
+        self.base_states: dict[str, dict[str, torch.Tensor]] = {}
+        self._on_device: dict[str, list[torch.Tensor]] = {}
+        uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+        weights = {module: self.live(f"{module}.weight") for module in self.layers}
+        self.rewritable = {m for m, w in weights.items() if _can_rewrite(w) and uses[w] == 1}
+
+    def merge(
+        self, module: str, a: torch.Tensor, b: torch.Tensor, ranks: Sequence[int] | None = None
+    ) -> None:
+        if not len(a):
+            return
+        if not self.has_cycles(module):
+            name, base = f"{module}.weight", self.base_layer(module)
+            zeros = torch.zeros(()).expand(len(b), a[0].numel())
+            self.originals[name] = self.bases[name] = zeros.T if is_transposed(base) else zeros
+        if module not in self.base_states and self._should_rewrite(module, a, b):
+            state = self.base_state(module)
+            self.base_states[module] = {key: t.to("cpu", copy=True) for key, t in state.items()}
+        self._device = torch.device("cpu") if self.merge_on_cpu else self.factors(module)[0].device
+        self._on_device.pop(module, None)
+        super().merge(module, a, b, ranks)
+
+    def show(self, name: str, rows: torch.Tensor) -> None:
+        module = name.removesuffix(".weight")
+        if module not in self.base_states:
+            return
+        base = self.base_states[module]
+        update = rows * self.layers[module].scaling[self.adapter]
+        if _is_bnb(self.live(name)):
+            from relora.weights.bnb_layers import with_update
+
+            self._set_weight(module, with_update(base, update, name))
+        else:
+            original = base["weight"].to(update.device)
+            super().show(name, original + update.view(original.shape))
+
+    def forget(self, module: str) -> None:
+        """Drop a layer's cycles, and put its original weight back."""
+        if module in self.base_states:
+            self._set_weight(module, self.base_states.pop(module))
+        for by_module in (self.cycles, self.ranks, self._on_device):
+            by_module.pop(module, None)
+        for by_name in (self.originals, self.bases, self._sums):
+            by_name.pop(f"{module}.weight", None)
+        self.dense.discard(module)
+
+    def has_cycles(self, module: str) -> bool:
+        return module in self.cycles or module in self.dense
+
+    def factors(self, module: str) -> tuple[nn.Parameter, nn.Parameter]:
+        """Of the adapter that restarts, whichever is active."""
+        return factors(self.layers[module], self.adapter)
+
+    def with_cycles(self, module: str, live: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """The finished cycles and then `live`, as one A and one B on the device of `live`."""
+        past = self._on_device.get(module) or shaped_like(self.all_factors(module), live)
+        if module not in self.base_states:  # every pass needs them
+            self._on_device[module] = past
+        return [torch.cat([past[axis].to(live[axis]), live[axis]], axis) for axis in (0, 1)]
+
+    def base_state(self, module: str) -> dict[str, torch.Tensor]:
+        """A rewritable layer's original weight, with its scales if it is quantized."""
+        if module in self.base_states:
+            return self.base_states[module]
+        return {key: t for key, t in self.base_layer(module).state_dict().items() if key != "bias"}
+
+    def base_attributes(self, module: str, base: Any) -> dict[str, Any]:
+        """What to set on `base`, so that it computes with the original weight."""
+        if _is_bnb(base.weight):
+            from relora.weights.bnb_layers import layer_attributes
+
+            return layer_attributes(base, self.base_states[module])
+        return {"weight": self.base_states[module]["weight"].to(base.weight)}
+
+    def scale(self, module: str) -> float:
+        return 1.0
+
+    def _should_rewrite(self, module: str, a: torch.Tensor, b: torch.Tensor) -> bool:
+        """Quantizing anew adds noise, so it waits until the cycles would slow the layer down."""
+        if module not in self.rewritable:
+            return False
+        if not _is_bnb(self.base_layer(module).weight):
+            return True
+        rank, inputs, outputs = sum(self.ranks.get(module, [])) + len(a), a.shape[1], len(b)
+        return rank * (inputs + outputs) > inputs * outputs / 8
+
+    def _live_rank(self, module: str) -> int:
+        return len(self.factors(module)[0])
+
+    def _set_weight(self, module: str, state: dict[str, torch.Tensor]) -> None:
+        base = self.base_layer(module)
+        if _is_bnb(base.weight):
+            from relora.weights.bnb_layers import layer_attributes
+
+            base.support_avx512bf16_for_cpu = False  # that kernel repacks the codes
+            for key, value in layer_attributes(base, state).items():
+                setattr(base, key, value)
+        else:
+            base.weight.data.copy_(state["weight"])
+
+
+def shaped_like(flat: Sequence[torch.Tensor], live: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """A and B as matrices of any rank, with the axes, the type and the device of `live`."""
+    (a, b), (live_a, live_b) = flat, live
+    a, b = a.view(-1, *live_a.shape[1:]), b.view(len(live_b), -1, *live_b.shape[2:])
+    return [a.to(live_a), b.to(live_b)]
+
+
+def _is_bnb(weight: Any) -> bool:
+    """Told by name, since bitsandbytes is slow to import."""
+    kind = type(weight).__name__
+    return kind == "Params4bit" or (kind == "Int8Params" and not weight.has_fp16_weights)
+
+
+def _can_rewrite(weight: Any) -> bool:
+    if weight is None or weight.is_meta:
+        return False
+    is_float = weight.is_floating_point() and weight.dtype.itemsize > 1
+    return _is_bnb(weight) or (type(weight) is nn.Parameter and is_float)
