@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,8 @@ class ReLoRACallback(TrainerCallback):
         **options: Any,
     ) -> None:
         restart_options(relora_steps, sample_loss, options)
-        self._options = options | {"sample_loss": sample_loss, "merge_on_cpu": merge_on_cpu}
+        self._options: dict[str, Any] = {"sample_loss": sample_loss, "merge_on_cpu": merge_on_cpu}
+        self._options |= options
         self._cycle = relora_steps
         self._rank = lora_r
         self._seed = seed
@@ -100,7 +102,8 @@ def _log(args: Any, state: Any, control: Any, logs: dict[str, float]) -> None:
     logs["epoch"] = state.epoch
     state.log_history.append(logs | {"step": state.global_step})
     # A callback is given no way to reach the others, so take their handler from its caller.
-    frame: Any = inspect.currentframe()
-    while not isinstance(frame.f_locals.get("self"), CallbackHandler):
-        frame = frame.f_back
-    frame.f_locals["self"].on_log(args, state, control, logs)
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        caller = frame.f_locals.get("self")
+        if isinstance(caller, CallbackHandler):
+            caller.on_log(args, state, control, logs)
+            return

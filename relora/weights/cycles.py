@@ -34,7 +34,7 @@ class MergedCycles:
         self.dense: set[str] = set()
         self.bases: dict[str, Any] = {}  # the adapted weights as the base has them, to subtract
         # For weights whose live copy is rounded: the base's tensor, which may be mapped...
-        self.originals: dict[str, torch.Tensor] = {}
+        self.originals: dict[str, Any] = {}
         # ...or, where cycles are not remembered, this rank's rows of the sum, on the CPU.
         self._sums: dict[str, torch.Tensor] = {}
         self.rounding = "nearest"  # of 16-bit live weights

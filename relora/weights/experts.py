@@ -41,7 +41,8 @@ class QuantizedStack(Stack):
     ) -> None:
         nn.Module.__init__(self)
         self.transposed, self.shape = stack.transposed, stack.shape
-        self.kind, self.double_quantization, self.device = kind, double, device
+        self.kind, self.double_quantization = kind, double
+        self.device = device
         self.store(copied(weight, device))
 
     def store(self, weight: torch.Tensor) -> None:
@@ -51,7 +52,7 @@ class QuantizedStack(Stack):
 
     def forward(self, dtype: torch.dtype) -> torch.Tensor:
         pieces = [dequantize(*piece, dtype) for piece in self.pieces]
-        return (torch.cat(pieces) if pieces[1:] else pieces[0]).view(self.shape)
+        return (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).view(self.shape)
 
 
 class StackLora(nn.Module, LoraLayer):
@@ -69,10 +70,12 @@ class StackLora(nn.Module, LoraLayer):
 
     def __init__(self, stack: Stack, name: str, config: LoraConfig, adapter: str) -> None:
         super().__init__()
-        self.base_layer, self.experts = stack, stack.shape[0]
+        self.base_layer = stack
+        self.experts = stack.shape[0]
         LoraLayer.__init__(self, stack)
         rank, self.scaling[adapter] = rank_and_scale(config.to_dict(), name)
-        self.r[adapter], self._active_adapter = rank, adapter
+        self.r[adapter] = rank
+        self._active_adapter = adapter
         with stack.weight.device:
             self.lora_A[adapter] = nn.Linear(self.experts * self.in_features, rank, bias=False)
             self.lora_B[adapter] = nn.Linear(rank, self.experts * self.out_features, bias=False)
@@ -82,7 +85,8 @@ class StackLora(nn.Module, LoraLayer):
         return (rows, columns) if stack.transposed else (columns, rows)
 
     def forward(self, dtype: torch.dtype) -> torch.Tensor:
-        weight, (name,) = self.base_layer(dtype), self.r
+        weight = self.base_layer(dtype)
+        (name,) = self.r
         if self.disable_adapters:
             return weight
         a = self.lora_A[name].weight.unflatten(1, (self.experts, -1)).transpose(0, 1)

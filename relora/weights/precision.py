@@ -27,7 +27,7 @@ def is_plain_linear(module: nn.Module) -> bool:
 
 def quantizable_layers(model: Any) -> dict[str, nn.Module]:
     """What --quantize means, in the trainer and in the merge: the linear layers but the head."""
-    owners = [module for module in model.modules() if [*module.parameters(recurse=False)]]
+    owners = [module for module in model.modules() if list(module.parameters(recurse=False))]
     head = model.get_output_embeddings() or owners[-1]  # a classifier's comes last
     in_head = set(head.modules())
     return {n: m for n, m in model.named_modules() if is_plain_linear(m) and m not in in_head}
@@ -61,7 +61,8 @@ class QuantizedLinear(FrozenLinear):
 
     def __init__(self, layer: nn.Module, kind: str, double: bool, device: torch.device) -> None:
         super().__init__(layer)
-        self.kind, self.double_quantization, self.device = kind, double, device
+        self.kind, self.double_quantization = kind, double
+        self.device = device
         self.store(copied(self._parameters.pop("weight"), device))  # type: ignore[arg-type]
 
     def __getattr__(self, name: str) -> Any:
