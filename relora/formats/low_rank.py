@@ -6,6 +6,7 @@ import torch
 from torch.nn.functional import pad
 
 from relora.formats.adapter import Adapter, Update
+from relora.formats.factors import as_factors, by_expert, full_rank, join_experts
 
 _NEGLIGIBLE = 1e-7  # of the largest singular value: float32's own rounding
 
@@ -25,23 +26,6 @@ class Share:
     @property
     def value(self) -> float:
         return self.kept / self.total if self.total else 1.0
-
-
-def full_rank(a: torch.Tensor, b: torch.Tensor, experts: int = 0) -> int:
-    return min(a.shape[1:].numel(), len(b)) // (experts or 1)
-
-
-def product(a: torch.Tensor, b: torch.Tensor, experts: int = 0) -> torch.Tensor:
-    """B @ A, of shape (experts or 1, outputs, inputs)."""
-    a, b = _by_expert(a, b, experts)
-    return b @ a
-
-
-def as_factors(matrices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """A and B whose `product` is exactly `matrices`: one of the two is the identity."""
-    experts, outputs, inputs = matrices.shape
-    identity = torch.eye(min(outputs, inputs), device=matrices.device).expand(experts, -1, -1)
-    return _joined(identity, matrices) if inputs <= outputs else _joined(matrices, identity)
 
 
 def for_serving(adapter: Adapter) -> Adapter:
@@ -64,7 +48,7 @@ def closest_adapter(adapter: Adapter, rank: int) -> tuple[Adapter, Share]:
     for module, update in adapter.updates.items():
         a, b, squares = _singular_factors(update)
         share.add(squares * update.scale**2, rank)
-        updates[module] = _with_factors(update, *_joined(a[:, :rank], b[..., :rank]))
+        updates[module] = _with_factors(update, *join_experts(a[:, :rank], b[..., :rank]))
     return for_serving(replace(adapter, updates=updates)), share
 
 
@@ -79,20 +63,20 @@ def closest_factors(
     squares, vectors = torch.linalg.eigh((wide / size) @ (wide / size).mT)
     share.add(squares.flip(-1).clamp(min=0) * size**2, rank)
     top = vectors.flip(-1)[..., :rank]
-    return _joined(top.mT, matrices @ top) if is_tall else _joined(top.mT @ matrices, top)
+    return join_experts(top.mT, matrices @ top) if is_tall else join_experts(top.mT @ matrices, top)
 
 
 def _balanced(update: Update) -> Update:
     """With a scale of 1, no needless rank, and factors of equal size in which nothing cancels."""
     if len(update.A) >= full_rank(update.A, update.B, update.experts):
         # An identity is as good as singular vectors here, and far quicker to come by.
-        a, b = _by_expert(update.A.cpu(), update.B.cpu(), update.experts, torch.float64)
+        a, b = by_expert(update.A.cpu(), update.B.cpu(), update.experts, torch.float64)
         a, b = as_factors((b @ a).float())
     else:
         a, b, squares = _singular_factors(update)
         is_needed = squares > _NEGLIGIBLE**2 * squares[:, :1]
         rank = max(1, int(is_needed.sum(1).max()))
-        a, b = _joined(a[:, :rank], b[..., :rank])
+        a, b = join_experts(a[:, :rank], b[..., :rank])
     b = update.scale * b
     if a.any() and b.any():  # a power of two changes no digit, and keeps both in fp16's range
         gain = 2 ** (b.norm() / a.norm()).sqrt().log2().round()
@@ -106,7 +90,7 @@ def _singular_factors(update: Update) -> tuple[torch.Tensor, torch.Tensor, torch
 
     In float64, since the factors may be far larger than their product.
     """
-    a, b = _by_expert(update.A.cpu(), update.B.cpu(), update.experts, torch.float64)
+    a, b = by_expert(update.A.cpu(), update.B.cpu(), update.experts, torch.float64)
     basis, triangle = torch.linalg.qr(a.mT)
     b = b @ triangle.mT
     vectors = torch.linalg.eigh(b.mT @ b).eigenvectors.flip(-1)
@@ -114,17 +98,6 @@ def _singular_factors(update: Update) -> tuple[torch.Tensor, torch.Tensor, torch
     values = b.norm(dim=1, keepdim=True)
     roots = values.sqrt().clamp(min=1e-30)
     return (a * roots.mT).float(), (b / roots).float(), values[:, 0].square()
-
-
-def _by_expert(
-    a: torch.Tensor, b: torch.Tensor, experts: int, dtype: torch.dtype = torch.float32
-) -> tuple[torch.Tensor, torch.Tensor]:
-    a, b, count = a.flatten(1).to(dtype), b.flatten(1).to(dtype), experts or 1
-    return a.unflatten(1, (count, -1)).transpose(0, 1), b.unflatten(0, (count, -1))
-
-
-def _joined(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    return a.transpose(0, 1).flatten(1).contiguous(), b.flatten(0, 1).contiguous()
 
 
 def _with_factors(update: Update, a: torch.Tensor, b: torch.Tensor) -> Update:

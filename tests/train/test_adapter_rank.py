@@ -57,7 +57,7 @@ def test_a_history_beyond_full_rank_stops_growing_and_resumes(tmp_path, corpus, 
 
 def test_a_dense_history_changes_no_weight(tmp_path, fine_tuning, monkeypatch):
     run = train(tmp_path / "run", **fine_tuning, **LONG, dtype="bfloat16")
-    monkeypatch.setattr("relora.weights.exact.full_rank", lambda *_: 10**6)
+    monkeypatch.setattr("relora.weights.cycles.full_rank", lambda *_: 10**6)
     factored = train(tmp_path / "factored", **fine_tuning, **LONG, dtype="bfloat16", save_steps=7)
     assert_identical(run, factored)
     monkeypatch.undo()  # such a checkpoint is what format 1 stored
