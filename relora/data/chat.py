@@ -1,7 +1,7 @@
 """Rendering a conversation, and finding the responses in the result."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -10,29 +10,29 @@ from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
+from relora.data import sentinels
 from relora.data.control_tokens import ControlTokens, any_of
-from relora.data.marks import MARK, Marked, Piece, Point, find_points, mark, mark_of
 from relora.data.records import Chat
-from relora.data.templates import BUILT_IN, MEND, Template
+from relora.data.sentinels import SENTINEL, Piece, Sentinel, sentinel_text
+from relora.data.templates import BUILT_IN, TRY_ANOTHER, Template
 from relora.util.errors import UserError
 
 Span = tuple[int, int]
-_QUESTION = {"role": "user", "content": mark_of(9_999_998)}
-_REPLY = {"role": "assistant", "content": mark_of(9_999_999)}
+_QUESTION = {"role": "user", "content": sentinel_text(9_999_998)}
+_REPLY = {"role": "assistant", "content": sentinel_text(9_999_999)}
 # What a template looks for in a message's text, as in `'</think>' in content`.
 _LOOKED_FOR = re.compile(
     r"""(?:split|startswith|endswith|replace)\((["'])(.+?)\1|(["'])([^"']+)\3 (?:not )?in """
 )
+_UNFINISHED_TAG = re.compile(r"[<\[][^\s<>\[\]]*$")
 _WRITTEN_IN_MESSAGES = re.compile("think|tool_call|tool_response", re.IGNORECASE)
 
 
-class _Run(NamedTuple):
-    """The marks of one turn that stand together, and those of other turns around them."""
-
+class _Response(NamedTuple):
     turn: int
-    points: list[Point]
-    before: Point | None
-    limit: int
+    sentinels: list[Sentinel]
+    before: Sentinel | None  # the last one of the turn before
+    limit: int  # where the next turn's text begins
 
 
 class ChatFormat:
@@ -44,7 +44,8 @@ class ChatFormat:
         stop_ids: Iterable[int] = (),
     ) -> None:
         """`opening` is what the tokenizer puts before every text. The template gains it."""
-        self._tokenizer, own = tokenizer, tokenizer.chat_template
+        self._tokenizer = tokenizer
+        own = tokenizer.chat_template
         own = own.get("default") if isinstance(own, dict) else own
         name = chosen or own or "plain"
         self.template: str = _with_opening(BUILT_IN.get(name, name), tokenizer, opening)
@@ -64,16 +65,17 @@ class ChatFormat:
             content = messages[index]["content"]
             messages[index]["content"] = content.removesuffix(self._tokenizer.eos_token)
         messages, tools = self.control_tokens.with_aliases([messages, chat.tools])
-        chat, examples = self._template.fit(replace(chat, messages=messages, tools=tools)), []
+        chat = self._template.fit(replace(chat, messages=messages, tools=tools))
+        examples = []
         while True:
-            text, marked = (
-                self._template.apply(chat.messages, chat.tools),
-                mark(chat, self.template),
-            )
-            points = find_points(self._template.apply(marked.messages, chat.tools), text)
-            shortened = _shortened_responses(chat, marked.lost(points))
-            if whole := sorted(set(chat.responses) - set(shortened)):
-                examples.append(self._example(text, points, marked, replace(chat, responses=whole)))
+            text = self._template.apply(chat.messages, chat.tools)
+            probe, pieces = sentinels.add_sentinels(chat, self.template)
+            with_sentinels = self._template.apply(probe.messages, probe.tools)
+            found = sentinels.find_sentinels(with_sentinels, text, pieces)
+            shortened = _shortened_responses(chat, sentinels.lost_pieces(pieces, found))
+            probe.responses = sorted(set(chat.responses) - set(shortened))
+            if probe.responses:
+                examples.append(self._example(text, found, probe))
             if not shortened:
                 return examples[::-1]
             chat = replace(chat, messages=chat.messages[: shortened[-1] + 1], responses=shortened)
@@ -104,78 +106,64 @@ class ChatFormat:
                 tokens.add(token)
         return ControlTokens(self._tokenizer, [token for token in tokens if len(token.strip()) > 1])
 
-    def _example(
-        self, text: str, points: list[Point], marked: Marked, chat: Chat
-    ) -> tuple[str, list[Span]]:
-        spans = list(
-            self._spans(_response_runs(points, marked, chat, len(text)), text, marked, chat)
-        )
-        if spans and not self._added_token.search(self._closing):
-            # Without an end token the model would never learn to stop.
-            (start, end), eos = spans[-1], self._tokenizer.eos_token
-            if not text[:end].endswith((eos, *self.stop_tokens)):
-                text, spans[-1] = text[:end] + eos, (start, end + len(eos))
+    def _example(self, text: str, found: list[Sentinel], probe: Chat) -> tuple[str, list[Span]]:
+        """`probe` is the chat with sentinels."""
+        # Finding a header renders all earlier turns, so it is done once for each kind of gap.
+        header_lengths: dict[str, int] = {}
+        spans = []
+        end = 0
+        for response in _responses(found, probe, len(text)):
+            gap_start = response.before.position if response.before else 0
+            gap = text[gap_start : response.sentinels[0].position]
+            if gap not in header_lengths:
+                header_lengths[gap] = self._header_length(response, gap, probe)
+            start = max(gap_start + header_lengths[gap], end)
+            end = self._end(response, text, probe)
+            for sentinel in response.sentinels:
+                if not sentinel.piece.is_trained:
+                    if sentinel.number % 2 == 0 and start < sentinel.position:
+                        spans.append((start, sentinel.position))
+                    start = sentinel.position
+            spans.append((start, end))
+        # Without an end token the model would never learn to stop.
+        eos = self._tokenizer.eos_token
+        has_end = self._added_token.search(self._closing)
+        if not has_end and not text[:end].endswith((eos, *self.stop_tokens)):
+            text = text[:end] + eos
+            spans[-1] = start, len(text)
         return text, spans
 
-    def _spans(self, runs: list[_Run], text: str, marked: Marked, chat: Chat) -> Iterator[Span]:
-        # Finding a header renders all earlier turns, so it is done once for each kind of gap.
-        header_lengths: dict[tuple[str, bool], int | None] = {}
-        end = 0
-        for run in runs:
-            origin = run.before.position if run.before else 0
-            gap = text[origin : run.points[0].position if run.points else run.limit]
-            if (kind := (gap, bool(run.points))) not in header_lengths:
-                header_lengths[kind] = self._header_length(run, gap, marked, chat)
-            if (length := header_lengths[kind]) is None:
-                continue
-            start = origin + length
-            if (stop := self._end(run, start, text, marked, chat)) is None:
-                continue
-            start, end = max(start, end), stop
-            for point in run.points:
-                if not marked.piece_at(point).is_learned:
-                    if point.number % 2 == 0 and start < point.position:
-                        yield start, point.position
-                    start = point.position
-            yield start, end
-
-    def _header_length(self, run: _Run, gap: str, marked: Marked, chat: Chat) -> int | None:
+    def _header_length(self, response: _Response, gap: str, probe: Chat) -> int:
         """How much of the gap before a response is prompt, after which a model begins to write."""
-        earlier, shared = marked.messages[: run.turn], 0
-        can_prompt = "add_generation_prompt" in self.template and bool(earlier)
-        for prompting in (True, False) if can_prompt else (False,):
+        earlier = probe.messages[: response.turn]
+        trials = [([*earlier, _REPLY], False)]
+        if earlier and "add_generation_prompt" in self.template:
+            trials.insert(0, (earlier, True))
+        shared = ""
+        for messages, prompting in trials:
             with suppress(UserError):  # a template may refuse a conversation that ends here
-                prompt = self._template.apply(
-                    earlier + [_REPLY] * (not prompting), chat.tools, prompting
-                )
-                header = _after(prompt.partition(_REPLY["content"])[0], run.before)
+                prompt = self._template.apply(messages, probe.tools, prompting)
+                header = _after(prompt.partition(_REPLY["content"])[0], response.before)
                 if header is not None and gap.startswith(header):
                     return len(header)
-                shared = shared or len(_shared_start(gap, header))
-        if not run.points:
-            return None
-        inside_tag = re.search(r"[<\[][^\s<>\[\]]*$", gap[:shared])
-        if not shared:
-            return len(gap)
-        return inside_tag.start() if inside_tag else shared
+                shared = shared or _shared_start(gap, header)
+        # The header is written differently here: take what agrees, without cutting a tag in two.
+        return len(_UNFINISHED_TAG.sub("", shared)) if shared else len(gap)
 
-    def _end(self, run: _Run, start: int, text: str, marked: Marked, chat: Chat) -> int | None:
+    def _end(self, response: _Response, text: str, probe: Chat) -> int:
         """After the token that stops generation, or else after what closes a turn."""
-        last = run.points[-1].position if run.points else start
-        if stop := self._stop.search(text, last, run.limit):
-            return stop.end()
-        if not run.points:
-            return None
-        closing = self._end_of_turn.search(text, last, run.limit)
-        if marked.piece_at(run.points[-1]).call is None:
-            closing = closing or self._added_token.match(text, last, run.limit)
-            return closing.end() if closing else last
+        last = response.sentinels[-1]
+        for ending in (self._stop, self._end_of_turn):
+            if found := ending.search(text, last.position, response.limit):
+                return found.end()
+        if last.piece.call is None:
+            found = self._added_token.match(text, last.position, response.limit)
+            return found.end() if found else last.position
+        closing = ""
         with suppress(UserError):  # a call ends where the template ends it, if nothing follows
-            alone = _after(
-                self._template.apply(marked.messages[: run.turn + 1], chat.tools), run.points[-1]
-            )
-            last += len(_shared_start(text[last : run.limit], alone).rstrip())
-        return closing.end() if closing else last
+            alone = self._template.apply(probe.messages[: response.turn + 1], probe.tools)
+            closing = _shared_start(text[last.position : response.limit], _after(alone, last))
+        return last.position + len(closing.rstrip())
 
     @cached_property
     def _closing(self) -> str:
@@ -209,43 +197,47 @@ def _with_opening(template: str, tokenizer: PreTrainedTokenizerBase, opening: li
 
 def _shortened_responses(chat: Chat, lost: list[Piece]) -> list[int]:
     """Those that have lost text because later turns follow. Any other loss is an error."""
-    responses, shortened = set(chat.responses), set()
+    responses = set(chat.responses)
+    shortened = set()
     for piece in lost:
         role = chat.messages[piece.turn]["role"]
         if piece.turn in responses and piece.turn < len(chat.messages) - 1:
             shortened.add(piece.turn)
         elif piece.turn in responses or role != "assistant":
             what = "text or reasoning" if piece.call is None else "a call"
-            raise UserError(f"the chat template leaves out {what} of a turn of the {role}. {MEND}")
+            raise UserError(
+                f"the chat template leaves out {what} of a turn of the {role}. {TRY_ANOTHER}"
+            )
     return sorted(shortened)
 
 
-def _response_runs(points: list[Point], marked: Marked, chat: Chat, length: int) -> list[_Run]:
-    """A response with no marks of its own may still lie after those of the turn before."""
-    seen, own = set(), []
-    for point in points:  # a call's name may come again beside its result
-        role = chat.messages[marked.piece_at(point).turn]["role"]
-        if point.number not in seen or role != "assistant":
-            own.append(point)
-        seen.add(point.number)
-    groups = [(turn, [*run]) for turn, run in groupby(own, lambda p: marked.piece_at(p).turn)]
-    limits = [run[0].position for _, run in groups[1:]] + [length]
-    shown, before, runs = {turn for turn, _ in groups}, None, []
-    for (turn, run), limit in zip(groups, limits, strict=False):
-        runs.append(_Run(turn, run, before, limit))
-        before = run[-1]
-        if turn + 1 not in shown:
-            runs.append(_Run(turn + 1, [], before, limit))
-    responses = set(chat.responses)
-    return [run for run in runs if run.turn in responses]
+def _responses(found: list[Sentinel], chat: Chat, length: int) -> list[_Response]:
+    seen = set()
+    own = []
+    for sentinel in found:  # a call's name may come again with its result
+        if sentinel.number not in seen or chat.messages[sentinel.piece.turn]["role"] != "assistant":
+            own.append(sentinel)
+        seen.add(sentinel.number)
+    turns = [list(run) for _, run in groupby(own, key=lambda sentinel: sentinel.piece.turn)]
+    trained = set(chat.responses)
+    responses = []
+    for index, run in enumerate(turns):
+        if run[0].piece.turn in trained:
+            before = turns[index - 1][-1] if index else None
+            limit = turns[index + 1][0].position if index + 1 < len(turns) else length
+            responses.append(_Response(run[0].piece.turn, run, before, limit))
+    return responses
 
 
-def _after(rendered: str, point: Point | None) -> str | None:
-    """What follows that mark, or the beginning if there is no such point; None if it is absent."""
-    _, found, rest = rendered.partition(mark_of(point.number)) if point else ("", "-", rendered)
-    return MARK.sub("", rest) if found else None
+def _after(rendered: str, sentinel: Sentinel | None) -> str | None:
+    """What follows the sentinel, or everything if none is given. None if it is not there."""
+    if sentinel:
+        _, is_there, rendered = rendered.partition(sentinel_text(sentinel.number))
+        if not is_there:
+            return None
+    return SENTINEL.sub("", rendered)
 
 
 def _shared_start(text: str, other: str | None) -> str:
     pairs = takewhile(lambda pair: pair[0] == pair[1], zip(text, other or "", strict=False))
-    return text[: sum(1 for _ in pairs)]
+    return text[: len(list(pairs))]

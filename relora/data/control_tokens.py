@@ -25,14 +25,15 @@ class ControlTokens:
         # An alias is as long as its token, so that positions in the text hold for both.
         self._aliases = {token: _RARE_CHARACTER + token[1:] for token in tokens}
         self._swapped = self._aliases | {alias: token for token, alias in self._aliases.items()}
-        self._token, self._either = any_of(self._aliases), any_of(self._swapped)
+        self._token = any_of(self._aliases)
+        self._either = any_of(self._swapped)
 
     def with_aliases(self, value: Any) -> Any:
         """Messages or tools, with an alias wherever their text spells a control token."""
         if isinstance(value, list):
             return [self.with_aliases(item) for item in value]
         if isinstance(value, dict):
-            return {key: self.with_aliases(item) for key, item in value.items()}
+            return {self.with_aliases(key): self.with_aliases(item) for key, item in value.items()}
         if isinstance(value, str):
             return self._token.sub(lambda match: self._aliases[match[0]], value)
         return value
@@ -52,7 +53,8 @@ class ControlTokens:
                 "Use one with a tokenizer.json."
             )
         saved = json.loads(self._tokenizer.backend_tokenizer.to_str())
-        model, aliases = saved["model"], self._aliases
+        model = saved["model"]
+        aliases = self._aliases
         for token in saved["added_tokens"]:
             token["content"] = aliases.get(token["content"], token["content"])
         if model["type"] == "Unigram":

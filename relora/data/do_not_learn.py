@@ -31,7 +31,8 @@ def is_mark(name: str) -> bool:
 
 def says_to_learn(name: str, value: Any, options: DataOptions, is_chat: bool = True) -> bool | None:
     """What one field says, or None if it is no mark."""
-    kind, switch = name.removeprefix("is_"), as_switch(value)
+    kind = name.removeprefix("is_")
+    switch = as_switch(value)
     is_boolean = str(value).strip().lower() in ("true", "false")
     if kind in _LABELS:
         if options.label_means == "class":

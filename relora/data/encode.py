@@ -110,7 +110,8 @@ class Encoder:
             texts or [""], add_special_tokens=False, return_attention_mask=False, verbose=False
         )
         for index, (where, record, result, spans) in enumerate(pending):
-            ids, text = encoded["input_ids"][index], texts[index]
+            ids = encoded["input_ids"][index]
+            text = texts[index]
             with located(where):
                 if isinstance(record, Text):
                     result.sentences = hash_sentences(text)
@@ -184,7 +185,8 @@ def _within(spans: list[Span], encoding: Any) -> np.ndarray:
 
 
 def record_batches(records: Iterable[Located]) -> Iterator[list[Located]]:
-    batch, size = [], 0
+    batch = []
+    size = 0
     for where, record in records:
         batch.append((where, record))
         if isinstance(record, Chat):
@@ -193,7 +195,8 @@ def record_batches(records: Iterable[Located]) -> Iterator[list[Located]]:
             size += len(record.text if isinstance(record, Text) else record.ids)
         if size > _BATCH_CHARACTERS or len(batch) == _BATCH_RECORDS:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch
 

@@ -38,9 +38,9 @@ class Fields(dict[str, Any]):
     """A record's values by their plain names. It remembers which have been asked for."""
 
     def __init__(self, raw: dict[str, Any], ignored: Iterable[str] = ()) -> None:
-        super().__init__((plain_name(name), value) for name, value in raw.items())
+        super().__init__((field_name(name), value) for name, value in raw.items())
         for name in ignored:
-            self.pop(plain_name(name), None)
+            self.pop(field_name(name), None)
         self.used: set[str] = set()
 
     def take(self, name: str) -> Any:
@@ -59,33 +59,35 @@ def is_filled(value: Any) -> bool:
     return value not in (None, "", [], "[]") and value == value
 
 
-def choose_columns(names: tuple[str, ...], options: DataOptions) -> tuple[str, ...]:
-    """The one column that holds a whole record, or those of its prompt and response."""
-    return _columns(names, options.text_column, options.prompt_column, options.response_column)
-
-
 def columns_of(raw: dict[str, Any], options: DataOptions) -> tuple[str, ...]:
-    """Likewise, where blank columns may belong to records of another shape."""
-    columns = choose_columns(tuple(raw), options)
+    """The one column that holds all of a record, or those of its prompt and response.
+
+    In a table, blank columns may belong to records of another shape.
+    """
+    columns = _choose_columns(tuple(raw), options)
     filled = tuple(name for name, value in raw.items() if is_filled(value))
     if set(columns) <= set(filled) or not names_suffice(filled, options):
         return columns
-    other = choose_columns(filled, options)
+    other = _choose_columns(filled, options)
     return other if len(other) == 2 or set(columns).isdisjoint(filled) else columns
 
 
 def names_suffice(names: tuple[str, ...], options: DataOptions) -> bool:
     try:
-        choose_columns(names, options)
+        _choose_columns(names, options)
     except UserError:
         return False
     return True
 
 
 @lru_cache(maxsize=256)
-def plain_name(name: str) -> str:
+def field_name(name: str) -> str:
     """In snake_case, from capitals, spaces, hyphens or camelCase."""
     return re.sub(r"[\s-]+|(?<=[a-z]{2})(?=[A-Z][a-z]{2})", "_", name.strip()).lower()
+
+
+def _choose_columns(names: tuple[str, ...], options: DataOptions) -> tuple[str, ...]:
+    return _columns(names, options.text_column, options.prompt_column, options.response_column)
 
 
 @lru_cache(maxsize=256)
@@ -96,7 +98,7 @@ def _columns(
 
     def find(flag: str | None, usual: tuple[str, ...] = ()) -> str | None:
         for wanted in [flag] if flag else usual:
-            matches = [name for name in names if plain_name(name) == plain_name(wanted)]
+            matches = [name for name in names if field_name(name) == field_name(wanted)]
             if flag and flag in names and [m.strip() for m in matches].count(flag) == 1:
                 return flag
             if len(matches) > 1:
@@ -107,17 +109,20 @@ def _columns(
             raise UserError(f"no column {flag} among: {listed}.{did_you_mean(flag, names)}")
         return None
 
-    if not (prompt or response) and (whole := find(text, ("input_ids", *CONVERSATIONS))):
-        return (whole,)
-    asked, answered = find(prompt, _PROMPTS), find(response, _RESPONSES)
+    wants_pair = prompt or response
+    if not wants_pair and (column := find(text, ("input_ids", *CONVERSATIONS))):
+        return (column,)
+    asked = find(prompt, _PROMPTS)
+    answered = find(response, _RESPONSES)
     if asked and answered and asked != answered:
         return asked, answered
-    if not (prompt or response) and (whole := find(None, ("text",))):
-        return (whole,)
-    asked, answered = asked or find(None, ("query",)), answered or find(None, ("chosen",))
+    if not wants_pair and (column := find(None, ("text",))):
+        return (column,)
+    asked = asked or find(None, ("query",))
+    answered = answered or find(None, ("chosen",))
     if asked and answered and asked != answered:
         return asked, answered
-    if answered and not response and plain_name(answered) == "chosen":
+    if answered and not response and field_name(answered) == "chosen":
         return (answered,)
     raise UserError(
         f"cannot tell what to train on from the columns: {listed}. Add the missing field, or "
@@ -129,7 +134,8 @@ def check_nesting(record: dict[str, Any]) -> None:
     level: list[Any] = [record]
     for _ in range(MAX_NESTING):
         inner = (v for item in level for v in (item.values() if isinstance(item, dict) else item))
-        if not (level := [value for value in inner if isinstance(value, dict | list)]):
+        level = [value for value in inner if isinstance(value, dict | list)]
+        if not level:
             return
     raise UserError(TOO_DEEP)
 

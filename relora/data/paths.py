@@ -8,6 +8,8 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
+from fsspec.utils import glob_translate
+
 from relora.formats.run_folder import is_run_output
 from relora.util.errors import UserError, did_you_mean, warn
 from relora.util.hub import holds_weights
@@ -21,7 +23,7 @@ _FORMATS = {
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 _ENDINGS = f"{', '.join(_FORMATS)}, .bin with its .idx; compressed: {', '.join(_COMPRESSED)}"
 _NOTES = re.compile(r"readme.*|licen[cs]e(\.\w+)?", re.IGNORECASE)
-# What lies beside data and holds none. Any other unknown file may be data that would be lost.
+# Files that often come with data and hold none. Any other unknown file may be data.
 _NO_DATA = re.compile(
     r".*\.(png|jpe?g|gif|svg|webp|py|pyc|ipynb|sh|sbatch|ya?ml|toml|ini|cfg|cff|jinja|log|out|err"
     r"|lock|md5|sha\d+|crc|dvc|idx|bak|swp)|.*~|lock|_success|makefile|thumbs\.db|\w+sums|~\$.*",
@@ -108,15 +110,18 @@ def data_files(name: str) -> dict[Path, Path]:
 
 def files_below(name: str) -> dict[Path, Path]:
     """Each file, with the part of its path that `name` does not spell out."""
-    argument, files = Path(name).expanduser(), []
+    argument = Path(name).expanduser()
+    files = []
     for path in find_paths(name):
         if path.is_dir():
             files += [file for file in _walk(path) if not _NOTES.fullmatch(file.name)]
         else:
             files.append(path)
     # What runs, merges and the cache write is no data, unless the argument itself points there.
-    is_output, named = functools.cache(_is_output), {argument, *argument.parents}
-    root, found = _before_wildcards(argument), {}
+    is_output = functools.cache(_is_output)
+    named = {argument, *argument.parents}
+    root = _before_wildcards(argument)
+    found = {}
     for file in files:
         if file.is_dir() or any(map(is_output, {file, *file.parents} - named)):
             continue
@@ -131,8 +136,6 @@ def _glob(pattern: Path) -> list[Path]:
     if "**" not in pattern.parts:
         # Path.glob takes no absolute pattern, and would match hidden files.
         return sorted(map(Path, glob.glob(str(pattern))))  # noqa: PTH207
-    from fsspec.utils import glob_translate
-
     # The standard library's ** would follow a loop of links.
     wanted = re.compile(
         glob_translate(re.sub(r"(?<=[^/])\*\*|\*\*(?=[^/])", "*", pattern.as_posix()))

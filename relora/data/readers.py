@@ -169,26 +169,30 @@ class _JsonScanner:
         self._position = position
 
     def _read_more(self) -> bool:
-        parts, size = [self._text[self._position :]], 0
+        parts = [self._text[self._position :]]
+        size = 0
         for piece in self._pieces:
             parts.append(piece)
             size += len(piece)
             # Doubling keeps the repeated attempts at one long record linear in its size.
             if size > max(len(parts[0]), 2**16):
                 break
-        self._text, self._position = "".join(parts), 0
+        self._text = "".join(parts)
+        self._position = 0
         return size > 0
 
 
 def read_lines(path: Path, pieces: Iterable[str]) -> Iterator[str]:
-    line, number = "", 1
+    line = ""
+    number = 1
     for piece in pieces:
         line += piece
         if len(line) > MAX_RECORD_CHARACTERS:
             raise UserError(f"{path}, line {number}: {TOO_LARGE}")
         if line.endswith("\n"):
             yield line
-            line, number = "", number + 1
+            line = ""
+            number += 1
     if line:
         yield line
 
@@ -221,7 +225,8 @@ def table_records(path: Path, encoding: str, is_header: _IsRecord) -> Iterator[_
         header = next(reader)
         line = above + reader.line_num + 1
         # A repeated name gains spaces, so that it is refused only if that column is needed.
-        names, seen = [], Counter[str]()
+        names = []
+        seen = Counter[str]()
         for name in header:
             names.append(name + " " * seen[name])
             seen[name] += 1

@@ -17,15 +17,14 @@ from relora.data.fields import (
     check_nesting,
     columns_of,
     decoded,
+    field_name,
     is_filled,
-    plain_name,
     turns_if_any,
 )
 from relora.data.options import DataOptions
 from relora.data.turns import add_to_response, read_tools, read_turns, refuse_media, role_of
 from relora.util.errors import UserError
 
-ALPACA_INPUT = "\n\n### Input:\n"
 _MAX_TURNS = 10_000
 _PIECE_CHARACTERS = 2**14
 _WORD_GAP = re.compile(r"(?<=\S) (?=\S)")
@@ -78,7 +77,8 @@ def located(where: str) -> Iterator[None]:
 
 def split_document(parts: Iterable[str]) -> Iterator[Text]:
     """Bound the tokenizer's memory by cutting before spaces, where tokens begin anyway."""
-    text, starts = "", True
+    text = ""
+    starts = True
     for part in parts:
         text += part
         done = 0
@@ -87,7 +87,8 @@ def split_document(parts: Iterable[str]) -> Iterator[Text]:
             gap = _WORD_GAP.search(text, earliest, latest)
             cut = gap.start() if gap else text.find("\n", earliest, latest) + 1 or latest
             yield Text(text[done:cut], starts, ends=False)
-            done, starts = cut, False
+            done = cut
+            starts = False
         text = text[done:]
     yield Text(text, starts)
 
@@ -99,10 +100,11 @@ def parse_record(raw: Any, options: DataOptions) -> Record:
     if not isinstance(raw, dict):
         raise UserError(f'a record must be an object such as {{"text": "..."}}, not {raw!r:.40}.')
     check_nesting(raw)
-    if ignored := set(map(plain_name, options.ignore_fields)):
-        raw = {name: value for name, value in raw.items() if plain_name(name) not in ignored}
-    columns, fields = columns_of(raw, options), Fields(raw)
-    names = list(map(plain_name, columns))
+    ignored = set(map(field_name, options.ignore_fields))
+    raw = {name: value for name, value in raw.items() if field_name(name) not in ignored}
+    columns = columns_of(raw, options)
+    fields = Fields(raw)
+    names = list(map(field_name, columns))
     fields.update(zip(names, map(raw.get, columns), strict=True))
     value = fields.take(names[0])
     record: Record
@@ -117,13 +119,7 @@ def parse_record(raw: Any, options: DataOptions) -> Record:
     else:
         record = Text(as_text(value, names[0]))
     if _is_marked(fields, options, isinstance(record, Chat)):
-        blanks: dict[type, Record] = {
-            Text: Text(""),
-            Chat: Chat([], [], []),
-            Tokens: Tokens([], np.zeros(0, bool)),
-        }
-        record = blanks[type(record)]
-        record.notes.add("marked")
+        record = Text("", notes={"marked"})
     elif isinstance(record, Chat):
         refuse_media(fields.unused())
     record.notes.update(f"unused:{name[:40]}" for name in fields.unused())
@@ -133,7 +129,7 @@ def parse_record(raw: Any, options: DataOptions) -> Record:
 def _is_marked(fields: Fields, options: DataOptions, is_chat: bool) -> bool:
     """Whether the record says that it is not to be learned."""
     names = list(filter(is_mark, fields.unused()))
-    if "chosen" in fields.used:  # beside which `rejected` is an answer, even if it is "yes"
+    if "chosen" in fields.used:  # then `rejected` is an answer, even if it is "yes"
         names = [name for name in names if name != "rejected"]
     said = {name: says_to_learn(name, fields[name], options, is_chat) for name in names}
     fields.used.update(name for name in names if said[name] is not None)
@@ -176,56 +172,55 @@ def _conversation(turns: list[Any], fields: Fields, options: DataOptions) -> Cha
 
 
 def _pair(fields: Fields, asked: str, answered: str, options: DataOptions) -> Chat:
-    prompt, response = turns_if_any(fields[asked], asked), _response(fields, answered)
+    prompt = turns_if_any(fields[asked], asked)
+    response = _response(fields, answered)
     if answered == "chosen" and response and role_of(response[0]) != "assistant":
         return _chat([], response, fields, options)  # which repeats the prompt
-    if not isinstance(prompt, list):
-        parts = [as_text(prompt, asked)]
-        is_task = asked in ("instruction", "question")
-        for name in (
-            ("question", "input", "context") if is_task or not options.prompt_column else ()
-        ):
-            if name in fields.used or name not in fields:
-                continue
-            is_text = isinstance(fields[name], str | int | float)
-            if (is_task and name != "question") or (
-                is_text and as_text(fields[name], name) not in parts[0]
-            ):
-                parts.append(as_text(fields.take(name), name))
-        if not (parts := list(filter(str.strip, parts))):
-            return Chat([], [], [])
-        joint = ALPACA_INPUT if options.chat_template == "alpaca" and parts[1:] else "\n\n"
-        text = joint.join(filter(None, [parts[0], "\n\n".join(parts[1:])]))
-        prompt = [{"role": "user", "content": text}]
-    return _chat(prompt, response, fields, options)
+    if isinstance(prompt, list):
+        return _chat(prompt, response, fields, options)
+    text = _prompt_text(fields, asked, options)
+    if not text:
+        return Chat([], [], [])
+    return _chat([{"role": "user", "content": text}], response, fields, options)
+
+
+def _prompt_text(fields: Fields, asked: str, options: DataOptions) -> str:
+    """The prompt, followed by the fields that add to it."""
+    parts = [as_text(fields[asked], asked)]
+    is_task = asked in ("instruction", "question")
+    for name in ("question", "input", "context"):
+        if name in fields.used or name not in fields or (options.prompt_column and not is_task):
+            continue
+        is_text = isinstance(fields[name], str | int | float)
+        is_new = is_text and as_text(fields[name], name) not in parts[0]
+        if is_new or (is_task and name != "question"):
+            parts.append(as_text(fields.take(name), name))
+    parts = [part for part in parts if part.strip()]
+    if options.chat_template == "alpaca" and len(parts) > 1:
+        parts[1] = "### Input:\n" + parts[1]
+    return "\n\n".join(parts)
 
 
 def _response(fields: Fields, name: str) -> list[Any]:
     value = turns_if_any(fields.take(name), name)
-    if (
-        name == "chosen"
-        and isinstance(turn := decoded(value), dict)
-        and turn.keys() & {"role", "from"}
-    ):
+    if isinstance(value, list):
+        return value
+    turn = decoded(value) if name == "chosen" else None
+    if isinstance(turn, dict) and turn.keys() & {"role", "from"}:
         return [turn]
-    return (
-        value
-        if isinstance(value, list)
-        else [{"role": "assistant", "content": as_text(value, name)}]
-    )
+    return [{"role": "assistant", "content": as_text(value, name)}]
 
 
 def _history(fields: Fields) -> list[Any]:
     """Pairs of a prompt and a response, or turns. Mere text under that name is no history."""
-    if not isinstance(history := decoded(fields.get("history")), list):
+    history = decoded(fields.get("history"))
+    if not isinstance(history, list):
         return []
     turns = []
     for item in history:
         if isinstance(item, list) and len(item) == 2:
-            turns += [
-                {"role": "user", "content": item[0]},
-                {"role": "assistant", "content": item[1]},
-            ]
+            turns.append({"role": "user", "content": item[0]})
+            turns.append({"role": "assistant", "content": item[1]})
         elif isinstance(item, dict):
             turns.append(item)
         else:
@@ -253,9 +248,10 @@ def _chat(context: list[Any], answers: list[Any], fields: Fields, options: DataO
     given = read_turns(context, options)
     answered = read_turns(add_to_response(answers, fields), options)
     turns = given + answered
-    has_system = bool(turns) and turns[0].message["role"] == "system"
-    earlier = history if has_system or not turns else _system(fields) + history
-    turns[has_system:has_system] = read_turns(earlier, options)
+    if turns and turns[0].message["role"] == "system":
+        turns[1:1] = read_turns(history, options)
+    elif turns:
+        turns = read_turns(_system(fields) + history, options) + turns
     first = len(turns) - len(answered)
     responses = [index for index, turn in enumerate(turns) if index >= first and turn.is_trained]
     untrained = {index: turns[index].untrained for index in responses if turns[index].untrained}

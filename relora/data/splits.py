@@ -41,7 +41,7 @@ def evaluation_files(name: str, split: str | None) -> list[Path]:
         if split:
             return _once_each(_of_split(name, files, split))
         if any(_split_of(label)[0] == "train" for label in files.values()):
-            files = _beside_training_files(files) or _test_files(files) or files
+            files = _with_counterparts(files) or _test_files(files) or files
     return _once_each(files)
 
 
@@ -71,7 +71,7 @@ def _label(names: list[str]) -> dict[str, _Labelled]:
 def _choose_split(
     found: dict[str, _Labelled], split: str, are_all_plain: bool
 ) -> dict[str, _Labelled]:
-    """Beside a dataset that has splits, files and globs are taken whole."""
+    """If another source has splits, files and globs are read whatever their names."""
     folders = {name for name in found if Path(name).expanduser().is_dir()}
     for name, files in found.items():
         if name in folders or (are_all_plain and not folders):
@@ -105,9 +105,9 @@ def _reserved(options: DataOptions) -> set[tuple[int, int]]:
 
 
 def _without_test_files(name: str, files: _Labelled, split: str) -> _Labelled:
-    """Beside training files they are surely test files. Elsewhere the name may be a coincidence."""
+    """Those with a training counterpart are left out. Another's name may be a coincidence."""
     others = {file: label for file, label in files.items() if not _names_split(label, split)}
-    sure = {file: label for file, label in _beside_training_files(files).items() if file in others}
+    sure = {file: label for file, label in _with_counterparts(files).items() if file in others}
     for file in _test_files(others):
         if file not in sure:
             raise UserError(
@@ -124,7 +124,7 @@ def _test_files(files: _Labelled) -> _Labelled:
     return {file: label for file, label in files.items() if _split_of(label)[0] == "test"}
 
 
-def _beside_training_files(files: _Labelled) -> _Labelled:
+def _with_counterparts(files: _Labelled) -> _Labelled:
     """The test files, such as en/test/0.txt, that have a counterpart, such as en/train/0.txt."""
     splits = set(map(_split_of, files.values()))
     tests = _test_files(files)

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
 from itertools import product
@@ -44,7 +44,7 @@ BUILT_IN = {
         "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
     ),
 }
-MEND = "Give another with --chat_template; `plain` takes any conversation."
+TRY_ANOTHER = "Give another with --chat_template; `plain` takes any conversation."
 _TODAY = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
 
 # Each trial conversation has words in capitals, and the form that shows most of them wins.
@@ -68,9 +68,9 @@ class _Form:
 
 class Template:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, text: str) -> None:
-        self._tokenizer, self.text = tokenizer, text
+        self._tokenizer = tokenizer
         # Today's date in the text would make tomorrow's tokens differ, and a resume fail.
-        self._undated = _TODAY.sub(lambda m: repr(date(2025, 1, 1).strftime(m[2])), text)
+        self._text = _TODAY.sub(lambda m: repr(date(2025, 1, 1).strftime(m[2])), text)
 
     def apply(self, messages: list[Any], tools: list[Any], prompting: bool = False) -> str:
         calls = any("tool_calls" in message for message in messages)
@@ -79,33 +79,41 @@ class Template:
 
     def fit(self, chat: Chat) -> Chat:
         """Tools, calls and reasoning as this template takes them. What it lacks becomes text."""
-        messages = [dict(message) for message in chat.messages]
-        untrained = dict(chat.untrained)
-        for index, message in enumerate(messages):
-            keys = [key for key in REASONING if isinstance(message.get(key), str) and message[key]]
-            if keys and message["role"] == "assistant" and not set(keys) & {*self._reasoning_keys}:
-                thought = message.pop(keys[0])
-                if self._reasoning_keys:
-                    message[self._reasoning_keys[0]] = thought
-                else:
-                    lead = f"<think>\n{thought}\n</think>\n\n"
-                    message["content"] = lead + message["content"]
-                    untrained[index] = [
-                        (a + len(lead), b + len(lead)) for a, b in untrained.get(index, [])
-                    ]
-            if "tool_calls" not in self.text:
-                calls = [as_json(call["function"]) for call in message.pop("tool_calls", [])]
+        chat = replace(
+            chat, messages=list(map(dict, chat.messages)), untrained=dict(chat.untrained)
+        )
+        for index, message in enumerate(chat.messages):
+            if message["role"] == "assistant":
+                self._fit_reasoning(chat, index)
+            if "tool_calls" not in self._text:
+                calls = [_as_json(call["function"]) for call in message.pop("tool_calls", [])]
                 message["content"] = "\n".join(filter(None, [message["content"], *calls]))
-        if not chat.tools or re.search(r"\btools\b", self.text):
-            return Chat(messages, chat.responses, list(map(self._fit_tool, chat.tools)), untrained)
+        if not chat.tools or re.search(r"\btools\b", self._text):
+            return replace(chat, tools=[self._fit_tool(tool) for tool in chat.tools])
+        tools = f"Tools: {_as_json(chat.tools)}"
+        first = chat.messages[0]
         if self._refuses_system:
-            messages[0]["content"] = f"Tools: {as_json(chat.tools)}\n\n{messages[0]['content']}"
-            return Chat(messages, chat.responses, [], untrained)
-        added = messages[0]["role"] != "system"
-        system = "" if added else messages.pop(0)["content"] + "\n\n"
-        messages.insert(0, {"role": "system", "content": f"{system}Tools: {as_json(chat.tools)}"})
-        untrained = {index + added: parts for index, parts in untrained.items()}
-        return Chat(messages, [index + added for index in chat.responses], [], untrained)
+            first["content"] = f"{tools}\n\n{first['content']}"
+        elif first["role"] == "system":
+            chat.messages[0] = {"role": "system", "content": f"{first['content']}\n\n{tools}"}
+        else:
+            chat.messages.insert(0, {"role": "system", "content": tools})
+            chat.responses = [index + 1 for index in chat.responses]
+            chat.untrained = {index + 1: spans for index, spans in chat.untrained.items()}
+        return replace(chat, tools=[])
+
+    def _fit_reasoning(self, chat: Chat, index: int) -> None:
+        message = chat.messages[index]
+        key = next((key for key in REASONING if isinstance(message.get(key), str)), None)
+        if key is None or key in self._reasoning_keys:
+            return
+        if self._reasoning_keys:
+            message[self._reasoning_keys[0]] = message.pop(key)
+            return
+        lead = f"<think>\n{message.pop(key)}\n</think>\n\n"
+        message["content"] = lead + message["content"]
+        spans = chat.untrained.get(index, [])
+        chat.untrained[index] = [(start + len(lead), end + len(lead)) for start, end in spans]
 
     def _fit_tool(self, tool: Any) -> Any:
         if not isinstance(tool, dict):
@@ -141,7 +149,9 @@ class Template:
         plain = self._score(self._form, [_ASKED, _ANSWERED], [])
         trials = {key: [_ASKED, _ANSWERED | {key: "THOUGHT"}] for key in REASONING}
         shown = [key for key, trial in trials.items() if self._score(self._form, trial, []) > plain]
-        return shown or [key for key in REASONING[:1] if key in self.text]
+        if not shown and "reasoning_content" in self._text:
+            return ["reasoning_content"]
+        return shown
 
     def _best(self, forms: Iterable[_Form], trials: list[list[Any]]) -> _Form:
         return max(forms, key=lambda form: sum(self._score(form, trial, []) for trial in trials))
@@ -151,9 +161,10 @@ class Template:
             text = self._apply(form, messages, tools)
         except UserError:
             return -1
-        words = set(re.findall("[A-Z]{5,}", as_json([messages, tools])))
+        words = set(re.findall("[A-Z]{5,}", _as_json([messages, tools])))
         # Python's own notation shows that a template has printed an object where it expected text.
-        return sum(word in text for word in words) - 0.5 * ("{'" in text)
+        penalty = 0.5 if "{'" in text else 0
+        return sum(word in text for word in words) - penalty
 
     def _apply(
         self, form: _Form, messages: list[Any], tools: list[Any], prompting: bool = False
@@ -162,15 +173,15 @@ class Template:
             return self._tokenizer.apply_chat_template(
                 messages if form == _Form() else _in_form(messages, form),
                 tools=tools or None,
-                chat_template=self._undated,
+                chat_template=self._text,
                 add_generation_prompt=prompting,
                 tokenize=False,
             )
         except Exception as error:  # a template is a program, and can raise anything
-            raise UserError(f"the chat template failed: {error}. {MEND}") from error
+            raise UserError(f"the chat template failed: {error}. {TRY_ANOTHER}") from error
 
 
-def as_json(value: Any) -> str:
+def _as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
@@ -179,18 +190,20 @@ def _wrapped(tool: dict[str, Any]) -> dict[str, Any]:
 
 
 def _in_form(messages: list[Any], form: _Form) -> list[Any]:
-    formed, unanswered = [], []
+    formed = []
+    unanswered = []
     for index, message in enumerate(map(dict, messages)):
         calls = [
             {**call, "function": dict(call["function"])} for call in message.get("tool_calls", [])
         ]
         for number, call in enumerate(calls):
             if form.arguments_as_text and not isinstance(call["function"]["arguments"], str):
-                call["function"]["arguments"] = as_json(call["function"]["arguments"])
+                call["function"]["arguments"] = _as_json(call["function"]["arguments"])
             if form.with_ids:  # of nine letters and digits, as Mistral's templates demand
                 call.setdefault("id", f"call{index % 1000:03}{number % 100:02}")
         if calls:
-            message["tool_calls"], unanswered = calls, list(calls)
+            message["tool_calls"] = calls
+            unanswered = list(calls)
         if form.with_ids and message["role"] == "tool" and unanswered:
             call = unanswered.pop(0)
             message = {"tool_call_id": call["id"], "name": call["function"]["name"]} | message

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from relora.data.do_not_learn import is_mark, says_to_learn
-from relora.data.fields import ROLES, Fields, as_list, as_switch, as_text, decoded, plain_name
+from relora.data.fields import ROLES, Fields, as_list, as_switch, as_text, decoded, field_name
 from relora.data.options import DataOptions
 from relora.util.errors import UserError
 
@@ -86,10 +86,11 @@ def _not_a_turn(turn: Any) -> UserError:
 
 def _split_off_results(turn: Fields, options: DataOptions) -> list[Fields]:
     """Anthropic's format has the results of calls as parts of the user's turn."""
-    if not isinstance(parts := turn.get("content"), list):
+    if not isinstance(turn.get("content"), list):
         return [turn]
-    results, others = [], []
-    for part in parts:
+    results = []
+    others = []
+    for part in turn["content"]:
         if isinstance(part, dict) and part.get("type") == "tool_result":
             result = {"content": part.get("content"), "tool_call_id": part.get("tool_use_id")}
             results.append(Fields({"role": "tool", **result}, options.ignore_fields))
@@ -101,7 +102,8 @@ def _split_off_results(turn: Fields, options: DataOptions) -> list[Fields]:
 
 def _read_turn(turn: Fields, options: DataOptions) -> Turn:
     speaker = _speaker(turn)
-    if (role := ROLES.get(speaker)) is None or _has_unknown_body(turn):
+    role = ROLES.get(speaker)
+    if role is None or _has_unknown_body(turn):
         raise _not_a_turn(turn)
     refuse_media(turn.unused())
     bodies = [turn.take(name) for name in _BODIES]
@@ -109,11 +111,13 @@ def _read_turn(turn: Fields, options: DataOptions) -> Turn:
     thoughts, calls = _take_thoughts(turn), _take_calls(turn)
     untrained: list[tuple[int, int]] = []
     if speaker in _CALLS and content:
-        calls, content = calls + _tool_calls(content), ""
+        calls += _tool_calls(content)
+        content = ""
     elif isinstance(content, list):
         content, untrained = _join_parts(content, thoughts, calls, options)
 
-    message = {name: turn[name] for name in turn.unused()}
+    # Other fields go to the template, but no setting that it would take for reasoning or a call.
+    message = {name: turn[name] for name in turn.unused() if name not in (*_THOUGHTS, *_CALLS)}
     message |= {"role": role, "content": as_text(content, "a turn's content")}
     _set_reasoning(message, thoughts, next(filter(turn.get, REASONING), REASONING[0]))
     if calls:
@@ -148,11 +152,12 @@ def _join_parts(
     parts: list[Any], thoughts: list[str], calls: list[Any], options: DataOptions
 ) -> tuple[str, list[tuple[int, int]]]:
     """The text and its untrained spans. Reasoning and calls are added to the two lists."""
-    content, untrained = "", []
+    content = ""
+    untrained = []
     for raw in parts:
         part = Fields(raw if isinstance(raw, dict) else {"text": raw}, options.ignore_fields)
-        kind = plain_name(str(part.take("type") or "text"))
-        if kind in map(plain_name, options.ignore_fields):
+        kind = field_name(str(part.take("type") or "text"))
+        if kind in map(field_name, options.ignore_fields):
             continue
         refuse_media([kind, *part.unused()])
         bodies = [part.take(name) for name in ("text", "value", kind)]
@@ -165,7 +170,8 @@ def _join_parts(
         elif kind in _THOUGHTS and (body or kind in part or not part.unused()):
             thoughts += _as_thoughts(body, kind)
         elif "text" in kind and (body != "" or all(map(is_mark, part.unused()))):
-            start, content = len(content), content + as_text(body, "a part of a turn")
+            start = len(content)
+            content += as_text(body, "a part of a turn")
             if not is_learned:
                 untrained.append((start, len(content)))
         else:
@@ -241,7 +247,8 @@ def read_tools(record: Fields, turns: list[Turn]) -> list[Any]:
     """The functions on offer, which some formats list in the system turn."""
     for fields in (record, *(Fields(turn.message) for turn in turns[:1])):
         for name in ("tools", "functions"):
-            if fields.is_unused(name) and (tools := as_list(fields.take(name), name)):
+            tools = as_list(fields.take(name), name) if fields.is_unused(name) else []
+            if tools:
                 return [_tool(decoded(tool)) for tool in tools]
     return []
 

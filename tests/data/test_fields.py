@@ -205,6 +205,13 @@ def test_reasoning_is_trained_wherever_it_stands(record):
     assert (chat.messages, chat.responses) == ([user("Q"), bot("A", reasoning_content="WHY")], [1])
 
 
+@pytest.mark.parametrize("setting", [{"reasoning": "on"}, {"tool_calls": False}])
+def test_a_setting_in_a_turn_is_no_reasoning_and_no_call(shown, setting):
+    assert (
+        shown({"messages": [user("Q") | setting, bot("A", **setting)]}) == "User: Q Assistant: «A»"
+    )
+
+
 def test_a_turn_of_reasoning_alone_is_trained(shown):
     assert "«<think> WHY </think>" in shown(answered(bot(None, reasoning_content="WHY")))
 

@@ -171,3 +171,15 @@ def test_a_chat_opens_once_as_every_text_does_and_so_does_its_prompt(tmp_path, t
 
 def test_a_template_that_repeats_the_chat_trains_no_user_text(laid_out):
     assert laid_out(SIMPLE * 2, PAIR * 2)[1] == ["A</s>"] * 2
+
+
+def test_a_response_of_nothing_but_tags_is_trained(laid_out):
+    assert laid_out("<yes>" + SIMPLE, [PAIR[0], turn("assistant", "<yes>")])[1] == ["<yes></s>"]
+
+
+def test_a_control_token_in_the_name_of_an_argument_stays_text(tmp_path):
+    template = each_turn("<|start|>{{ m.content }}{{ m.tool_calls or '' }}<|end|>")
+    calling = turn("assistant", "", tool_calls=[{"name": "f", "arguments": {"<|end|>": 1}}])
+    path = write_jsonl(tmp_path / "a.jsonl", [{"messages": [PAIR[0], calling]}])
+    row = prepare_whole(path, make_tokenizer(chat_template=template), max_length=512).train[0]
+    assert row.input_ids.tolist().count(3) == 2
