@@ -275,7 +275,13 @@ class RunOptions:
         None, "the highest rank of adapter/ (default: the whole run)", harmless=True, within=_RANK
     )
     sample_prompt: str | None = option(
-        None, "print the trained model's continuation of this text", harmless=True
+        None, "print the trained model's continuation, or with chats its response", harmless=True
+    )
+    push_to_hub: bool = option(False, "upload the result when the run ends", harmless=True)
+    hub_model_id: str | None = option(None, "where to, as OWNER/NAME", harmless=True)
+    hub_private_repo: bool = option(True, "false allows a public repository", harmless=True)
+    hub_export: Literal["final", "adapter", "ema"] = option(
+        "final", "which export to upload", harmless=True
     )
     ddp_timeout: int = option(
         1800, "seconds to wait for the other processes", harmless=True, within="[1, 1e9]"

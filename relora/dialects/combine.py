@@ -23,6 +23,8 @@ def combine(options: Options, tool: str) -> None:
             options.setdefault("double_quantization", double)
     if options.get("_no_wandb"):
         options["report_to"] = [name for name in options.get("report_to", []) if name != "wandb"]
+    if options.get("_push"):  # Axolotl uploads whenever it has a hub_model_id
+        options.setdefault("push_to_hub", "true")
     if options.get("_no_bf16"):
         options.setdefault("mixed_precision", "no")
     if "_epochs" in options and "max_steps" not in options:

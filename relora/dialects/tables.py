@@ -24,6 +24,7 @@ from relora.dialects.rules import (
     word,
 )
 from relora.formats.run_folder import MANIFEST
+from relora.util.errors import UserError
 from relora.util.hub import read_json
 
 AXOLOTL_TOOL, AUTHORS_TOOL = "Axolotl", "the paper's authors"
@@ -108,6 +109,13 @@ def _special_tokens(value: Any) -> Options:
     return {"special_tokens": [f"{role}={token}" for role, token in roles.items() if token] + added}
 
 
+def _token(value: Any) -> Options:
+    """Not `refused`, whose message would show the value."""
+    if is_off(value) or word(value).startswith("<"):  # transformers saves it as <HUB_TOKEN>
+        return {}
+    raise UserError("a token is no option, since runs record those. Set HF_TOKEN, not hub_token.")
+
+
 def _anneal(value: Any) -> Options:
     return {"relora_anneal_steps": "0" if count(value) == 1 else value}  # its 1 changes no rate
 
@@ -151,6 +159,9 @@ TRANSFORMERS: dict[str, Rule] = {
     "tokenizer_name|tokenizer_config": "tokenizer",
     "block_size|max_seq_length|sequence_len": "max_length",
     "deepspeed": no_bearing,
+    "hub_strategy": refused("only the result is uploaded, at the end", harmless="end|every_save"),
+    "hub_revision": refused("the upload goes to the main branch", harmless="main"),
+    "(push_to_)?hub_token": _token,
     "use_cpu": refused("launch with launch/cpu.yaml"),
     **each("ignore_data_skip parallelism_config do_predict", refused()),
     "load_best_model_at_end": refused("--keep_best_checkpoint keeps it; merge_lora.py exports it"),
@@ -164,7 +175,7 @@ TRANSFORMERS: dict[str, Rule] = {
         """do_(train|eval) overwrite_(output_dir|cache) per_device_eval_batch_size eval_batch_size
         eval_(accumulation_steps|on_start|delay) logging_(dir|strategy|first_step) log_level
         dataloader_.* ddp(_.*)? local_rank disable_tqdm remove_unused_columns group_by_length
-        gradient_checkpointing_kwargs save_(safetensors|only_model|first_step) push_to_hub hub_.*
+        gradient_checkpointing_kwargs save_(safetensors|only_model|first_step) hub_always_push
         metric_for_best_model greater_is_better torch_(compile_.*|empty_cache_steps) include_.*
         low_cpu_mem_usage preprocessing_num_workers fsdp_.*
         average_tokens_across_devices (bf|fp)16_full_eval activation_checkpointing_kwargs use_cache
@@ -270,6 +281,7 @@ AXOLOTL: dict[str, Rule] = {
     "base_model": "model_name_or_path",
     "revision_of_model": "model_revision",
     "lora_model_dir": "_start_from",
+    "hub_model_id": lambda value: {"hub_model_id": value, "_push": True} if value else {},
     "datasets": training_sets,
     "test_datasets": evaluation_sets,
     "pretraining_dataset": pretraining_sets,

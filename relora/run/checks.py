@@ -34,6 +34,8 @@ def check_options(config: Config) -> None:
     model = str(config.model_name_or_path or config.model_config)
     if config.model_revision and at_revision(model, config.model_revision) == model:
         warn(f"--model_revision is ignored: {model} is not on the hub.")
+    if config.hub_model_id and (config.eval_only or not config.push_to_hub):
+        warn("--hub_model_id is ignored: only a training run with --push_to_hub uploads.")
     for contradicts, message in _contradictions(config):
         if contradicts:
             raise UserError(message)
@@ -102,6 +104,10 @@ def _contradictions(config: Config) -> list[tuple[object, str]]:
             "give --max_steps or --num_train_epochs, not both.",
         ),
         (config.dry_run and config.eval_only, "give --dry_run or --eval_only, not both."),
+        (
+            config.push_to_hub and not config.hub_model_id,
+            "--push_to_hub needs --hub_model_id OWNER/NAME.",
+        ),
         (
             config.adapter_rank and (config.model_config or method.grow),
             "--adapter_rank needs a pretrained base, of the same shape as the trained model.",
