@@ -11,9 +11,13 @@ from huggingface_hub import ModelCard
 
 from relora.config import Config
 from relora.formats.model_config import TRAINED_CONFIG
-from relora.formats.run_folder import Manifest
-from relora.util.hub import base_entries
+from relora.formats.run_folder import MANIFEST, Manifest
+from relora.run.publish import is_local
+from relora.util.errors import UserError
+from relora.util.hub import base_entries, read_json
 
+_HEADING = "trained with relora"
+_EARLIER_STAGE = "the model that an earlier stage of training made of that base (earlier_stage)"
 _LOADING = {
     "transformers": """from transformers import {auto}, AutoTokenizer
 
@@ -45,12 +49,15 @@ def write_card(
     """
     named = base_entries(manifest.base)
     origin, revision = named["base_model_name_or_path"], named.get("revision")
-    base = origin and _public_name(origin)
+    base, is_on_hub, is_later_stage = _pretrained_base(origin)
+    licence = _licence(origin)
+    if is_later_stage and is_on_hub and not licence:  # a checkpoint has no card
+        licence = _licence(base)
     header = {
         "library_name": library,
         "pipeline_tag": "text-generation",
-        "base_model": base if base and _is_hub_id(origin) else None,
-        **_licence(origin),
+        "base_model": base if is_on_hub else None,
+        **licence,
         "datasets": list(filter(_is_hub_id, config.dataset)),
         "tags": [config.method],
     }
@@ -62,8 +69,11 @@ def write_card(
         and not option.metadata.get("harmless")
         and option.name != "cache_dir"
     }
+    if is_later_stage:
+        options.pop("model_name_or_path", None)
     facts = {
         "base": base or "a random init",
+        "started from": _EARLIER_STAGE if is_later_stage else None,
         "licence of the base": header.get("license", "not stated") if base else None,
         "data": list(map(_public_name, config.dataset)),
         "steps": manifest.step,
@@ -76,7 +86,8 @@ def write_card(
     on_exact_base = losses.get("exact_base_loss", losses.get("final_loss"))
     if config.quantize and on_exact_base:
         facts["held-out loss of the run on the unquantized base"] = round(on_exact_base, 4)
-    arguments = repr(base)
+    # An adapter fits only the weights that it was trained on.
+    arguments = "earlier_stage" if is_later_stage else repr(base)
     if revision:
         arguments += f", revision={revision!r}"
     if has_own_config:
@@ -85,11 +96,29 @@ def write_card(
     loading += "tokenizer = AutoTokenizer.from_pretrained(folder)\n"
     kind = "An adapter" if library == "peft" else "A model"
     (folder / "README.md").write_text(
-        f"---\n{_as_yaml(header)}---\n\n# {kind} trained with relora\n\n{_fenced(_as_yaml(facts))}"
+        f"---\n{_as_yaml(header)}---\n\n# {kind} {_HEADING}\n\n{_fenced(_as_yaml(facts))}"
         f"\n## Loading\n\n```python\n{loading}```"
         f"\n\n## Options\n\nThose that differ from the defaults:\n\n{_fenced(_as_yaml(options))}",
         encoding="utf-8",
     )
+
+
+def _pretrained_base(origin: str | None) -> tuple[str | None, bool, bool]:
+    """Its name, whether that is a hub id, and whether `origin` is what a run has made of it."""
+    if origin is None:
+        return None, False, False
+    if not is_local(origin):
+        return origin, True, False
+    with suppress(Exception):  # a folder with no card, or with one that is not ours
+        card = ModelCard.load(Path(origin, "README.md"))
+        facts = card.text.split(f"{_HEADING}\n")[1].split("yaml\n", 1)[1].split("\n```")[0]
+        return yaml.safe_load(facts)["base"], bool(card.data.base_model), True
+    for checkpoint in (Path(origin), Path(origin).parent):
+        with suppress(UserError, RecursionError):  # a run that was moved may name itself
+            earlier = base_entries(read_json(checkpoint / MANIFEST)["base"])
+            base, is_on_hub, _ = _pretrained_base(earlier["base_model_name_or_path"])
+            return base, is_on_hub, True
+    return _last_part(origin), False, False
 
 
 def _licence(base: str | None) -> dict[str, Any]:
@@ -105,9 +134,7 @@ def _licence(base: str | None) -> dict[str, Any]:
 
 
 def _is_hub_id(name: Any) -> bool:
-    """A relative path may have the same form, and need not be a file: Megatron's is a prefix."""
-    match = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*", name)
-    return match is not None and not Path(match[1]).exists()
+    return "/" in name and not is_local(name)
 
 
 def _public_name(name: str) -> str:
@@ -118,7 +145,7 @@ def _option_value(name: str, value: Any) -> Any:
     """Only data is sure to be where it was named. Another path, once gone, passes for an id."""
     if isinstance(value, list):
         return [_option_value(name, item) for item in value]
-    if not isinstance(value, str) or "{{" in value:
+    if not isinstance(value, str) or "{{" in value or name.endswith("_tokens"):
         return value
     return _public_name(value) if name in ("dataset", "eval_dataset") else _last_part(value)
 

@@ -11,13 +11,12 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from transformers import PreTrainedTokenizerBase
 
 from relora.config import Config
 from relora.formats.peft import read_peft, write_peft
 from relora.formats.run_folder import METRICS, Manifest
 from relora.formats.streaming import Totals
-from relora.formats.transformers_model import auto_class_for, load_model, stored_dtype
+from relora.formats.transformers_model import auto_class_for
 from relora.formats.weight_files import map_weights
 from relora.merge.closest import closest, pretrained_base
 from relora.methods.table import method_named
@@ -31,6 +30,8 @@ from relora.run.monitor import Monitor
 from relora.run.ownership import record_finish
 from relora.run.plan import Plan
 from relora.run.progress import Progress
+from relora.run.publish import upload
+from relora.run.sample import sample
 from relora.run.saving import OutputFolder
 from relora.util.errors import UserError, explain_out_of_memory
 from relora.util.hub import base_entries, holds_weights, model_folder
@@ -87,10 +88,17 @@ def export(
         record_finish(run, manifest)
 
 
-@explain_out_of_memory("sampling from the model")
 def report_result(plan: Plan, accelerator: Accelerator, is_new: bool = True) -> None:
-    if not accelerator.is_main_process:
-        return
+    """Print what the run has achieved, and upload it if asked."""
+    config = plan.config
+    if accelerator.is_main_process:
+        _print_result(plan, accelerator.device, is_new)
+    if config.push_to_hub:
+        folder, repo = Path(str(config.output_dir), config.hub_export), str(config.hub_model_id)
+        on_main(accelerator, lambda: upload(folder, repo, config.hub_private_repo))
+
+
+def _print_result(plan: Plan, device: torch.device, is_new: bool) -> None:
     config, run = plan.config, Path(str(plan.config.output_dir))
     rows = [json.loads(line) for line in (run / METRICS).read_text("utf-8").splitlines()]
     values = [row["eval_perplexity"] or torch.nan for row in rows if "eval_loss" in row]
@@ -107,9 +115,7 @@ def report_result(plan: Plan, accelerator: Accelerator, is_new: bool = True) -> 
             f"{final['exact_base_loss'] or torch.nan:.4f}."
         )
     if config.sample_prompt:
-        may_not_fit = config.fsdp or config.quantize
-        device = torch.device("cpu") if may_not_fit else accelerator.device
-        say("A sample:", "", _sample(run / "final", plan.tokenizer, config, device), "")
+        say(sample(run / "final", plan, device), "")
     say(f"The model is in {run / 'final'}")
     if holds_weights(run / "adapter"):
         say(f"The run as one PEFT adapter is in {run / 'adapter'}")
@@ -205,26 +211,3 @@ def _write_closest(saved: Any, config: Config, folder: Path, device: torch.devic
 
 def _export_dtype(config: Config, manifest: Manifest) -> torch.dtype:
     return getattr(torch, config.export_dtype or manifest.base_dtype)
-
-
-def _sample(
-    folder: Path, tokenizer: PreTrainedTokenizerBase, config: Config, device: torch.device
-) -> str:
-    """The exported model's continuation of --sample_prompt."""
-    model = load_model(folder, config.trust_remote_code).model
-    model = model.to(device, torch.float32 if device.type == "cpu" else stored_dtype(folder))
-    ids = tokenizer(config.sample_prompt).input_ids
-    ids = ids[:-1] if ids[-1:] == [tokenizer.eos_token_id] else ids
-    inputs = torch.tensor([ids], device=device)
-    room = getattr(model.config, "max_position_embeddings", 1024) - len(ids)
-    torch.manual_seed(config.seed)
-    output = model.generate(
-        inputs,
-        attention_mask=torch.ones_like(inputs),
-        max_new_tokens=max(1, min(room, 80)),
-        do_sample=True,
-        temperature=0.7,
-        top_k=20,
-        pad_token_id=tokenizer.eos_token_id,
-    )
-    return tokenizer.decode(output[0], skip_special_tokens=True)

@@ -1,0 +1,27 @@
+"""What --sample_prompt shows."""
+
+import json
+
+from tiny import train
+
+
+def test_a_chat_is_sampled_through_its_template_until_it_stops(tmp_path, base, capsys):
+    chats = tmp_path / "chats.jsonl"
+    chats.write_text(json.dumps([{"prompt": f"fox {n}", "response": "tree"} for n in range(20)]))
+    options = {"method": "full", "max_steps": 40, "learning_rate": 0.02, "max_length": 60}
+    train(
+        tmp_path / "run", model_name_or_path=base, dataset=chats, sample_prompt="fox 3", **options
+    )
+    shown = capsys.readouterr().out
+    assert "### User:\nfox 3\n\n### Assistant:\ntree<|endoftext|>\n" in shown
+    assert "stopped by itself" in shown
+
+
+def test_text_is_continued_as_far_as_there_is_room(tmp_path, fine_tuning, capsys):
+    train(tmp_path, **fine_tuning, max_steps=1, sample_prompt="é" * 31)  # 62 of 64 positions
+    shown = capsys.readouterr().out
+    assert f"A sample:\n\n{'é' * 31}" in shown and "had not stopped after 2 tokens" in shown
+    train(
+        tmp_path, **fine_tuning, max_steps=1, sample_prompt="é" * 40, resume_from_checkpoint="auto"
+    )
+    assert "No sample" in capsys.readouterr().out
