@@ -13,7 +13,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from huggingface_hub.utils import validate_repo_id
 
 from relora.formats.run_folder import MANIFEST
-from relora.formats.side_files import json_text, overlay_companions
+from relora.formats.side_files import find_side_files, json_text
 from relora.util.errors import ArgumentParser, UserError, exit_on_user_error, warn
 from relora.util.hub import holds_weights, is_model_file, read_json
 from relora.util.terminal import say
@@ -112,7 +112,7 @@ def _check_may_create(repo: str, user: dict[str, Any]) -> None:
 
 def _public_files(folder: Path) -> dict[str, Path | bytes]:
     """The model's own files. Whatever else a user keeps in its folder stays at home."""
-    names = {"README.md", *overlay_companions([folder])}
+    names = {"README.md", *find_side_files([folder])}
     paths = [path for path in folder.iterdir() if path.name in names or is_model_file(path.name)]
     paths += folder.glob("additional_chat_templates/*.jinja")
     return {
