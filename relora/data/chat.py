@@ -25,7 +25,7 @@ _LOOKED_FOR = re.compile(
     r"""(?:split|startswith|endswith|replace)\((["'])(.+?)\1|(["'])([^"']+)\3 (?:not )?in """
 )
 _UNFINISHED_TAG = re.compile(r"[<\[][^\s<>\[\]]*$")
-_WRITTEN_IN_MESSAGES = re.compile("think|tool_call|tool_response", re.IGNORECASE)
+WRITTEN_IN_MESSAGES = re.compile("think|tool_call|tool_response", re.IGNORECASE)
 
 
 class _Response(NamedTuple):
@@ -45,11 +45,8 @@ class ChatFormat:
     ) -> None:
         """`opening` is what the tokenizer puts before every text. The template gains it."""
         self._tokenizer = tokenizer
-        own = tokenizer.chat_template
-        own = own.get("default") if isinstance(own, dict) else own
-        name = chosen or own or "plain"
-        self.template: str = _with_opening(BUILT_IN.get(name, name), tokenizer, opening)
-        self.replaces_own = self.template != own
+        self.template: str = _with_opening(template_text(tokenizer, chosen), tokenizer, opening)
+        self.replaces_own = self.template != _own_template(tokenizer)
         self._template = Template(tokenizer, self.template)
         stops = tokenizer.convert_ids_to_tokens([i for i in stop_ids if 0 <= i < len(tokenizer)])
         self.stop_tokens = sorted({*stops, tokenizer.eos_token} & {*tokenizer.get_added_vocab()})
@@ -99,7 +96,7 @@ class ChatFormat:
         tokens = {*self.stop_tokens, self.end_token}
         for added in self._tokenizer.added_tokens_decoder.values():
             token = added.content
-            if token in looked_for or _WRITTEN_IN_MESSAGES.search(token):
+            if token in looked_for or WRITTEN_IN_MESSAGES.search(token):
                 continue
             is_frame = token in frames and (added.special or token[0] in "<[")
             if is_frame or (added.special and token not in self.template):
@@ -182,6 +179,16 @@ class ChatFormat:
     def _end_of_turn(self) -> re.Pattern[str]:
         token = self._added_token.match(self._closing.lstrip())
         return any_of([token[0]] if token else self._closing.split()[:1])
+
+
+def template_text(tokenizer: PreTrainedTokenizerBase, chosen: str | None) -> str:
+    name = chosen or _own_template(tokenizer) or "plain"
+    return BUILT_IN.get(name, name)
+
+
+def _own_template(tokenizer: PreTrainedTokenizerBase) -> str | None:
+    own = tokenizer.chat_template
+    return own.get("default") if isinstance(own, dict) else own
 
 
 def _with_opening(template: str, tokenizer: PreTrainedTokenizerBase, opening: list[int]) -> str:

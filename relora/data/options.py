@@ -71,7 +71,13 @@ class DataOptions:
         "a Jinja template, its file, plain, alpaca or chatml (default: the tokenizer's)",
     )
     special_tokens: list[str] | None = option(
-        None, "other tokens of the vocabulary for these roles, as eos_token=TOKEN"
+        None, "tokens for these roles, as eos_token=TOKEN; one that the vocabulary lacks is added"
+    )
+    add_tokens: list[str] | None = option(
+        None, "words or chat markers to add to the vocabulary; their rows are trained"
+    )
+    add_template_tokens: bool = option(
+        False, "add the chat template's markers that the vocabulary lacks, such as <|im_start|>"
     )
     train_on_prompts: bool = option(False, "train on whole examples, not only the responses")
     max_length: int | None = option(

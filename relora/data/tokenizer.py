@@ -11,7 +11,7 @@ from relora.data.options import DataOptions
 from relora.data.records import Chat, Text
 from relora.data.sources import Source, open_sources, read_sources
 from relora.formats.side_files import read_tokenizer
-from relora.util.errors import UserError, warn
+from relora.util.errors import UserError
 
 _END_TOKEN = "<|endoftext|>"
 _SAMPLE_CHARACTERS = 50_000_000
@@ -37,9 +37,7 @@ def load_tokenizer(
                 raise UserError(f"{source.name} {_IS_TOKENISED}")
         key = [[source.identity(options) for source in sources], options_key(options), vocab_size]
         folder = cached(options, "tokenizers", key, lambda new: _train(sources, vocab_size, new))
-    tokenizer = read_tokenizer(folder, trust_remote_code, config)
-    _set_special_tokens(tokenizer, options.special_tokens or [])
-    return tokenizer
+    return read_tokenizer(folder, trust_remote_code, config)
 
 
 def require_end_token(tokenizer: PreTrainedTokenizerBase, stop_ids: list[int]) -> None:
@@ -54,21 +52,6 @@ def require_end_token(tokenizer: PreTrainedTokenizerBase, stop_ids: list[int]) -
             "learn to stop. Name one with --special_tokens eos_token=TOKEN."
         )
     tokenizer.eos_token = token
-
-
-def _set_special_tokens(tokenizer: PreTrainedTokenizerBase, pairs: list[str]) -> None:
-    for role, _, token in (pair.partition("=") for pair in pairs):
-        is_known = token in tokenizer.get_vocab()
-        if role == "required" and not is_known:
-            raise UserError(f"the tokenizer lacks {token}, and a vocabulary never grows here.")
-        if role not in ("bos_token", "eos_token", "pad_token", "unk_token", "required"):
-            raise UserError(f"--special_tokens takes pairs such as eos_token=TOKEN, not {role}.")
-        if is_known and role != "required":
-            setattr(tokenizer, role, token)
-        elif role == "eos_token":
-            raise UserError(f"the vocabulary lacks the eos_token {token}. Name one that it has.")
-        elif role == "bos_token":  # the other roles are in no row
-            warn(f"the vocabulary lacks {token}, so bos_token stays {tokenizer.bos_token}.")
 
 
 def _train(sources: list[Source], vocab_size: int, folder: Path) -> None:

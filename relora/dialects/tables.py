@@ -105,8 +105,9 @@ def _special_tokens(value: Any) -> Options:
     if not isinstance(value, dict):
         return {"special_tokens": value}
     roles = dict(value)
-    added = [f"required={token}" for token in roles.pop("additional_special_tokens", None) or []]
-    return {"special_tokens": [f"{role}={token}" for role, token in roles.items() if token] + added}
+    added = roles.pop("additional_special_tokens", None)
+    pairs = {"special_tokens": [f"{role}={token}" for role, token in roles.items() if token]}
+    return pairs | {"add_tokens": listed(added)} if added else pairs
 
 
 def _token(value: Any) -> Options:
@@ -287,7 +288,8 @@ AXOLOTL: dict[str, Rule] = {
     "pretraining_dataset": pretraining_sets,
     "chat_template": template,
     "chat_template_jinja": "_jinja",
-    "tokens|eot_tokens": lambda value: {
+    "tokens": lambda value: {"add_tokens": listed(value)},
+    "eot_tokens": lambda value: {
         "special_tokens": [f"required={token}" for token in listed(value)]
     },
     "sample_packing": "_packing",

@@ -26,6 +26,7 @@ _ADDED_UP = (
     "target_modules",
     "tuner_options",
     "special_tokens",
+    "add_tokens",
     "report_to",
     "freeze_modules",
     "trainable_modules",

@@ -55,6 +55,8 @@ class Manifest:
     eval_loss: float | None = None
     nonfinite_steps: int = 0
     scaler: dict[str, Any] = field(default_factory=dict)
+    new_tokens: list[int] = field(default_factory=list)  # the ids that the run adds to its base
+    grown_to: int | None = None  # the embedding's rows, if the base has fewer
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,7 @@ def _from_models(
 ) -> tuple[Adapter, Share]:
     # Imported here, since they import transformers and factors alone do not need it.
     from relora.formats.transformers_model import load_model
+    from relora.formats.vocabulary import grow_vocabulary, vocabulary_size
     from relora.methods.targets import select_targets
     from relora.restart import is_transposed
     from relora.run.export import peft_options
@@ -81,7 +82,10 @@ def _from_models(
             changes = find_changes(adapter, 1, layout)
 
     model = load_model(folder, trust).model
-    before = load_model(model_folder(base), trust).model.state_dict()
+    pretrained = load_model(model_folder(base), trust).model
+    if folder != model_folder(base):  # a run may have added tokens
+        grow_vocabulary(pretrained, vocabulary_size(model))
+    before = pretrained.state_dict()
     after = model.state_dict()
     shapes = {name: tensor.shape for name, tensor in after.items()}
     shapes |= {n: c.replacement.shape for n, c in changes.items() if c.replacement is not None}

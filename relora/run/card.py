@@ -27,7 +27,7 @@ model = {auto}.from_pretrained(folder)  # this folder, or its id on the hub
 from transformers import AutoConfig, {auto}, AutoTokenizer, GenerationConfig
 
 base = {auto}.from_pretrained({base})
-base.generation_config = GenerationConfig.from_pretrained(folder)  # with the stop tokens
+{resize}base.generation_config = GenerationConfig.from_pretrained(folder)  # with the stop tokens
 model = PeftModel.from_pretrained(base, folder)  # this folder, or its id on the hub
 """,
 }
@@ -92,7 +92,10 @@ def write_card(
         arguments += f", revision={revision!r}"
     if has_own_config:
         arguments += f', config=AutoConfig.from_pretrained(f"{{folder}}/{TRAINED_CONFIG}")'
-    loading = _LOADING[library].format(auto=auto_class, base=arguments)
+    resize = ""
+    if manifest.grown_to:
+        resize = f"base.resize_token_embeddings({manifest.grown_to})  # the adapter has the rows\n"
+    loading = _LOADING[library].format(auto=auto_class, base=arguments, resize=resize)
     loading += "tokenizer = AutoTokenizer.from_pretrained(folder)\n"
     kind = "An adapter" if library == "peft" else "A model"
     (folder / "README.md").write_text(

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from transformers import PreTrainedModel
 
 from relora.formats.adapter import Adapter
 from relora.formats.base_files import written_config
@@ -16,26 +15,17 @@ from relora.formats.transformers_model import (
     LoadedModel,
     load_model,
     random_model,
-    tied_weights,
-    untie,
 )
-from relora.formats.weight_files import copied
+from relora.formats.vocabulary import grow_vocabulary
 from relora.loss import set_router_weight
 from relora.methods.table import EVALUATION, make_trainable, separate_experts, untie_adapted
 from relora.methods.targets import Selection
-from relora.methods.tokens import (
-    add_token_rows,
-    end_layers,
-    frozen_matrices,
-    needed_rows,
-    special_targets,
-)
+from relora.methods.tokens import add_token_rows
 from relora.restart import factors, is_transposed, lora_layers, magnitude, reinit
 from relora.run.checkpoint import read_cycle_ranks, read_dense_history, read_trained_tokens
 from relora.run.distributed import on_main, sharder
 from relora.run.export import write_random_model
 from relora.run.inherited import (
-    Rows,
     cannot_start,
     check_rows_fit,
     merged_by_peft,
@@ -46,6 +36,13 @@ from relora.run.inherited import (
 from relora.run.migration import with_saved_seeds, with_saved_targets
 from relora.run.options import storage_of
 from relora.run.plan import Phase, Plan
+from relora.run.trained_rows import (
+    replace_rows,
+    rows_to_train,
+    saved_in_full,
+    start_new_tokens,
+    with_tied_head,
+)
 from relora.seeds import derive_seed, generator_for
 from relora.sharded import assign
 from relora.util.errors import explain_out_of_memory
@@ -74,8 +71,9 @@ def load_weights(
     loaded = _load_base(
         plan, source, accelerator, bool(obstacle or method.grow), saved.model_config
     )
+    grow_vocabulary(loaded.model, plan.new_tokens.saved_rows)
     check_rows_fit(loaded.model, saved)
-    rows = _with_tied_head(loaded.model, saved.token_rows)
+    rows = with_tied_head(loaded.model, saved.token_rows)
     if resuming:
         keep_cycles = bool(source and source.fingerprint)
     elif obstacle:
@@ -84,6 +82,8 @@ def load_weights(
         loaded = method.grow(loaded, config)
 
     model, replaced = loaded.model, replace_tensors(loaded, saved)
+    if source is plan.source:  # and not the warm start, which has trained them
+        start_new_tokens(model, plan)
     if config.router_aux_loss_coef is not None:
         # For training alone: the exports keep the base's own setting.
         exported = loaded.base_files.config_of(model)
@@ -107,8 +107,10 @@ def load_weights(
     trained_rows = {}
     if method is not EVALUATION:
         recorded = read_trained_tokens(source) if source and resuming else None
-        trained_rows = _rows_to_train(model, plan, selection, saved, rows, recorded)
-    _replace_rows(weights, rows, kept_apart={name for layers in trained_rows for name in layers})
+        trained_rows = rows_to_train(model, plan, selection, saved, rows, recorded)
+    replace_rows(weights, rows, kept_apart={name for layers in trained_rows for name in layers})
+    if keep_cycles:
+        weights.replaced |= saved_in_full(model, plan, weights.replaced, trained_rows)
     torch.manual_seed(derive_seed("adapters", config.seed))
     weights.wrapper = make_trainable(model, method, selection, config)
     for layers, own in trained_rows.items():
@@ -158,58 +160,6 @@ def _load_base(
 
 def _initial_folder(plan: Plan) -> Path:
     return temporary_name(Path(plan.config.output_dir or ".") / "initial", tag="0" * 8)
-
-
-def _with_tied_head(model: PreTrainedModel, rows: Rows) -> Rows:
-    """In PEFT, a tied head follows the embedding's rows, unless it has other tokens of its own."""
-    if not rows:
-        return rows
-    head, embedding = end_layers(model)
-    if f"{head}.weight" not in tied_weights(model):
-        return rows
-    if embedding in rows:
-        rows = {head: rows[embedding]} | rows
-    if rows.get(head, {}).keys() != rows.get(embedding, {}).keys():
-        untie(model)
-    return rows
-
-
-def _rows_to_train(
-    model: PreTrainedModel,
-    plan: Plan,
-    selection: Selection,
-    saved: Adapter,
-    inherited: Rows,
-    recorded: dict[str, list[int]] | None,
-) -> dict[tuple[str, ...], dict[int, torch.Tensor]]:
-    """By the layers that share a matrix: the first values of the needed and the inherited rows."""
-    matrices = frozen_matrices(model, selection, bool(tied_weights(plan.empty_model)))
-    needed = recorded
-    if needed is None:
-        needed = needed_rows(model, matrices, special_targets(plan.data, plan.tokenizer))
-    found = {}
-    for owner, layers in matrices.items():
-        rows = dict(inherited.get(owner, {}))
-        for token in needed.get(owner, []):
-            if token not in rows:
-                rows[token] = copied(model.get_parameter(f"{owner}.weight").detach()[token]).float()
-        if update := saved.updates.get(owner):  # PEFT adds it on top of the trained rows
-            a, b = update.A.float(), update.B.float()
-            left, right = (a.T, b.T) if is_transposed(model.get_submodule(owner)) else (b, a)
-            rows = {token: row + update.scale * left[token] @ right for token, row in rows.items()}
-        if rows:
-            found[tuple(layers)] = rows
-    return found
-
-
-def _replace_rows(weights: ExactWeights, inherited: Rows, kept_apart: set[str]) -> None:
-    """Inherited rows that do not go on as a parameter of their own go into their matrix."""
-    for layer in sorted(inherited.keys() - kept_apart):
-        matrix = weights.model.get_parameter(f"{layer}.weight")
-        matrix.data = copied(matrix.data, dtype=torch.float32)
-        for token, row in inherited[layer].items():
-            matrix.data[token] = row
-        weights.replaced[f"{layer}.weight"] = matrix.data
 
 
 def _replay(weights: ExactWeights, saved: Adapter, resuming: bool) -> None:

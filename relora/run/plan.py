@@ -11,6 +11,7 @@ from relora.config import Config
 from relora.data.batches import StepBatch, step_batch
 from relora.data.encode import USUAL_LENGTH
 from relora.data.held_out import Parts
+from relora.data.new_tokens import extend_tokenizer
 from relora.data.prepare import Data, prepare_data
 from relora.data.tokenizer import load_tokenizer, require_end_token
 from relora.fast.kernels import set_attention
@@ -19,9 +20,11 @@ from relora.formats.model_config import read_trained_config
 from relora.formats.run_folder import Checkpoint, SavedModel, checkpoint_model
 from relora.formats.side_files import GENERATION_CONFIG, stop_ids
 from relora.formats.transformers_model import build_empty_model, read_model_config
+from relora.formats.vocabulary import grow_vocabulary, vocabulary_size
 from relora.methods.table import FULL_RANK, Method, method_named
 from relora.run.checks import check_length
 from relora.run.distributed import runs_on_cpu
+from relora.run.new_tokens import NewTokens, plan_new_tokens
 from relora.run.options import resolve_options, rows_in_a_step, schedule_of
 from relora.schedule import Schedule
 from relora.util.errors import UserError, explain_out_of_memory
@@ -49,6 +52,7 @@ class Plan:
     tokenizer: PreTrainedTokenizerBase
     data: Data
     schedule: Schedule
+    new_tokens: NewTokens
 
     @property
     def phases(self) -> list[Phase]:
@@ -120,6 +124,9 @@ def make_plan(
     tokenizer = load_tokenizer(given, folder, vocab_size, given.trust_remote_code, model_config)
     if adapter and not given.tokenizer and (adapter / "chat_template.jinja").is_file():
         tokenizer.chat_template = read_text(adapter / "chat_template.jinja")
+    is_saved = checkpoint and folder == checkpoint.folder
+    settled = checkpoint.manifest.options.get("special_tokens") if checkpoint and is_saved else None
+    added = extend_tokenizer(tokenizer, given, settled or [])
     stops = _stop_ids([adapter, model_files], text_config) if source else []
     require_end_token(tokenizer, stops)
     if source is None:
@@ -129,6 +136,9 @@ def make_plan(
 
     # What does not fit the model is refused now, since tokenising may take long.
     model = build_empty_model(model_config, given.trust_remote_code)
+    new_tokens = plan_new_tokens(model, tokenizer, added, source, checkpoint)
+    grow_vocabulary(model, new_tokens.grown_to or 0)
+    vocab_size = vocabulary_size(model)
     if given.attn_implementation and not given.dry_run:
         set_attention(copy.deepcopy(model), given.attn_implementation)
     if not given.eval_only:
@@ -146,7 +156,9 @@ def make_plan(
         check_length(config, schedule)
     config_file = model_files / "config.json" if model_files.is_dir() else model_files
     base_files = BaseFiles(read_json(config_file))
-    return Plan(config, given, source, checkpoint, model, base_files, tokenizer, data, schedule)
+    return Plan(
+        config, given, source, checkpoint, model, base_files, tokenizer, data, schedule, new_tokens
+    )
 
 
 def shape_file(config: Config) -> Path:

@@ -68,6 +68,8 @@ def first_manifest(plan: Plan) -> Manifest:
             base_fingerprint=fingerprint,
             base_dtype=str(dtype).removeprefix("torch."),
             run_id=run_id,
+            new_tokens=plan.new_tokens.ids,
+            grown_to=plan.new_tokens.grown_to,
         )
 
     data_options = [name for name in [*COMPARED_BY_TOKENS, "tokenizer"] if name != "cache_dir"]
@@ -83,6 +85,8 @@ def first_manifest(plan: Plan) -> Manifest:
     if _is_shared_warm_start(config, checkpoint):
         _check_warm_start(checkpoint.folder, saved, config, other_data)
     else:
+        if plan.new_tokens.unstarted:
+            other_data.append("the vocabulary would gain tokens")
         _check_same_run(checkpoint.folder, saved, config, other_data)
     return dataclasses.replace(
         saved,
@@ -90,6 +94,8 @@ def first_manifest(plan: Plan) -> Manifest:
         data_fingerprint=plan.data.fingerprint,
         base=base,
         run_id=saved.run_id if is_own(config, checkpoint) else run_id,
+        new_tokens=plan.new_tokens.ids,
+        grown_to=plan.new_tokens.grown_to,
     )
 
 

@@ -1,0 +1,51 @@
+"""Which tokens a run adds to its base, and how many rows the embedding then has."""
+
+from dataclasses import dataclass
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from relora.formats.peft import read_peft
+from relora.formats.run_folder import Checkpoint, SavedModel
+from relora.formats.vocabulary import vocabulary_size
+from relora.methods.tokens import end_layers
+
+
+@dataclass(frozen=True)
+class NewTokens:
+    ids: list[int]  # whose rows are trained
+    unstarted: list[int]  # those of them for which the first weights to load have no rows yet
+    grown_to: int | None  # the embedding's rows, if the base has fewer
+    saved_rows: int  # the embedding's rows in the first weights to load
+
+
+def plan_new_tokens(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    added: list[int],
+    source: SavedModel | None,
+    checkpoint: Checkpoint | None,
+) -> NewTokens:
+    """`model` is that of the base's config, and `added` are the ids that the tokenizer gained."""
+    base_rows = saved_rows = vocabulary_size(model)
+    if source and source.adapter and len(tokenizer) > base_rows:
+        saved_rows = _rows_of_adapter(model, source)
+    earlier = checkpoint.manifest.new_tokens if checkpoint else []
+    unstarted = [token for token in added if token not in earlier]
+    size = max([saved_rows, *(token + 1 for token in unstarted)])
+    grown_to = checkpoint.manifest.grown_to if checkpoint else None
+    if size > base_rows:
+        grown_to = size
+    # An adapter must hold every row that its base lacks.
+    ids = sorted({*earlier, *unstarted, *range(base_rows, size)})
+    return NewTokens(ids, unstarted, grown_to, saved_rows)
+
+
+def _rows_of_adapter(model: PreTrainedModel, source: SavedModel) -> int:
+    """It may hold a longer matrix, or the rows that follow the base's last."""
+    assert source.adapter
+    adapter, size = read_peft(source.adapter, mapped=True), vocabulary_size(model)
+    for layer in end_layers(model):
+        size = max(size, len(adapter.tensors.get(f"{layer}.weight", ())))
+        while size in adapter.token_rows.get(layer, ()):
+            size += 1
+    return size

@@ -1,0 +1,171 @@
+"""Tokens that a run adds to its base's vocabulary."""
+
+import functools
+import json
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tiny import (
+    SHAPES,
+    VOCAB,
+    assert_identical,
+    eval_losses,
+    load,
+    save_base,
+    tiny_model,
+    train,
+    weights,
+)
+from transformers import AutoTokenizer
+
+import merge_lora
+
+MARKERS = ["<|im_start|>", "<|im_end|>"]
+NEW = [VOCAB, VOCAB + 1, VOCAB + 2]
+
+
+@pytest.fixture(scope="module")
+def adding(tmp_path_factory, corpus):
+    """The options that teach a base ChatML and one word. Llama's head is untied, Qwen's tied."""
+    data = tmp_path_factory.mktemp("chats") / "chats.jsonl"
+    pairs = ({"prompt": f"q{n}", "completion": "zorblax"} for n in range(40))
+    data.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+
+    @functools.cache
+    def options(kind="llama", spare=0, dtype=torch.float32):
+        shape = SHAPES["gpt2"] | {"rotary_dim": 4} if kind == "gptj" else {}  # its head has a bias
+        model = tiny_model(kind, **shape, vocab_size=VOCAB + spare, initializer_range=0.3)
+        folder = save_base(tmp_path_factory.mktemp(kind), corpus, model.to(dtype))
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        tokenizer.add_tokens([f"<{n}>" for n in range(len(tokenizer), VOCAB)])
+        tokenizer.save_pretrained(folder)
+        return {
+            "model_name_or_path": folder,
+            "dataset": data,
+            "chat_template": "chatml",
+            "add_tokens": [*MARKERS, "zorblax"],
+            "max_length": 32,
+            "export_dtype": "float32",
+        }
+
+    return options
+
+
+def matrices(folder):
+    model = load(folder)
+    return model.get_input_embeddings().weight, model.get_output_embeddings().weight
+
+
+@torch.no_grad()
+def assert_card_loads_final(base, run):
+    """By the code on the adapter's card, which knows only transformers and PEFT."""
+    code = re.search(r"```python\n(.*?)```", (run / "adapter/README.md").read_text(), re.S)[1]
+    names = {"folder": str(run / "adapter")}
+    exec(code.replace(repr(base.name), f"{str(base)!r}, dtype='float32'"), names)
+    ids = torch.arange(VOCAB - 4, len(names["tokenizer"]))[None]
+    models = names["model"], load(run / "final")
+    found, wanted = (model.eval()(input_ids=ids).logits for model in models)
+    torch.testing.assert_close(found, wanted, rtol=0, atol=2e-4)
+
+
+def assert_merge_is_final(run):
+    merged = run.with_name(f"{run.name}_merged")
+    flags = ["--output_dir", str(merged), "--dtype", "float32", "--verify"]
+    merge_lora.main(["--adapter", str(run / "adapter"), *flags])
+    torch.testing.assert_close(weights(merged), weights(run / "final"))
+    assert AutoTokenizer.from_pretrained(merged).encode("zorblax") == [NEW[2]]
+
+
+def test_a_model_learns_a_chat_format_and_a_word_with_their_rows_alone(tmp_path, adding):
+    settings = adding() | {"max_steps": 40, "relora_steps": 20, "learning_rate": 0.03}
+    run = train(tmp_path / "run", **settings)
+    tokenizer, chat = (
+        AutoTokenizer.from_pretrained(run / "final"),
+        [{"role": "user", "content": "q7"}],
+    )
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    answer = load(run / "final").generate(**prompt, max_new_tokens=5)[
+        0, prompt.input_ids.shape[1] :
+    ]
+    assert tokenizer.convert_ids_to_tokens(answer) == ["zorblax", "<|im_end|>"]
+    assert tokenizer.decode(answer, skip_special_tokens=True) == "zorblax"
+    for old, new in zip(
+        matrices(settings["model_name_or_path"]), matrices(run / "final"), strict=True
+    ):
+        assert torch.equal(new[:VOCAB], old)
+        assert len(new[VOCAB:].unique(dim=0)) == 3
+    for name in ("optimizer", "adapter_model"):
+        saved = load_file(run / "checkpoint-40" / f"{name}.safetensors")
+        assert not any(VOCAB + 3 in tensor.shape for tensor in saved.values())
+
+
+@pytest.mark.parametrize(("kind", "spare"), [("llama", 0), ("llama", 8), ("qwen2", 1)])
+def test_rows_start_from_the_mean_and_spare_ones_are_used_first(tmp_path, adding, kind, spare):
+    settings = adding(kind, spare) | {"embedding_learning_rate": 1e-12}
+    base, run = settings["model_name_or_path"], train(tmp_path / "run", **settings)
+    for old, new in zip(matrices(base), matrices(run / "final"), strict=True):
+        assert len(new) == VOCAB + max(spare, 3)
+        torch.testing.assert_close(new[NEW], old[:VOCAB].mean(0).expand(3, -1))
+        assert torch.equal(new[VOCAB + 3 :], old[VOCAB + 3 :])
+    assert_card_loads_final(base, run)
+    assert_merge_is_final(run)
+
+
+@pytest.mark.parametrize(
+    ("kind", "spare", "options"),
+    [
+        ("qwen2", 0, {"dtype": "bfloat16", "ema_decay": 0.5}),
+        ("llama", 0, {"quantize": "nf4"}),
+        ("qwen2", 0, {"target_modules": ["all-linear", "lm_head"]}),
+        ("llama", 8, {"target_modules": ["all-linear", "embed_tokens"]}),
+        ("qwen2", 0, {"modules_to_save": "embed_tokens"}),
+        ("gptj", 0, {}),
+        ("qwen2", 0, {"method": "ia3"}),
+        ("qwen2", 0, {"method": "llamapro"}),
+        ("llama", 0, {"method": "full", "adapter_rank": 32}),
+        ("qwen2", 8, {"warm_start_steps": 4}),
+        ("llama", 0, {"warm_start_steps": 2}),
+    ],
+    ids=str,
+)
+def test_new_tokens_resume_and_are_in_every_export(tmp_path, adding, kind, spare, options):
+    settings = adding(kind, spare, torch.bfloat16) | options | {"save_steps": 4}
+    run = train(tmp_path / "run", **settings)
+    saved = run / ("warm_start" if options.get("warm_start_steps") == 4 else "checkpoint-4")
+    assert_identical(train(tmp_path / "again", **settings, resume_from_checkpoint=saved), run)
+    embedding, head = matrices(run / "final")
+    assert len(embedding[NEW].unique(dim=0)) == len(head[NEW].unique(dim=0)) == 3
+    if (run / "adapter").exists() and "quantize" not in options:
+        assert_card_loads_final(settings["model_name_or_path"], run)
+        assert_merge_is_final(run)
+
+
+def test_a_random_init_gets_the_rows(tmp_path, adding):
+    settings = adding() | {"model_name_or_path": None, "warm_start_steps": 2, "save_steps": 4}
+    settings["model_config"] = adding()["model_name_or_path"]
+    run = train(tmp_path / "run", **settings)
+    assert [len(matrix) for matrix in matrices(run / "final")] == [VOCAB + 3] * 2
+    resume = {"resume_from_checkpoint": run / "checkpoint-4"}
+    assert_identical(train(tmp_path / "again", **settings, **resume), run)
+
+
+@pytest.mark.parametrize("first_options", [{}, {"modules_to_save": "embed_tokens"}], ids=str)
+def test_a_second_stage_keeps_the_tokens_and_adds_its_own(tmp_path, adding, first_options):
+    first = train(tmp_path / "first", **adding("qwen2"), **first_options)
+    onward = adding("qwen2") | {"model_name_or_path": first / "adapter", "add_tokens": None}
+    same = train(tmp_path / "same", **onward)
+    assert eval_losses(same)[0] == pytest.approx(eval_losses(first)[-1], abs=1e-5)
+    run = train(tmp_path / "run", **onward, special_tokens="pad_token=<pad>")
+    assert AutoTokenizer.from_pretrained(run / "final").pad_token_id == VOCAB + 3
+    assert_card_loads_final(adding("qwen2")["model_name_or_path"], run)
+    assert_merge_is_final(run)
+
+
+@pytest.mark.parametrize("change", [{"add_tokens": MARKERS}, {"special_tokens": "pad_token=<pad>"}])
+def test_a_resume_with_other_tokens_is_refused(tmp_path, adding, capsys, change):
+    run = train(tmp_path / "run", **adding(), save_steps=4)
+    with pytest.raises(SystemExit):
+        train(tmp_path / "again", **adding() | change, resume_from_checkpoint=run / "checkpoint-4")
+    assert "the run would change" in capsys.readouterr().err
