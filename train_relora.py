@@ -12,7 +12,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -21,7 +21,7 @@ from accelerate import Accelerator
 from relora.inits import start_cycle
 from relora.loss import autocast, predict
 from relora.methods.tuners import is_adalora, orthogonality_penalty
-from relora.optim import build_optimizer, set_learning_rate, trained_parameters
+from relora.optim import build_optimizer, clip_gradients, set_learning_rate
 from relora.reset import reset_optimizer
 from relora.restart import merge_and_reinit, named_factors
 from relora.run import distributed, preparation, stopping
@@ -81,11 +81,12 @@ def set_up_phase(
     unreached = preparation.prepare_model(model, plan, accelerator.device)
     if not is_resumed:
         preparation.start_first_cycle(weights, plan, phase.start)
-    preparation.try_largest_pass(model, selection, plan)
-    optimizer = build_optimizer(model, config, selection.projected)
+    preparation.try_largest_pass(model, selection, plan, phase)
+    optimizer = build_optimizer(model, config, phase.optim, selection.projected)
     # On a CPU, Accelerate enables neither a scaler nor FSDP, so those and autocast are PyTorch's.
     scaler = torch.amp.GradScaler(accelerator.device.type, enabled=config.mixed_precision == "fp16")
-    if not config.fsdp:  # FSDP has sharded the model as it loaded
+    # FSDP has sharded the model as it loaded, and the stateless optimizer averages by itself.
+    if not config.fsdp and phase.optim != "stateless":
         accelerator.ddp_handler = preparation.ddp_options(model, selection, config, unreached)
         model = accelerator.prepare(model)
     state = TrainState(model, weights, optimizer, scaler, phase.start)
@@ -93,7 +94,7 @@ def set_up_phase(
         steps = phase.end - phase.start
         state.average = MovingAverage(weights, config.ema_decay, config.ema_steps or 1, steps)
     if progress.checkpoint:
-        restore_training_state(state, progress.checkpoint, phase, config)
+        restore_training_state(state, progress.checkpoint, phase)
     return state
 
 
@@ -110,7 +111,7 @@ def train_phase(
 ) -> None:
     """Train up to step `end`. The warm start and every method use this one loop."""
     config, schedule = plan.config, plan.schedule
-    model, optimizer, scaler = state.model, state.optimizer, state.scaler
+    optimizer, scaler = state.optimizer, state.scaler
     rank, world_size = accelerator.process_index, accelerator.num_processes
 
     def restart_if_due() -> None:
@@ -139,8 +140,7 @@ def train_phase(
         for number, micro_batch in enumerate(batch.micro_batches, 1):
             stop.check(number)  # nothing has changed yet, so a stop drops the step under way
             seed_dropout(config.seed, step, rank, number)
-            is_last = number == len(batch.micro_batches)
-            with nullcontext() if is_last else accelerator.no_sync(model):
+            with state.accumulating(accelerator, is_last=number == len(batch.micro_batches)):
                 with autocast(config, accelerator.device):
                     terms = compute_losses(state, micro_batch)
                 loss = torch.stack([*terms.values()]).sum() / batch.targets
@@ -150,8 +150,7 @@ def train_phase(
                 losses[name] = losses[name] + term.detach() / batch.targets
 
         scaler.unscale_(optimizer)
-        max_norm = config.max_grad_norm or math.inf
-        norm = accelerator.clip_grad_norm_(trained_parameters(optimizer), max_norm)
+        norm = clip_gradients(optimizer, config.max_grad_norm)
         progress.tokens += batch.tokens
         # The next batch is made while the device works. Then comes the step's only wait for it.
         batch = plan.batch(step + 1, rank, world_size)

@@ -159,9 +159,10 @@ class CycleOptions:
 class OptimizerOptions:
     optim: str = option(
         "adamw",
-        "adamw, adamw_8bit, paged_adamw, paged_adamw_8bit, sgd, or muon, "
-        "which leaves embeddings, the head and vectors to AdamW",
+        "adamw, adamw_8bit, paged_adamw, paged_adamw_8bit, sgd, muon, "
+        "or stateless, which trains all weights in about LoRA's memory",
     )
+    warm_start_optim: str | None = option(None, "the warm start's optimizer (default: --optim)")
     learning_rate: float = option(3e-4, "peak learning rate", within=_FACTOR)
     lora_learning_rate: float | None = option(
         None, "peak rate of the adapters (default: --learning_rate)", within=_FACTOR

@@ -12,7 +12,9 @@ from transformers import PreTrainedModel
 
 from relora.config import Config
 from relora.fast.optimizers import Float32Muon, GaLore
+from relora.fast.stateless import Stateless
 from relora.restart import factors, lora_layers
+from relora.weights.precision import can_be_narrow
 from relora.weights.token_rows import row_parameters
 
 Groups = list[dict[str, Any]]  # each has its `params`, `lr` and `weight_decay`
@@ -32,7 +34,6 @@ def _muon(groups: Groups, config: Config) -> torch.optim.Optimizer:
     on_cpu = config.fast_paths and groups[0]["params"][0].device.type == "cpu"
     momentum = 0.95 if config.momentum is None else config.momentum
     kind = Float32Muon if on_cpu else torch.optim.Muon
-    # Scaled to the size of AdamW's updates, so that one rate suits both.
     return kind(groups, momentum=momentum, adjust_lr_fn="match_rms_adamw")
 
 
@@ -47,17 +48,20 @@ OPTIMIZERS: dict[str, Callable[[Groups, Config], torch.optim.Optimizer]] = {
     "paged_adamw": partial(_bitsandbytes, "PagedAdamW32bit"),
     "paged_adamw_8bit": partial(_bitsandbytes, "PagedAdamW8bit"),
     "muon": _muon,
+    "stateless": lambda groups, config: Stateless(groups, config.seed, **_adam(config)),
     "sgd": _sgd,
 }
 
 
 def build_optimizer(
-    model: PreTrainedModel, config: Config, projected: Collection[str] = ()
+    model: PreTrainedModel, config: Config, name: str, projected: Collection[str] = ()
 ) -> torch.optim.Optimizer:
     """`projected` names the matrices that GaLore updates. It and Muon leave the rest to AdamW."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    if config.optim != "muon" and not projected:
-        return OPTIMIZERS[config.optim](_parameter_groups(model, trained, config), config)
+    if name == "stateless":
+        return OPTIMIZERS[name](_groups_by_rule(model, trained, config), config)
+    if name != "muon" and not projected:
+        return OPTIMIZERS[name](_parameter_groups(model, trained, config), config)
     special = set(map(model.get_parameter, projected)) or hidden_matrices(model)
     optimizers: list[torch.optim.Optimizer] = []
     if matrices := _parameter_groups(model, [p for p in trained if p in special], config):
@@ -91,8 +95,35 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, factor: float) -> float:
     return optimizer.param_groups[0]["lr"]
 
 
-def trained_parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+def clip_gradients(optimizer: torch.optim.Optimizer, max_norm: float) -> torch.Tensor:
+    """Returns the norm of the step's whole gradient, which includes any part already applied."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parts = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    if isinstance(optimizer, Stateless):
+        parts += optimizer.applied_norms
+    norm = nn.utils.get_total_norm(parts)
+    if max_norm:
+        nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+    return norm
+
+
+def stateless_rules(model: PreTrainedModel) -> dict[nn.Parameter, str]:
+    """How --optim stateless updates each matrix. AdamW takes the parameters that are not here."""
+    rules = dict.fromkeys(hidden_matrices(model), "orthogonal")
+    for module in model.modules():
+        for parameter in module.parameters(recurse=False):
+            if can_be_narrow(module, parameter):
+                is_end = isinstance(module, nn.Embedding) or module is model.get_output_embeddings()
+                rules[parameter] = "rows" if is_end else "orthogonal"
+    return rules
+
+
+def _groups_by_rule(model: PreTrainedModel, trained: list[nn.Parameter], config: Config) -> Groups:
+    rules, groups = stateless_rules(model), []
+    for rule in ("orthogonal", "rows", None):
+        parameters = [parameter for parameter in trained if rules.get(parameter) == rule]
+        groups += [group | {"rule": rule} for group in _parameter_groups(model, parameters, config)]
+    return groups
 
 
 def _parameter_groups(

@@ -63,19 +63,23 @@ class Float32Muon(torch.optim.Muon):
                     state["momentum_buffer"] = torch.zeros_like(weight)
                 average = state["momentum_buffer"].lerp_(weight.grad, 1 - momentum)
                 update = weight.grad.lerp(average, momentum) if group["nesterov"] else average
-                gain = max(1, len(weight) / len(weight.T)) ** 0.5
-                if group["adjust_lr_fn"] == "match_rms_adamw":
-                    gain = 0.2 * max(weight.shape) ** 0.5
                 weight.mul_(1 - lr * group["weight_decay"])
-                weight.add_(_orthogonalised(update, group), alpha=-lr * gain)
+                weight.add_(orthogonalised(update), alpha=-lr * muon_gain(weight))
 
 
-def _orthogonalised(matrix: torch.Tensor, group: dict[str, Any]) -> torch.Tensor:
-    """Newton-Schulz iterations, on the side that makes the smaller Gram matrix."""
-    (a, b, c), is_tall = group["ns_coefficients"], len(matrix) > len(matrix.T)
-    x = matrix.T if is_tall else matrix
-    x = x / x.norm().clamp(min=group["eps"])
-    for _ in range(group["ns_steps"]):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.T if is_tall else x
+def muon_gain(weight: torch.Tensor) -> float:
+    """Scales an orthogonal update to the size of AdamW's, so that one rate suits both."""
+    return 0.2 * max(weight.shape[-2:]) ** 0.5
+
+
+def orthogonalised(matrix: torch.Tensor) -> torch.Tensor:
+    """With its singular values near 1, by Muon's Newton-Schulz iterations. Takes a stack too."""
+    is_tall = matrix.shape[-2] > matrix.shape[-1]
+    x = matrix.mT if is_tall else matrix  # the side that makes the smaller Gram matrix
+    x = x.to(torch.bfloat16 if x.is_cuda else torch.float32)
+    x = x / x.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)
+    add_product = torch.addmm if x.ndim == 2 else torch.baddbmm
+    for _ in range(5):
+        gram = x @ x.mT
+        x = add_product(x, add_product(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x.mT if is_tall else x

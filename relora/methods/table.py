@@ -75,6 +75,12 @@ def method_named(name: str) -> Method:
     return METHODS[name]
 
 
+def optimizers_of(config: Config) -> list[str]:
+    """That of the warm start, if it has its own, and --optim."""
+    has_own = config.warm_start_steps and config.warm_start_optim not in (None, config.optim)
+    return [str(config.warm_start_optim), config.optim] if has_own else [config.optim]
+
+
 def ignored_options(config: Config) -> list[str]:
     """The options that can have no effect, given the method and the other options."""
     method = method_named(config.method)
@@ -83,6 +89,7 @@ def ignored_options(config: Config) -> list[str]:
     warms_up_again = config.warm_start_steps and not method.keeps_optimizer
     if warms_up_again and config.relora_warmup_steps is None and not method.restarts:
         ignored.remove("relora_steps")  # it sets the default length of that warm-up
+    optimizers = optimizers_of(config)
     conditions = {
         "prune_ratio": config.optimizer_reset in ("magnitude", "random"),
         "relora_warmup_steps": method.restarts or warms_up_again,
@@ -91,8 +98,9 @@ def ignored_options(config: Config) -> list[str]:
         or (method.restarts and config.restart_init == "gradient"),
         "decay_steps": config.lr_scheduler_type == "warmup_stable_decay",
         "min_lr_ratio": config.lr_scheduler_type != "constant",
-        "momentum": "adamw" not in config.optim,
-        **dict.fromkeys(["adam_beta1", "adam_beta2", "adam_epsilon"], config.optim != "sgd"),
+        "warm_start_optim": config.warm_start_steps > 0,
+        "momentum": any("adamw" not in name and name != "stateless" for name in optimizers),
+        **dict.fromkeys(["adam_beta1", "adam_beta2", "adam_epsilon"], optimizers != ["sgd"]),
     }
     return list(dict.fromkeys(ignored + [name for name, used in conditions.items() if not used]))
 

@@ -23,6 +23,7 @@ from relora.util.errors import UserError, did_you_mean
 TUNERS = {kind.value.lower(): options for kind, options in PEFT_TYPE_TO_CONFIG_MAPPING.items()}
 TUNERS["bone"] = TUNERS["miss"]  # its successor
 del TUNERS["lora"]
+SKIP_MODULES = ("loha", "lokr")  # their dropout may leave a layer's adapter out of a pass
 SEED_OPTION = re.compile("(^|_)(seed|prng_key)$")
 
 # The trainer sets these, from its own flags.

@@ -1,16 +1,18 @@
 """The tensors of a checkpoint: the model at that step in a standard form, and optimizer state."""
 
 import json
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from relora.config import Config
+from relora.fast.stateless import Stateless
 from relora.formats.run_folder import DENSE_BASE, Checkpoint, SavedModel
 from relora.formats.weight_files import copied, map_file
 from relora.methods.tuners import is_adalora, load_tuner_state, tuner_state
@@ -40,6 +42,14 @@ class TrainState:
     scaler: torch.amp.GradScaler
     first_step: int
     average: MovingAverage | None = None
+
+    def accumulating(self, accelerator: Accelerator, is_last: bool) -> AbstractContextManager:
+        """For one pass of a step. The ranks exchange their gradients only in the last."""
+        if not is_last:
+            return accelerator.no_sync(self.model)
+        if isinstance(self.optimizer, Stateless):
+            return self.optimizer.last_pass()
+        return nullcontext()
 
     def after_update(self, step: int) -> None:
         """AdaLoRA's pruning, which needs the gradients, and the moving average."""
@@ -84,13 +94,12 @@ def write_checkpoint(
         _write_json(folder, _TRAINED_TOKENS, ids)
 
 
-def restore_training_state(
-    state: TrainState, checkpoint: Checkpoint, phase: Phase, config: Config
-) -> None:
+def restore_training_state(state: TrainState, checkpoint: Checkpoint, phase: Phase) -> None:
     """All but the weights. A new phase takes the optimizer's state only if it trains alike."""
     folder, saved, weights = checkpoint.folder, checkpoint.manifest, state.weights
     same_phase = saved.step > phase.start
-    takes_over = phase.method.keeps_optimizer and saved.options["optim"] == config.optim
+    warm_start_optim = saved.options.get("warm_start_optim") or saved.options["optim"]
+    takes_over = phase.method.keeps_optimizer and warm_start_optim == phase.optim
     if not (same_phase or takes_over):
         return
     _load_optimizer(state, folder, same_phase)

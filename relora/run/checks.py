@@ -3,9 +3,13 @@
 import dataclasses
 from typing import get_args, get_type_hints
 
+from torch import nn
+
 from relora.config import Config, CycleOptions
 from relora.data.checks import check_data_options
-from relora.methods.table import ignored_options, method_named
+from relora.methods.table import ignored_options, method_named, optimizers_of
+from relora.methods.targets import has_single_experts
+from relora.methods.tuners import SKIP_MODULES
 from relora.optim import OPTIMIZERS
 from relora.schedule import Schedule
 from relora.util.errors import UserError, did_you_mean, warn
@@ -16,11 +20,12 @@ def check_options(config: Config) -> None:
     """Raise for what cannot work and warn once about what has no effect. Reads no weights."""
     _check_ranges(config)
     method_named(config.method)
-    if config.optim not in OPTIMIZERS:
-        hint = did_you_mean(config.optim, OPTIMIZERS)
-        raise UserError(
-            f"--optim must be one of {', '.join(OPTIMIZERS)}, not {config.optim!r}.{hint}"
-        )
+    for option in ("optim", "warm_start_optim"):
+        if (name := getattr(config, option)) not in (None, *OPTIMIZERS):
+            hint = did_you_mean(name, OPTIMIZERS)
+            raise UserError(
+                f"--{option} must be one of {', '.join(OPTIMIZERS)}, not {name!r}.{hint}"
+            )
     if method_named(config.method).restarts:
         check_cycle(config)
     if bool(config.model_name_or_path) == bool(config.model_config):
@@ -85,6 +90,17 @@ def check_length(config: Config, schedule: Schedule) -> None:
         )
 
 
+def check_ranks_agree(config: Config, model: nn.Module, processes: int) -> None:
+    """The stateless optimizer averages each gradient as it comes, so all ranks need the same."""
+    if processes == 1 or "stateless" not in optimizers_of(config):
+        return
+    if has_single_experts(list(model.state_dict())) or config.method in SKIP_MODULES:
+        raise UserError(
+            "in this run each process may reach other layers, such as other experts, and the "
+            "stateless optimizer cannot average those. Use one process, or another optimizer."
+        )
+
+
 def _check_ranges(config: CycleOptions) -> None:
     for option in dataclasses.fields(config):
         interval, value = option.metadata.get("within"), getattr(config, option.name)
@@ -97,7 +113,8 @@ def _check_ranges(config: CycleOptions) -> None:
 
 
 def _contradictions(config: Config) -> list[tuple[object, str]]:
-    method = method_named(config.method)
+    method, optimizers = method_named(config.method), optimizers_of(config)
+    unsharded = [name for name in optimizers if name not in ("adamw", "sgd")]
     return [
         (
             config.max_steps and config.num_train_epochs,
@@ -139,8 +156,14 @@ def _contradictions(config: Config) -> list[tuple[object, str]]:
             "--method galore is a form of AdamW, and takes no other --optim.",
         ),
         (
-            config.fsdp and config.optim not in ("adamw", "sgd"),
-            f"--optim {config.optim} does not work on sharded tensors. "
+            config.fsdp and unsharded,
+            f"--optim {' and '.join(unsharded)} does not work on sharded tensors. "
             "Use --optim adamw: FSDP shards its state.",
+        ),
+        (
+            "stateless" in optimizers
+            and (config.mixed_precision == "fp16" or config.dtype == "float16"),
+            "the stateless optimizer applies a gradient before fp16's loss scaling can check it. "
+            "Use bf16 or float32.",
         ),
     ]

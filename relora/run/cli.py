@@ -55,7 +55,9 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
         key: _convert(key, flat(value, where), where) for key, (value, where) in settings.items()
     }
 
-    values |= {name: values[name].strip().lower() for name in values.keys() & {"method", "optim"}}
+    for name in ("method", "optim", "warm_start_optim"):
+        if values.get(name):
+            values[name] = values[name].strip().lower()
     config = _with_paths(Config(**values), recipe)
 
     resumed = options_to_resume(config.output_dir, config.resume_from_checkpoint)

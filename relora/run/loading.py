@@ -120,7 +120,8 @@ def load_weights(
     is_bf16 = (config.mixed_precision, config.dtype) == ("bf16", "bfloat16")
     gather_as = torch.bfloat16 if is_bf16 else None
     shard = sharder(accelerator, config.fsdp_within_node, gather_as) if config.fsdp else None
-    place(weights, storage_of(config), device, shard, loaded.unread_experts)
+    storage = replace(storage_of(config), trains_in_dtype=phase.trains_in_dtype)
+    place(weights, storage, device, shard, loaded.unread_experts)
     for own_rows in set(token_rows(model).values()):
         own_rows.connect(model)
     if not base_lasts and not config.eval_only:

@@ -21,8 +21,8 @@ from relora.formats.run_folder import Checkpoint, SavedModel, checkpoint_model
 from relora.formats.side_files import GENERATION_CONFIG, stop_ids
 from relora.formats.transformers_model import build_empty_model, read_model_config
 from relora.formats.vocabulary import grow_vocabulary, vocabulary_size
-from relora.methods.table import FULL_RANK, Method, method_named
-from relora.run.checks import check_length
+from relora.methods.table import FULL_RANK, Method, method_named, optimizers_of
+from relora.run.checks import check_length, check_ranks_agree
 from relora.run.distributed import runs_on_cpu
 from relora.run.new_tokens import NewTokens, plan_new_tokens
 from relora.run.options import resolve_options, rows_in_a_step, schedule_of
@@ -39,6 +39,12 @@ class Phase:
     method: Method
     start: int
     end: int
+    optim: str = ""
+
+    @property
+    def trains_in_dtype(self) -> bool:
+        """Whether trained matrices are held in --dtype, with no float32 copy."""
+        return self.optim == "stateless" and not self.method.adapters
 
 
 @dataclass(frozen=True)
@@ -56,9 +62,10 @@ class Plan:
 
     @property
     def phases(self) -> list[Phase]:
-        switch = self.config.warm_start_steps
-        main = Phase(method_named(self.config.method), switch, self.schedule.max_steps)
-        return [Phase(FULL_RANK, 0, switch), main] if switch else [main]
+        config, switch = self.config, self.config.warm_start_steps
+        warm_start = Phase(FULL_RANK, 0, switch, optimizers_of(config)[0])
+        main = Phase(method_named(config.method), switch, self.schedule.max_steps, config.optim)
+        return [warm_start, main] if switch else [main]
 
     @property
     def widths(self) -> list[int]:
@@ -143,6 +150,7 @@ def make_plan(
         set_attention(copy.deepcopy(model), given.attn_implementation)
     if not given.eval_only:
         method_named(given.method).select(model, given)
+        check_ranks_agree(given, model, processes)
 
     rows_needed = 0 if given.eval_only else None
     if given.max_steps and not given.eval_only:

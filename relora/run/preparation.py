@@ -23,11 +23,12 @@ from relora.fast.packed import attend_by_example, check_examples_are_isolated
 from relora.inits import start_adapters, start_cycle
 from relora.loss import autocast, predict
 from relora.methods.targets import Selection, has_single_experts, may_leave_gradients_out
+from relora.methods.tuners import SKIP_MODULES
 from relora.restart import lora_layers
 from relora.run.memory import optimizer_bytes
 from relora.run.options import rows_in_a_step
-from relora.run.plan import Plan
-from relora.run.probe import probe
+from relora.run.plan import Phase, Plan
+from relora.run.probe import discarding_gradients, probe
 from relora.seeds import seed_dropout
 from relora.util.errors import UserError, explain_out_of_memory
 from relora.weights.exact import ExactWeights
@@ -77,7 +78,7 @@ def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> l
 def ddp_options(
     model: PreTrainedModel, selection: Selection, config: Config, unreached: list[str]
 ) -> DistributedDataParallelKwargs:
-    has_gaps = may_leave_gradients_out(model, selection) or config.method in ("loha", "lokr")
+    has_gaps = may_leave_gradients_out(model, selection) or config.method in SKIP_MODULES
     has_gaps |= bool(unreached)
     return _DDPOptions(find_unused_parameters=has_gaps, gradient_as_bucket_view=True)
 
@@ -131,7 +132,9 @@ def start_first_cycle(weights: ExactWeights, plan: Plan, step: int) -> None:
 
 
 @explain_out_of_memory("training")
-def try_largest_pass(model: PreTrainedModel, selection: Selection, plan: Plan) -> None:
+def try_largest_pass(
+    model: PreTrainedModel, selection: Selection, plan: Plan, phase: Phase
+) -> None:
     """Where rows differ in length, run out of memory now, and not hours later.
 
     The pass is on repeated tokens, beside as much memory as the optimizer's state will take.
@@ -153,6 +156,8 @@ def try_largest_pass(model: PreTrainedModel, selection: Selection, plan: Plan) -
         ids = tokens[torch.arange(length) % len(tokens)].repeat(rows, 1)
         with autocast(config, job.device):
             loss = predict(model, {"input_ids": ids, "labels": ids}).loss
-        loss.backward()
+        frees_gradients = phase.optim == "stateless" and rows >= rows_a_process
+        with discarding_gradients(model) if frees_gradients else nullcontext():
+            loss.backward()
     model.zero_grad()
     del room_for_optimizer

@@ -1,8 +1,11 @@
 """One tiny pass before training, which finds the models that this loop would train wrongly."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch import nn
 
 from relora.config import Config
 from relora.loss import no_router_loss, router_weight
@@ -27,7 +30,8 @@ def probe(model: Any, config: Config, device: torch.device) -> list[str]:
     hook = model.get_input_embeddings().register_forward_hook(watch)
     try:
         output = model.eval()(input_ids=ids, use_cache=False, **asked)
-        output.logits[:, : _LENGTH // 2].float().square().mean().backward()
+        with discarding_gradients(model) as reached:
+            output.logits[:, : _LENGTH // 2].float().square().mean().backward()
     except Exception as error:  # whatever the architecture's own code raises
         cause = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
         raise UserError(f"this {kind} model fails on a few tokens of text ({cause}).") from error
@@ -44,10 +48,25 @@ def probe(model: Any, config: Config, device: torch.device) -> list[str]:
             f"this {kind} model is not causal: a token's prediction depends on later tokens."
         )
 
-    unreached = [n for n, p in model.named_parameters() if p.requires_grad and p.grad is None]
-    model.zero_grad()
+    unreached = [n for n, p in model.named_parameters() if p.requires_grad and p not in reached]
     _check_reach(model, config, unreached)
     return unreached
+
+
+@contextmanager
+def discarding_gradients(model: nn.Module) -> Iterator[set[nn.Parameter]]:
+    """Frees each gradient as it arrives, since all may not fit at once. Yields their owners."""
+    reached = set()
+
+    def discard(parameter: nn.Parameter) -> None:
+        reached.add(parameter)
+        parameter.grad = None
+
+    with ExitStack() as hooks:
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                hooks.enter_context(parameter.register_post_accumulate_grad_hook(discard))
+        yield reached
 
 
 def _check_reach(model: Any, config: Config, unreached: list[str]) -> None:

@@ -28,8 +28,9 @@ from relora.util.hub import at_revision, model_folder
 
 _MODEL_PATHS = ["model_name_or_path", "model_config"]
 _SHAPE_A_WARM_START = [
-    *("seed", "total_batch_size", "max_steps", "optim", "learning_rate", "lr_scheduler_type"),
-    *("warmup_steps", "min_lr_ratio", "weight_decay", "max_grad_norm", "embedding_learning_rate"),
+    *("seed", "total_batch_size", "max_steps", "optim", "warm_start_optim", "learning_rate"),
+    *("lr_scheduler_type", "warmup_steps", "min_lr_ratio", "weight_decay", "max_grad_norm"),
+    "embedding_learning_rate",
 ]
 
 

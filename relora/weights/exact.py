@@ -96,6 +96,8 @@ class ExactWeights(MergedCycles):
             tensor = self.gather(name, self._rows(name))
         else:
             tensor = whole(self.live(name))
+            if tensor.dtype == torch.bfloat16:  # as the stateless optimizer trains it
+                tensor = tensor.float()
         if rows := token_rows(self.model).get(name.removesuffix(".weight")):
             return tensor.index_copy(0, rows.index, whole(rows.weight))
         return tensor

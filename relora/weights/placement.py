@@ -14,7 +14,7 @@ from relora.formats.weight_files import Unfused, copied
 from relora.weights.exact import ExactWeights
 from relora.weights.experts import QuantizedStack, Stack
 from relora.weights.precision import (
-    FrozenLinear,
+    NarrowLinear,
     QuantizedLinear,
     bridge_to_float32,
     can_be_narrow,
@@ -30,17 +30,20 @@ class Storage:
     dtype: str
     quantize: str | None
     double_quantization: bool
+    trains_in_dtype: bool = False  # whether trained matrices are held in `dtype` too
 
 
 def storage_types(model: PreTrainedModel, storage: Storage) -> dict[str, str]:
-    """For each parameter, a --quantize or --dtype value. What is trained stays in float32."""
+    """For each parameter, float32 or the value of --quantize or --dtype."""
     quantizable = {*quantizable_layers(model).values()}
     quantizable |= {module for module in model.modules() if isinstance(module, Stack)}
     types = {}
     for name, parameter in model.named_parameters():
         module = model.get_submodule(name.rpartition(".")[0])
-        if parameter.requires_grad or not can_be_narrow(module, parameter):
+        if not can_be_narrow(module, parameter):
             types[name] = "float32"
+        elif parameter.requires_grad:
+            types[name] = storage.dtype if storage.trains_in_dtype else "float32"
         elif storage.quantize and module in quantizable:
             types[name] = storage.quantize
         else:
@@ -69,7 +72,7 @@ def place(
                 name, kind = pending.pop(parameter, ("", ""))  # a tied one is placed once
                 stored = unread.get(parameter, parameter.data)
                 plain = name.replace(".base_layer", "")
-                if name and kind != "float32":
+                if name and kind != "float32" and not parameter.requires_grad:
                     weights.originals[plain] = stored
                 if name != plain and weights.keep_cycles:
                     weights.bases[plain] = stored
@@ -100,6 +103,6 @@ def _adapt_module(
     elif quantized is not None:
         model.set_submodule(path, QuantizedLinear(module, *options))
     elif narrow and is_plain_linear(module):
-        model.set_submodule(path, FrozenLinear(module))
+        model.set_submodule(path, NarrowLinear(module))
     elif narrow:
         bridge_to_float32(module, narrow.pop())

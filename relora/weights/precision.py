@@ -1,4 +1,4 @@
-"""Frozen weights held in 16, 8 or 4 bits. Arithmetic is in float32 or the autocast type."""
+"""Weights held in 16, 8 or 4 bits. Arithmetic is in float32 or the autocast type."""
 
 import re
 from typing import Any
@@ -33,8 +33,8 @@ def quantizable_layers(model: Any) -> dict[str, nn.Module]:
     return {n: m for n, m in model.named_modules() if is_plain_linear(m) and m not in in_head}
 
 
-class FrozenLinear(nn.Linear):
-    """Stands in for a Linear or Conv1D layer whose weight is frozen and held in 16 bits."""
+class NarrowLinear(nn.Linear):
+    """Stands in for a Linear or Conv1D layer whose weight is held in 16 bits."""
 
     def __init__(self, layer: nn.Module) -> None:
         nn.Module.__init__(self)
@@ -48,11 +48,12 @@ class FrozenLinear(nn.Linear):
         return (self.weight.T if self.transposed else self.weight).to(dtype)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        output = _FrozenProduct.apply(input.to(compute_dtype(input)), self)
+        weight = self._parameters.get("weight")  # a quantized layer has none
+        output = _NarrowProduct.apply(input.to(compute_dtype(input)), weight, self)
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
 
-class QuantizedLinear(FrozenLinear):
+class QuantizedLinear(NarrowLinear):
     """Holds bitsandbytes' codes, and decodes them for each product.
 
     bitsandbytes' own layers cast a trained bias in place, repack or alias their codes after a
@@ -79,17 +80,23 @@ class QuantizedLinear(FrozenLinear):
         return dequantize(self.codes, self.scales, dtype)
 
 
-class _FrozenProduct(torch.autograd.Function):
+class _NarrowProduct(torch.autograd.Function):
     """x @ W.T, which decodes W again in the backward pass instead of keeping a wide copy."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, layer: FrozenLinear) -> torch.Tensor:
+    def forward(ctx: Any, x: torch.Tensor, _weight: Any, layer: NarrowLinear) -> torch.Tensor:
         ctx.layer = layer
+        if ctx.needs_input_grad[1]:
+            ctx.save_for_backward(x)
         return functional.linear(x, layer.matrix(x.dtype))
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return gradient @ ctx.layer.matrix(gradient.dtype), None
+    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor, Any, None]:
+        d_weight = None
+        if ctx.needs_input_grad[1]:
+            x, rows = ctx.saved_tensors[0].flatten(0, -2), dy.flatten(0, -2)
+            d_weight = x.T @ rows if ctx.layer.transposed else rows.T @ x
+        return dy @ ctx.layer.matrix(dy.dtype), d_weight, None
 
 
 def can_be_narrow(module: nn.Module, parameter: torch.Tensor) -> bool:

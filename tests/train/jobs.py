@@ -15,9 +15,10 @@ import torch
 from torch.distributed.tensor import DTensor
 
 import train_relora
+from relora.sharded import local
 
 real_restart, real_seed_dropout = train_relora.restart_adapters, train_relora.seed_dropout
-real_full_tensor = DTensor.full_tensor
+real_export, real_full_tensor = train_relora.export, DTensor.full_tensor
 torch.distributed.init_process_group("gloo")
 rank = torch.distributed.get_rank()
 gc.freeze()
@@ -50,7 +51,14 @@ def seed_dropout(seed, step, *rest):
     real_seed_dropout(seed, step, *rest)
 
 
+def export(state, *rest):
+    held = (local(p).detach().double().square().sum() for p in state.weights.model.parameters())
+    report["checksum"] = sum(held).item()
+    real_export(state, *rest)
+
+
 train_relora.restart_adapters, train_relora.seed_dropout = restart, seed_dropout
+train_relora.export = export
 for job in json.loads(Path(sys.argv[1]).read_text()):
     report = {"status": 0, "gathered": []}
     try:
