@@ -89,7 +89,7 @@ def set_up_phase(
     if not config.fsdp and phase.optim != "stateless":
         accelerator.ddp_handler = preparation.ddp_options(model, selection, config, unreached)
         model = accelerator.prepare(model)
-    state = TrainState(model, weights, optimizer, scaler, phase.start)
+    state = TrainState(model, weights, optimizer, scaler, config, progress, phase.start)
     if config.ema_decay and phase == plan.phases[-1]:
         steps = phase.end - phase.start
         state.average = MovingAverage(weights, config.ema_decay, config.ema_steps or 1, steps)
@@ -102,7 +102,6 @@ def set_up_phase(
 def train_phase(
     end: int,
     state: TrainState,
-    progress: Progress,
     plan: Plan,
     folder: OutputFolder,
     accelerator: Accelerator,
@@ -111,7 +110,7 @@ def train_phase(
 ) -> None:
     """Train up to step `end`. The warm start and every method use this one loop."""
     config, schedule = plan.config, plan.schedule
-    optimizer, scaler = state.optimizer, state.scaler
+    optimizer, scaler, progress = state.optimizer, state.scaler, state.progress
     rank, world_size = accelerator.process_index, accelerator.num_processes
 
     def restart_if_due() -> None:
@@ -210,7 +209,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 monitor = cleanup.enter_context(Monitor(plan, progress, folder.run_id, accelerator))
                 stop = cleanup.enter_context(stopping.stop_requests(accelerator))
             try:
-                train_phase(phase.end, state, progress, plan, folder, accelerator, monitor, stop)
+                train_phase(phase.end, state, plan, folder, accelerator, monitor, stop)
             except stopping.Stopped:
                 if progress.has_unsaved_steps:
                     ends_warm_start = progress.step == plan.config.warm_start_steps

@@ -21,7 +21,10 @@ def rewarmup_steps(relora_steps: int, given: int | None) -> int:
 
 @dataclass(frozen=True)
 class Schedule:
-    """`step` is always the number of steps completed: the first update is made at step 0."""
+    """`step` is always the number of steps completed: the first update is made at step 0.
+
+    The trainer fills in the fields from its options, in `schedule_of` in run/options.py.
+    """
 
     max_steps: int
     shape: str = "cosine"

@@ -2,7 +2,7 @@
 
 import json
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from accelerate import Accelerator
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from relora.config import Config
 from relora.fast.stateless import Stateless
 from relora.formats.run_folder import DENSE_BASE, Checkpoint, SavedModel
 from relora.formats.weight_files import copied, map_file
@@ -19,6 +20,7 @@ from relora.methods.tuners import is_adalora, load_tuner_state, tuner_state
 from relora.restart import lora_layers, named_factors
 from relora.run.export import write_adapter, write_model, write_tensors
 from relora.run.plan import Phase
+from relora.run.progress import Progress
 from relora.sharded import assign, whole
 from relora.util.hub import read_json
 from relora.weights.average import MovingAverage
@@ -40,8 +42,11 @@ class TrainState:
     weights: ExactWeights  # `.model` is the model itself, and `.wrapper` its PeftModel
     optimizer: torch.optim.Optimizer
     scaler: torch.amp.GradScaler
-    first_step: int
+    config: Config
+    progress: Progress
+    first_step: int  # of the phase
     average: MovingAverage | None = None
+    extra: dict[str, torch.Tensor] = field(default_factory=dict)  # a fork's own; it is saved too
 
     def accumulating(self, accelerator: Accelerator, is_last: bool) -> AbstractContextManager:
         """For one pass of a step. The ranks exchange their gradients only in the last."""
@@ -88,6 +93,8 @@ def write_checkpoint(
             name: (torch.float32, tuple(weights.layout[name].shape)) for name in average.names()
         }
         write_tensors(folder, specs, map(average.tensor, specs), "average")
+    if state.extra:
+        _write_named(folder, dict(sorted(state.extra.items())), "extra")
     if weights.ranks:
         _write_json(folder, _CYCLE_RANKS, weights.ranks)
     if ids := {layer: rows.ids for layer, rows in token_rows(weights.model).items()}:
@@ -100,6 +107,8 @@ def restore_training_state(state: TrainState, checkpoint: Checkpoint, phase: Pha
     same_phase = saved.step > phase.start
     warm_start_optim = saved.options.get("warm_start_optim") or saved.options["optim"]
     takes_over = phase.method.keeps_optimizer and warm_start_optim == phase.optim
+    device = weights.model.device
+    state.extra = {name: copied(t, device) for name, t in _read_named(folder, "extra").items()}
     if not (same_phase or takes_over):
         return
     _load_optimizer(state, folder, same_phase)

@@ -112,15 +112,18 @@ def test_every_edit_in_the_forkers_page_applies_and_the_edited_script_trains(tmp
         (file,) = (file for file in files if old in file.read_text())
         file.write_text(file.read_text().replace(old, new))
 
-    flags = arguments(output_dir=tmp_path / "run", **fine_tuning, optim="adamax", max_steps=12)
-    done = run_process([sys.executable, script, *flags])
+    def run(name, **options):
+        options = fine_tuning | {"optim": "adamax", "max_steps": 12, "save_steps": 4} | options
+        flags = arguments(output_dir=tmp_path / name, cycle_momentum=0.5, **options)
+        return run_process([sys.executable, script, *flags])
+
+    done = run("run")
     assert done.returncode == 0, done.stderr
     assert [row["step"] for row in rows(tmp_path / "run", "restart")] == [3, 9]
     assert {"z_loss", "grad_norm/model.layers.0.mlp.up_proj.B"} < rows(tmp_path / "run")[0].keys()
-
-    def fails(*more):
-        resume = ["--resume_from_checkpoint", "auto"]
-        return run_process([sys.executable, script, *flags, *resume, *more]).stderr
-
-    assert "--restart_noise was 0.0, now 0.5" in fails("--restart_noise", "0.5")
-    assert "--lowercase was False, now True" in fails("--lowercase")
+    resume = {"resume_from_checkpoint": tmp_path / "run/checkpoint-4"}
+    assert run("again", **resume).returncode == 0
+    assert_identical(tmp_path / "again", tmp_path / "run")
+    refusal = run("changed", **resume, z_loss_weight=0.5, lowercase=True).stderr
+    assert "--z_loss_weight was 0.0001, now 0.5" in refusal
+    assert "--lowercase was False, now True" in refusal
