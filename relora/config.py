@@ -28,7 +28,9 @@ class ModelOptions:
         None, "a folder or hub id (default: the model's, or else one trained on the data)"
     )
     dtype: DType | None = option(
-        None, "how frozen weights are held (default: float32, or a GPU's autocast type)"
+        None,
+        "how frozen weights, and those of --optim stateless, are held "
+        "(default: float32, or a GPU's autocast type)",
     )
     mixed_precision: Literal["no", "bf16", "fp16"] | None = option(
         None, "autocast (default: the launcher's; or else on a GPU that of --dtype, or bf16)"

@@ -157,7 +157,8 @@ def test_a_bf16_run_trains_every_matrix_and_resumes_exactly(tmp_path, corpus, ki
 
 
 def test_adapters_stay_in_float32_and_restart(tmp_path, fine_tuning):
-    run = train(tmp_path, **fine_tuning, optim="stateless", dtype="bfloat16", max_steps=4)
+    narrow = {"dtype": "bfloat16", "quantize": "nf4"}
+    run = train(tmp_path, **fine_tuning, **narrow, optim="stateless", max_steps=4)
     factors = load_file(run / "checkpoint-4/adapter_model.safetensors").values()
     assert all(not torch.equal(factor, factor.bfloat16().float()) for factor in factors)
     assert len(rows(run, "restart")) == 1
