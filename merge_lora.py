@@ -11,12 +11,14 @@ import torch
 from relora.formats.adapter import Adapter
 from relora.formats.low_rank import for_serving
 from relora.formats.rounding import ROUNDINGS
-from relora.formats.run_folder import SavedModel, last_step, needs_quantized_base
+from relora.formats.run_folder import SavedModel, is_run_folder, last_step, needs_quantized_base
 from relora.merge.closest import closest, needs_base, pretrained_base
 from relora.merge.locate import read_any_adapter, resolve_adapter
 from relora.merge.models import check_output, convert, merge
 from relora.merge.nemo_base import is_nemo_model, merge_into_nemo
 from relora.merge.qlora import Quantization, recorded_quantization
+from relora.run.card import write_merged_card
+from relora.run.publish import add_hub_flags, check_access, upload
 from relora.util.errors import ArgumentParser, UserError, exit_on_user_error, explain_out_of_memory
 from relora.util.hub import model_folder
 from relora.util.terminal import say
@@ -49,6 +51,8 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     add("--rank", type=int, metavar="R", help="with --to_peft: the closest adapter of this rank")
     add("--trust_remote_code", action="store_true", help="run the base's own model code if needed")
     add("--overwrite", action="store_true", help="replace the model in the output folder")
+    add("--push_to_hub", action="store_true", help="upload the result to --hub_model_id")
+    add_hub_flags(parser)
     args = parser.parse_args(argv)
 
     for name in ("weights", "dtype", "rounding", "quantize", "verify"):
@@ -63,6 +67,8 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
         parser.error("--rank needs --to_peft, and a number above 0")
     if args.double_quantization and args.quantize not in ("nf4", "fp4"):
         parser.error("--double_quantization needs --quantize nf4 or fp4")
+    if args.push_to_hub != bool(args.hub_model_id):
+        parser.error("--push_to_hub and --hub_model_id go together")
     return args
 
 
@@ -125,7 +131,7 @@ def _lower_rank(
 
 
 def _into_nemo(args: argparse.Namespace, adapters: list[Adapter]) -> str:
-    for name in ("dtype", "quantize", "verify", "to_peft"):
+    for name in ("dtype", "quantize", "verify", "to_peft", "push_to_hub"):
         if getattr(args, name):
             raise UserError(f"--{name} needs a base in transformers' format, and not NeMo's.")
     if not adapters:
@@ -136,48 +142,58 @@ def _into_nemo(args: argparse.Namespace, adapters: list[Adapter]) -> str:
     return merge_into_nemo(base, weighted, output, args.rounding or "stochastic")
 
 
+def _write(args: argparse.Namespace) -> str:
+    """Merge or convert, and return a report."""
+    found, named = zip(*map(resolve_adapter, args.adapter), strict=True)
+    paths = list(filter(None, found))
+    if len(paths) < len(found) and (args.weights != [1] or (args.to_peft and not args.rank)):
+        raise UserError(
+            "a checkpoint of fully trained weights goes alone, and --to_peft needs --rank."
+        )
+    output = check_output(args.output_dir, paths, args.overwrite)
+    adapters = [read_any_adapter(path) for path in paths]
+    if args.base and is_nemo_model(Path(args.base).expanduser()):
+        return _into_nemo(args, adapters)
+    if args.rank:
+        return _lower_rank(args, adapters[0] if adapters else None, named[0], output)
+    if args.to_peft:
+        if adapters[0].peft_folder:
+            raise UserError(
+                f"{paths[0]} is a PEFT adapter already. Leave out --to_peft, or add --rank."
+            )
+        return convert(for_serving(adapters[0]), args.base, output)
+    if base := _final_instead(args, paths):
+        paths, adapters = [], []
+    else:
+        base = _find_base(args.base, list(filter(None, named)))
+    check_output(args.output_dir, [base], args.overwrite)
+    say(f"merging {' '.join(map(str, paths)) or 'nothing'} into {base}")
+    report = merge(
+        base,
+        list(zip(adapters, args.weights, strict=bool(paths))),
+        output,
+        dtype=args.dtype and getattr(torch, args.dtype),
+        max_shard_size=args.max_shard_size,
+        rounding=args.rounding or "stochastic",
+        quantization=_quantization(args, adapters),
+        verify=args.verify,
+        trust_remote_code=args.trust_remote_code,
+    )
+    is_ours = all(is_run_folder(path.resolve().parent) for path in paths)
+    origin = args.base or next(filter(None, named)).base
+    write_merged_card(output, origin, create=is_ours or args.push_to_hub)
+    return report
+
+
 def main(argv: list[str] | None = None) -> None:
     with exit_on_user_error(), explain_out_of_memory("merging"):
         args = _parse(argv)
-        found, named = zip(*map(resolve_adapter, args.adapter), strict=True)
-        paths = list(filter(None, found))
-        if len(paths) < len(found) and (args.weights != [1] or (args.to_peft and not args.rank)):
-            raise UserError(
-                "a checkpoint of fully trained weights goes alone, and --to_peft needs --rank."
-            )
-        output = check_output(args.output_dir, paths, args.overwrite)
-        adapters = [read_any_adapter(path) for path in paths]
-        if args.base and is_nemo_model(Path(args.base).expanduser()):
-            say(_into_nemo(args, adapters))
-            return
-        if args.rank:
-            say(_lower_rank(args, adapters[0] if adapters else None, named[0], output))
-            return
-        if args.to_peft:
-            if adapters[0].peft_folder:
-                raise UserError(
-                    f"{paths[0]} is a PEFT adapter already. Leave out --to_peft, or add --rank."
-                )
-            say(convert(for_serving(adapters[0]), args.base, output))
-            return
-        if base := _final_instead(args, paths):
-            paths, adapters = [], []
-        else:
-            base = _find_base(args.base, list(filter(None, named)))
-        check_output(args.output_dir, [base], args.overwrite)
-        say(f"merging {' '.join(map(str, paths)) or 'nothing'} into {base}")
-        report = merge(
-            base,
-            list(zip(adapters, args.weights, strict=bool(paths))),
-            output,
-            dtype=args.dtype and getattr(torch, args.dtype),
-            max_shard_size=args.max_shard_size,
-            rounding=args.rounding or "stochastic",
-            quantization=_quantization(args, adapters),
-            verify=args.verify,
-            trust_remote_code=args.trust_remote_code,
-        )
-        say(report)
+        private = args.hub_private_repo == "true"
+        if args.push_to_hub:
+            check_access(args.hub_model_id, private)
+        say(_write(args))
+        if args.push_to_hub:
+            upload(args.output_dir.expanduser(), args.hub_model_id, private)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from relora.run.publish import is_local
 from relora.util.errors import UserError
 from relora.util.hub import base_entries, read_json
 
-_HEADING = "trained with relora"
+_HEADING = "with relora"
 _EARLIER_STAGE = "the model that an earlier stage of training made of that base (earlier_stage)"
 _LOADING = {
     "transformers": """from transformers import {auto}, AutoTokenizer
@@ -51,8 +51,6 @@ def write_card(
     origin, revision = named["base_model_name_or_path"], named.get("revision")
     base, is_on_hub, is_later_stage = _pretrained_base(origin)
     licence = _licence(origin)
-    if is_later_stage and is_on_hub and not licence:  # a checkpoint has no card
-        licence = _licence(base)
     header = {
         "library_name": library,
         "pipeline_tag": "text-generation",
@@ -99,11 +97,27 @@ def write_card(
     loading += "tokenizer = AutoTokenizer.from_pretrained(folder)\n"
     kind = "An adapter" if library == "peft" else "A model"
     (folder / "README.md").write_text(
-        f"---\n{_as_yaml(header)}---\n\n# {kind} {_HEADING}\n\n{_fenced(_as_yaml(facts))}"
+        f"---\n{_as_yaml(header)}---\n\n# {kind} trained {_HEADING}\n\n{_fenced(_as_yaml(facts))}"
         f"\n## Loading\n\n```python\n{loading}```"
         f"\n\n## Options\n\nThose that differ from the defaults:\n\n{_fenced(_as_yaml(options))}",
         encoding="utf-8",
     )
+
+
+def write_merged_card(folder: Path, origin: str, create: bool) -> None:
+    """A short one, which tells the hub and later runs the base. An edited card stays."""
+    path = folder / "README.md"
+    is_unedited = path.is_file() and path.read_bytes() == _merged_card(str(folder))
+    if is_unedited or (create and not path.exists()):
+        path.write_bytes(_merged_card(base_entries(origin)["base_model_name_or_path"]))
+
+
+def _merged_card(origin: str) -> bytes:
+    base, is_on_hub, _ = _pretrained_base(origin)
+    header = {"library_name": "transformers", "base_model": base if is_on_hub else None}
+    header |= _licence(origin)
+    facts = _fenced(_as_yaml({"base": base or "a random init"}))
+    return f"---\n{_as_yaml(header)}---\n\n# A model merged {_HEADING}\n\n{facts}".encode()
 
 
 def _pretrained_base(origin: str | None) -> tuple[str | None, bool, bool]:
@@ -124,15 +138,17 @@ def _pretrained_base(origin: str | None) -> tuple[str | None, bool, bool]:
     return _last_part(origin), False, False
 
 
-def _licence(base: str | None) -> dict[str, Any]:
-    with suppress(Exception):  # no card, no network or a broken header: the licence is unknown
-        card = Path(str(base), "README.md") if base and Path(base).is_dir() else base
-        stated = ModelCard.load(card).data.to_dict() if card else {}
-        return {
-            key: stated.get(key)
-            for key in ("license", "license_name", "license_link")
-            if key in stated
-        }
+def _licence(origin: str | None) -> dict[str, Any]:
+    base, is_on_hub, _ = _pretrained_base(origin)
+    cards: list[Path | str] = []
+    if origin and is_local(origin):
+        cards.append(Path(origin, "README.md"))
+    if base and is_on_hub:  # a checkpoint has no card of its own
+        cards.append(base)
+    for card in cards:
+        with suppress(Exception):  # no card, no network or a broken header: the licence is unknown
+            stated = ModelCard.load(card).data.to_dict()
+            return {key: value for key, value in stated.items() if key.startswith("license")}
     return {}
 
 

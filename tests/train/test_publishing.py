@@ -11,6 +11,7 @@ from local_hub import READ_TOKEN, WRITE_TOKEN, LocalHub, Repo
 from peft import AutoPeftModelForCausalLM
 from tiny import load, logits, snapshot, train
 
+import merge_lora
 from relora.run import publish
 from relora.run.cli import parse_config
 
@@ -161,6 +162,31 @@ def test_a_checkpoint_is_not_uploaded(hub, finished):
     assert not hub.repos
 
 
+@pytest.mark.parametrize("flags", [[], ["--to_peft", "--rank", "2"]], ids=str)
+def test_the_merge_uploads_too(tmp_path, hub, finished, flags):
+    command = ["--adapter", str(finished), "--output_dir", str(tmp_path / "out"), *flags]
+    command += ["--push_to_hub", "--hub_model_id"]
+    with pytest.raises(SystemExit):
+        merge_lora.main([*command, "other/merged"])
+    assert not (tmp_path / "out").exists()
+    merge_lora.main([*command, "me/merged"])
+    repo = hub.repos["me/merged"]
+    assert repo.private and repo.files.keys() == files_in(tmp_path / "out").keys()
+    assert_no_paths(repo, tmp_path)
+
+
+def test_a_merge_renews_its_card_unless_that_was_edited(tmp_path, hub, base, finished):
+    hub.add("maker/base", base)
+    card = tmp_path / "out/README.md"
+    command = ["--adapter", str(finished), "--output_dir", str(card.parent), "--overwrite"]
+    merge_lora.main(command)
+    merge_lora.main([*command, "--base", "maker/base"])
+    assert ModelCard.load(card).data.base_model == "maker/base"
+    card.write_text(edited := card.read_text() + "My notes.")
+    merge_lora.main(command)
+    assert card.read_text() == edited
+
+
 def test_axolotl_uploads_whenever_it_names_a_repository(tmp_path):
     recipe = tmp_path / "axolotl.yml"
     recipe.write_text("base_model: maker/base\nhub_model_id: me/tuned\n")
@@ -168,12 +194,13 @@ def test_axolotl_uploads_whenever_it_names_a_repository(tmp_path):
     assert not parse_config(["--config", str(recipe), "--push_to_hub", "false"]).push_to_hub
 
 
-@pytest.mark.parametrize("start", ["final", "checkpoint-1"])
+@pytest.mark.parametrize("start", ["final", "checkpoint-1", "joined"])
 def test_the_card_of_a_second_stage_names_the_real_base(tmp_path, hub, base, corpus, start):
     hub.add("maker/base", base)
     hub.repos["maker/base"].files["README.md"] = b"---\nlicense: mit\n---\n"
     options = {"dataset": corpus, "max_steps": 1}
     first = train(tmp_path / "first", model_name_or_path="maker/base", method="full", **options)
+    merge_lora.main(["--adapter", str(first), "--output_dir", str(first / "joined")])
     second = train(tmp_path / "second", model_name_or_path=first / start, **options)
     card = ModelCard.load(second / "final/README.md")
     assert (card.data.base_model, card.data.license) == ("maker/base", "mit")
