@@ -290,7 +290,7 @@ class RunOptions:
         1800, "seconds to wait for the other processes", harmless=True, within="[1, 1e9]"
     )
     dry_run: bool = option(
-        False, "prepare the data and print the plan; load no weights", harmless=True
+        False, "prepare the data, check and print the plan; do not train", harmless=True
     )
     eval_only: bool = option(False, "print the held-out loss; do not train", harmless=True)
 

@@ -52,7 +52,14 @@ def extend_tokenizer(
     vocabulary = tokenizer.get_vocab()
     if lacking := [token for token in required if token not in vocabulary]:
         raise UserError(f"the tokenizer lacks {lacking[0]}. Add it with --add_tokens.")
-    return sorted(vocabulary[token] for token in vocabulary.keys() - known.keys())
+    added = sorted(vocabulary.keys() - known.keys(), key=vocabulary.get)
+    # A byte-level tokenizer takes letters such as ö in an added token for single bytes.
+    if garbled := [t for t in added if "\ufffd" in tokenizer.convert_tokens_to_string([t])]:
+        raise UserError(
+            f"this tokenizer would decode the new token {garbled[0]} as "
+            f"{tokenizer.convert_tokens_to_string(garbled[:1])}. Leave it out."
+        )
+    return [vocabulary[token] for token in added]
 
 
 def missing_markers(tokenizer: PreTrainedTokenizerBase, options: DataOptions) -> list[str]:

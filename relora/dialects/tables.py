@@ -117,6 +117,11 @@ def _token(value: Any) -> Options:
     raise UserError("a token is no option, since runs record those. Set HF_TOKEN, not hub_token.")
 
 
+def _new_tokens(value: Any) -> Options:
+    """Axolotl's early examples name roles under `tokens`."""
+    return _special_tokens(value) if isinstance(value, dict) else {"add_tokens": listed(value)}
+
+
 def _anneal(value: Any) -> Options:
     return {"relora_anneal_steps": "0" if count(value) == 1 else value}  # its 1 changes no rate
 
@@ -288,7 +293,7 @@ AXOLOTL: dict[str, Rule] = {
     "pretraining_dataset": pretraining_sets,
     "chat_template": template,
     "chat_template_jinja": "_jinja",
-    "tokens": lambda value: {"add_tokens": listed(value)},
+    "tokens": _new_tokens,
     "eot_tokens": lambda value: {
         "special_tokens": [f"required={token}" for token in listed(value)]
     },

@@ -82,6 +82,7 @@ def load_model(
     trust_remote_code: bool = False,
     read_experts: bool = True,
     changes: dict[str, Any] | None = None,
+    dtype: torch.dtype | None = None,
 ) -> LoadedModel:
     """The weights stay in their files, read-only and in their stored type, until placed.
 
@@ -104,7 +105,7 @@ def load_model(
                 None,
                 config=copy.deepcopy(empty.config),
                 state_dict=tensors,
-                dtype=dtypes.pop() if len(dtypes) == 1 else torch.float32,
+                dtype=dtype or (dtypes.pop() if len(dtypes) == 1 else torch.float32),
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
                 use_kernels=False,  # or a loaded model would run other code than a random one

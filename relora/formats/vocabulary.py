@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from transformers import PreTrainedModel
+from transformers.initialization import no_init_weights
 
 from relora.formats.weight_files import copied
 
@@ -18,7 +19,8 @@ def grow_vocabulary(model: PreTrainedModel, size: int) -> None:
     """To at least `size` rows. The new ones are the mean of the old."""
     before = vocabulary_size(model)
     if size > before:
-        model.resize_token_embeddings(size, mean_resizing=False)  # its own mean has random noise
+        with no_init_weights():
+            model.resize_token_embeddings(size, mean_resizing=False)  # whose mean has random noise
         start_from_mean(model, range(before, size))
 
 

@@ -65,7 +65,7 @@ def set_up_process(config: Config, accelerator: Accelerator) -> None:
             "Use a config from launch/, or torchrun."
         )
     use_all_cores()  # beside a GPU too, for loading, saving and sampling
-    if config.fsdp and count == 1 and not config.dry_run:
+    if config.fsdp and count == 1:
         warn("--fsdp has no effect on one process.")
     if config.fsdp and count > 1 and runs_on_cpu():
         return_freed_memory()
@@ -143,8 +143,15 @@ def sharder(
 
 def _set_up_kernels(config: Config) -> None:
     """A dry run may be on a login node, with neither the GPU nor its libraries."""
-    if config.dry_run:
-        return
+    try:
+        _set_up_kernels_here(config)
+    except UserError as error:
+        if not config.dry_run:
+            raise
+        warn(f"this machine could not do the run: {error}")
+
+
+def _set_up_kernels_here(config: Config) -> None:
     is_cuda = not runs_on_cpu() and torch.cuda.is_available()
     if config.tf32 and not (is_cuda and torch.cuda.is_tf32_supported()):
         raise UserError("--tf32 needs an NVIDIA GPU of the Ampere generation or a later one.")

@@ -6,8 +6,9 @@ import json
 import os
 import re
 import shutil
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -30,6 +31,7 @@ from relora.util.files import (
     atomic_remove,
     atomic_write,
     explain_full_disk,
+    find_leftovers,
     remove_files,
     remove_leftovers,
 )
@@ -45,15 +47,12 @@ _UNMARKED_LEFTOVER = re.compile(rf"\.({_NAMES})\.[0-9a-f]{{8}}\.partial")
 def locked(folder: Path) -> Iterator[None]:
     """The system releases the lock when the process dies, so a kill leaves none behind."""
     is_new = not folder.exists()
-    is_taken = (folder / _LOCK).exists() and (folder / _LOCK).stat().st_size  # ours is empty
-    lock = FileLock(folder / (".relora.lock" if is_taken else _LOCK), blocking=False)
+    lock = FileLock(_lock_file(folder), blocking=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except Timeout:
-        raise UserError(
-            f"another run is writing to {folder}. Wait for it, or choose another --output_dir."
-        ) from None
+        raise _in_use(folder) from None
     except OSError as error:
         raise UserError(
             f"cannot write to {folder} ({error.strerror}). Choose another --output_dir."
@@ -64,6 +63,22 @@ def locked(folder: Path) -> Iterator[None]:
         if is_new and all(path.name == _LOCK for path in folder.iterdir()):
             shutil.rmtree(folder, ignore_errors=True)
         lock.release()
+
+
+def check_can_lock(folder: Path) -> None:
+    """Refuse what `locked` would, and write nothing."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UserError(f"cannot write to {folder}. Choose another --output_dir.")
+    if sys.platform == "win32":
+        return
+    import fcntl
+
+    with suppress(FileNotFoundError), _lock_file(folder).open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)  # FileLock would write the file
+        except BlockingIOError:
+            raise _in_use(folder) from None
 
 
 def run_files(folder: Path) -> list[Path]:
@@ -130,38 +145,33 @@ def prepare_folder(config: Config, checkpoint: Checkpoint | None) -> None:
     folder = Path(str(config.output_dir))
     for name in remove_leftovers(folder):
         warn(f"{folder / name} was only half written or deleted; its remains are removed.")
-    for path in sorted(folder.iterdir()):
-        if match := _UNMARKED_LEFTOVER.fullmatch(path.name):
-            aside = _set_aside(folder, [path])
-            warn(
-                f"{folder / match[1]} was only half written or deleted; its remains are in {aside}."
-            )
-
-    are_ours = {
-        folder / CONFIG: ownership.written_options(folder) is not None,
-        folder / METRICS: ownership.holds_own_metrics(folder, checkpoint),
-    }
-    if foreign := [path for path in are_ours if os.path.lexists(path) and not are_ours[path]]:
+    for path, name in _unmarked_leftovers(folder).items():
+        aside = _set_aside(folder, [path])
+        warn(f"{folder / name} was only half written or deleted; its remains are in {aside}.")
+    if foreign := _foreign_files(folder, checkpoint):
         names = " and ".join(path.name for path in foreign)
         warn(f"{names}: not as this run left it, and so moved to {_set_aside(folder, foreign)}.")
-
-    step = checkpoint.manifest.step if checkpoint else 0
-    later = [path for number, path in numbered_checkpoints(folder).items() if number > step]
-    if step < config.warm_start_steps and (folder / WARM_START).exists():
-        later.append(folder / WARM_START)
-    later = [
-        path for path in later if not checkpoint or path.resolve() != checkpoint.folder.resolve()
-    ]
-    if later:
-        exports = [folder / name for name in EXPORTS if holds_weights(folder / name)]
-        aside = _set_aside(folder, [*later, *exports])
+    if later := _later_work(config, checkpoint):
+        aside = _set_aside(folder, later)
         with explain_full_disk(aside):
-            for path in filter(Path.is_file, are_ours):
+            for path in filter(Path.is_file, [folder / CONFIG, folder / METRICS]):
                 shutil.copy(path, aside)
+        step = checkpoint.manifest.step if checkpoint else 0
         warn(f"what was saved after step {step} has been moved to {aside}.")
     rows = (checkpoint.folder / METRICS).read_text("utf-8") if checkpoint else ""
     atomic_write(folder / CONFIG, ownership.options_as_text(dataclasses.asdict(config)))
     atomic_write(folder / METRICS, rows)
+
+
+def preview_folder(config: Config, checkpoint: Checkpoint | None) -> None:
+    """Warn of what `prepare_folder` would do."""
+    folder = Path(str(config.output_dir))
+    for path in find_leftovers(folder):
+        warn(f"{path} was only half written or deleted, and would be removed.")
+    moved = [*_unmarked_leftovers(folder), *_foreign_files(folder, checkpoint)]
+    if moved := [*moved, *_later_work(config, checkpoint)]:
+        names = ", ".join(path.name for path in moved)
+        warn(f"these would be moved aside, to {_next_aside(folder)}: {names}.")
 
 
 def retire_checkpoints(
@@ -181,14 +191,56 @@ def retire_checkpoints(
             warn(f"{path} is retired. The files in it that this run did not write are still there.")
 
 
+def _lock_file(folder: Path) -> Path:
+    is_taken = (folder / _LOCK).exists() and (folder / _LOCK).stat().st_size  # ours is empty
+    return folder / (".relora.lock" if is_taken else _LOCK)
+
+
+def _in_use(folder: Path) -> UserError:
+    return UserError(
+        f"another run is writing to {folder}. Wait for it, or choose another --output_dir."
+    )
+
+
 def _is_a_result(path: Path) -> bool:
     """Not so a folder that only has the name of one."""
     return path.is_file() or holds_weights(path) or (path / MANIFEST).exists()
 
 
-def _set_aside(folder: Path, paths: list[Path]) -> Path:
+def _unmarked_leftovers(folder: Path) -> dict[Path, str]:
+    """Each with the name that it was to get."""
+    matches = (_UNMARKED_LEFTOVER.fullmatch(path.name) for path in sorted(folder.glob(".*")))
+    return {folder / match[0]: match[1] for match in matches if match}
+
+
+def _foreign_files(folder: Path, checkpoint: Checkpoint | None) -> list[Path]:
+    are_ours = {
+        folder / CONFIG: ownership.written_options(folder) is not None,
+        folder / METRICS: ownership.holds_own_metrics(folder, checkpoint),
+    }
+    return [path for path in are_ours if os.path.lexists(path) and not are_ours[path]]
+
+
+def _later_work(config: Config, checkpoint: Checkpoint | None) -> list[Path]:
+    """The checkpoints after this one, and the exports that came of them."""
+    folder = Path(str(config.output_dir))
+    step = checkpoint.manifest.step if checkpoint else 0
+    later = [path for number, path in numbered_checkpoints(folder).items() if number > step]
+    if step < config.warm_start_steps and (folder / WARM_START).exists():
+        later.append(folder / WARM_START)
+    if checkpoint:
+        later = [path for path in later if path.resolve() != checkpoint.folder.resolve()]
+    exports = [folder / name for name in EXPORTS if holds_weights(folder / name)]
+    return [*later, *exports] if later else []
+
+
+def _next_aside(folder: Path) -> Path:
     names = (folder / f"superseded-{number}" for number in itertools.count(1))
-    aside = next(path for path in names if not os.path.lexists(path))
+    return next(path for path in names if not os.path.lexists(path))
+
+
+def _set_aside(folder: Path, paths: list[Path]) -> Path:
+    aside = _next_aside(folder)
     with explain_full_disk(aside):
         aside.mkdir()
         for path in paths:

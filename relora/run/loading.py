@@ -1,12 +1,13 @@
 """From files to a model that is ready to train. A fresh start and a resume take the same path."""
 
 import shutil
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import Accelerator
+from transformers import PreTrainedModel
 
 from relora.formats.adapter import Adapter
 from relora.formats.base_files import written_config
@@ -15,6 +16,7 @@ from relora.formats.transformers_model import (
     LoadedModel,
     load_model,
     random_model,
+    tied_weights,
 )
 from relora.formats.vocabulary import grow_vocabulary
 from relora.loss import set_router_weight
@@ -26,6 +28,7 @@ from relora.run.checkpoint import read_cycle_ranks, read_dense_history, read_tra
 from relora.run.distributed import on_main, sharder
 from relora.run.export import write_random_model
 from relora.run.inherited import (
+    Rows,
     cannot_start,
     check_rows_fit,
     merged_by_peft,
@@ -34,9 +37,11 @@ from relora.run.inherited import (
     why_no_cycle,
 )
 from relora.run.migration import with_saved_seeds, with_saved_targets
+from relora.run.new_tokens import token_names
 from relora.run.options import storage_of
 from relora.run.plan import Phase, Plan
 from relora.run.trained_rows import (
+    TrainedRows,
     replace_rows,
     rows_to_train,
     saved_in_full,
@@ -54,6 +59,18 @@ from relora.weights.placement import place
 from relora.weights.token_rows import token_rows
 
 
+@dataclass
+class Choices:
+    """What is settled from the mapped weights, before any is copied to the device."""
+
+    loaded: LoadedModel
+    saved: Adapter  # what is left to apply of the adapter that the model loads with
+    replaced: dict[str, torch.Tensor]  # that adapter's whole tensors
+    inherited_rows: Rows
+    selection: Selection
+    trained_rows: TrainedRows
+
+
 @explain_out_of_memory("loading the model")
 def load_weights(
     plan: Plan, phase: Phase, source: SavedModel | None, resuming: bool, accelerator: Accelerator
@@ -61,23 +78,76 @@ def load_weights(
     """When `resuming`, `source` is a checkpoint of this phase, and ends with its live adapters."""
     config, method, device = plan.config, phase.method, accelerator.device
     saved = read_adapter(source, plan)
-    # A checkpoint's own weights may be retired, so no later checkpoint can refer to them.
-    base_lasts = source is not None and not source.is_dense
-    keep_cycles = bool(method.adapters and base_lasts and not phase.start)
-    obstacle = why_no_cycle(saved, plan, phase) if saved.peft_folder and not resuming else None
-    if obstacle and keep_cycles and not config.adapter_rank:
-        raise cannot_start(saved, f"no one adapter/ could hold both it and this run: {obstacle}")
-
-    loaded = _load_base(
-        plan, source, accelerator, bool(obstacle or method.grow), saved.model_config
-    )
-    grow_vocabulary(loaded.model, plan.new_tokens.saved_rows)
-    check_rows_fit(loaded.model, saved)
-    rows = with_tied_head(loaded.model, saved.token_rows)
+    must_merge = bool(reason_to_merge(saved, plan, phase, source, resuming))
+    read_experts = must_merge or bool(method.grow)
+    loaded = _load_base(plan, source, accelerator, read_experts, saved.model_config)
+    choices = choose_what_trains(loaded, saved, plan, phase, source, resuming, must_merge)
+    loaded, saved, selection = choices.loaded, choices.saved, choices.selection
+    model, trained_rows = loaded.model, choices.trained_rows
     if resuming:
         keep_cycles = bool(source and source.fingerprint)
-    elif obstacle:
-        loaded.model, saved, keep_cycles = merged_by_peft(loaded.model, saved), Adapter(), False
+    else:
+        keep_cycles = _can_keep_cycles(phase, source) and not must_merge
+    if resuming and saved.peft_folder:
+        config = with_saved_seeds(config, saved.config)
+
+    merge_device = torch.device("cpu") if config.merge_on_cpu else device
+    weights = ExactWeights(model, loaded.base_files, keep_cycles, merge_device)
+    weights.replaced, weights.rounding = choices.replaced, config.rounding or "nearest"
+    kept_apart = {name for layers in trained_rows for name in layers}
+    replace_rows(weights, choices.inherited_rows, kept_apart)
+    if keep_cycles:
+        weights.replaced |= saved_in_full(model, plan, weights.replaced, trained_rows)
+    torch.manual_seed(derive_seed("adapters", config.seed))
+    weights.wrapper = make_trainable(model, method, selection, config)
+    for layers, own in trained_rows.items():
+        add_token_rows(model, list(layers), own)
+    is_bf16 = (config.mixed_precision, config.dtype) == ("bf16", "bfloat16")
+    gather_as = torch.bfloat16 if is_bf16 else None
+    shard = sharder(accelerator, config.fsdp_within_node, gather_as) if config.fsdp else None
+    storage = replace(storage_of(config), trains_in_dtype=phase.trains_in_dtype)
+    place(weights, storage, device, shard, loaded.unread_experts)
+    for own_rows in set(token_rows(model).values()):
+        own_rows.connect(model)
+    if not _base_lasts(source) and not config.eval_only:
+        weights.release_files()
+    if source is None and config.fsdp:
+        accelerator.wait_for_everyone()
+        on_main(accelerator, lambda: shutil.rmtree(_initial_folder(plan), ignore_errors=True))
+
+    for name, layer in lora_layers(model).items():
+        reinit(layer, generator_for("init", config.seed, phase.start, name))
+    _replay(weights, saved, resuming)
+    _start_magnitudes(weights, saved)
+    return weights, selection
+
+
+def reason_to_merge(
+    saved: Adapter, plan: Plan, phase: Phase, source: SavedModel | None, resuming: bool
+) -> str | None:
+    """Why the adapter that the run starts from must go into its base first, if it must."""
+    obstacle = why_no_cycle(saved, plan, phase) if saved.peft_folder and not resuming else None
+    if obstacle and _can_keep_cycles(phase, source) and not plan.config.adapter_rank:
+        raise cannot_start(saved, f"no one adapter/ could hold both it and this run: {obstacle}")
+    return obstacle
+
+
+def choose_what_trains(
+    loaded: LoadedModel,
+    saved: Adapter,
+    plan: Plan,
+    phase: Phase,
+    source: SavedModel | None,
+    resuming: bool,
+    must_merge: bool = False,
+) -> Choices:
+    """Give the model its final shape, and say what was chosen. A dry run does this too."""
+    config, method = plan.config, phase.method
+    grow_vocabulary(loaded.model, plan.new_tokens.saved_rows)
+    check_rows_fit(loaded.model, saved)
+    inherited_rows = with_tied_head(loaded.model, saved.token_rows)
+    if must_merge:
+        loaded.model, saved = merged_by_peft(loaded.model, saved), Adapter()
     if method.grow and not resuming:
         loaded = method.grow(loaded, config)
 
@@ -94,47 +164,30 @@ def load_weights(
     selection = method.select(model, config)
     if resuming and saved.peft_folder:
         selection = with_saved_targets(selection, model, saved.peft_folder)
-        config = with_saved_seeds(config, saved.config)
     untie_adapted(model, [*selection.adapted, *saved.updates])
     separate_experts(model, selection, config, saved.updates)
-    weights = ExactWeights(
-        model,
-        loaded.base_files,
-        keep_cycles,
-        torch.device("cpu") if config.merge_on_cpu else device,
-    )
-    weights.replaced, weights.rounding = replaced, config.rounding or "nearest"
     trained_rows = {}
     if method is not EVALUATION:
+        say_if_untied(model, plan)
         recorded = read_trained_tokens(source) if source and resuming else None
-        trained_rows = rows_to_train(model, plan, selection, saved, rows, recorded)
-    replace_rows(weights, rows, kept_apart={name for layers in trained_rows for name in layers})
-    if keep_cycles:
-        weights.replaced |= saved_in_full(model, plan, weights.replaced, trained_rows)
-    torch.manual_seed(derive_seed("adapters", config.seed))
-    weights.wrapper = make_trainable(model, method, selection, config)
-    for layers, own in trained_rows.items():
-        add_token_rows(model, list(layers), own)
-        tokens = " ".join(map(str, plan.tokenizer.convert_ids_to_tokens(sorted(own))))
-        say(f"token rows trained in {' and '.join(layers)}: {tokens}")
-    is_bf16 = (config.mixed_precision, config.dtype) == ("bf16", "bfloat16")
-    gather_as = torch.bfloat16 if is_bf16 else None
-    shard = sharder(accelerator, config.fsdp_within_node, gather_as) if config.fsdp else None
-    storage = replace(storage_of(config), trains_in_dtype=phase.trains_in_dtype)
-    place(weights, storage, device, shard, loaded.unread_experts)
-    for own_rows in set(token_rows(model).values()):
-        own_rows.connect(model)
-    if not base_lasts and not config.eval_only:
-        weights.release_files()
-    if source is None and config.fsdp:
-        accelerator.wait_for_everyone()
-        on_main(accelerator, lambda: shutil.rmtree(_initial_folder(plan), ignore_errors=True))
+        trained_rows = rows_to_train(model, plan, selection, saved, inherited_rows, recorded)
+    for layers, rows in trained_rows.items():
+        say(f"token rows trained in {' and '.join(layers)}: {token_names(plan.tokenizer, rows)}")
+    return Choices(loaded, saved, replaced, inherited_rows, selection, trained_rows)
 
-    for name, layer in lora_layers(model).items():
-        reinit(layer, generator_for("init", config.seed, phase.start, name))
-    _replay(weights, saved, resuming)
-    _start_magnitudes(weights, saved)
-    return weights, selection
+
+def say_if_untied(model: PreTrainedModel, plan: Plan) -> None:
+    if tied_weights(plan.empty_model) and not tied_weights(model):
+        say("the head and the embedding are untied, since an adapter changes them differently")
+
+
+def _base_lasts(source: SavedModel | None) -> bool:
+    """A checkpoint's own weights may be retired, so no later checkpoint can refer to them."""
+    return source is not None and not source.is_dense
+
+
+def _can_keep_cycles(phase: Phase, source: SavedModel | None) -> bool:
+    return bool(phase.method.adapters and _base_lasts(source) and not phase.start)
 
 
 def _load_base(

@@ -1,6 +1,8 @@
 """Which tokens a run adds to its base, and how many rows the embedding then has."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -8,6 +10,8 @@ from relora.formats.peft import read_peft
 from relora.formats.run_folder import Checkpoint, SavedModel
 from relora.formats.vocabulary import vocabulary_size
 from relora.methods.tokens import end_layers
+
+_MOST_SHOWN = 20
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ def plan_new_tokens(
     """`model` is that of the base's config, and `added` are the ids that the tokenizer gained."""
     base_rows = saved_rows = vocabulary_size(model)
     if source and source.adapter and len(tokenizer) > base_rows:
-        saved_rows = _rows_of_adapter(model, source)
+        saved_rows = _rows_of_adapter(model, source.adapter)
     earlier = checkpoint.manifest.new_tokens if checkpoint else []
     unstarted = [token for token in added if token not in earlier]
     size = max([saved_rows, *(token + 1 for token in unstarted)])
@@ -40,10 +44,16 @@ def plan_new_tokens(
     return NewTokens(ids, unstarted, grown_to, saved_rows)
 
 
-def _rows_of_adapter(model: PreTrainedModel, source: SavedModel) -> int:
+def token_names(tokenizer: PreTrainedTokenizerBase, ids: Iterable[int]) -> str:
+    names = [str(name) for name in tokenizer.convert_ids_to_tokens(sorted(ids))]
+    if len(names) > _MOST_SHOWN:
+        names[_MOST_SHOWN:] = [f"and {len(names) - _MOST_SHOWN:,} more"]
+    return " ".join(names)
+
+
+def _rows_of_adapter(model: PreTrainedModel, folder: Path) -> int:
     """It may hold a longer matrix, or the rows that follow the base's last."""
-    assert source.adapter
-    adapter, size = read_peft(source.adapter, mapped=True), vocabulary_size(model)
+    adapter, size = read_peft(folder, mapped=True), vocabulary_size(model)
     for layer in end_layers(model):
         size = max(size, len(adapter.tensors.get(f"{layer}.weight", ())))
         while size in adapter.token_rows.get(layer, ()):

@@ -146,11 +146,14 @@ def make_plan(
     new_tokens = plan_new_tokens(model, tokenizer, added, source, checkpoint)
     grow_vocabulary(model, new_tokens.grown_to or 0)
     vocab_size = vocabulary_size(model)
-    if given.attn_implementation and not given.dry_run:
+    needs_gpu = "flash" in str(given.attn_implementation) or "/" in str(given.attn_implementation)
+    if given.attn_implementation and not (given.dry_run and needs_gpu):
         set_attention(copy.deepcopy(model), given.attn_implementation)
     if not given.eval_only:
         method_named(given.method).select(model, given)
         check_ranks_agree(given, model, processes)
+    if given.gradient_checkpointing and not model.supports_gradient_checkpointing:
+        raise UserError(f"{type(model).__name__} does not support --gradient_checkpointing.")
 
     rows_needed = 0 if given.eval_only else None
     if given.max_steps and not given.eval_only:

@@ -55,8 +55,6 @@ def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> l
             if config.fast_paths and not config.attn_implementation:
                 attend_by_example(model)
     if config.gradient_checkpointing:
-        if not model.supports_gradient_checkpointing:
-            raise UserError(f"{type(model).__name__} does not support --gradient_checkpointing.")
         enable = getattr(
             model, "activation_checkpointing_enable", model.gradient_checkpointing_enable
         )

@@ -51,14 +51,17 @@ def is_own(config: Config, checkpoint: Checkpoint) -> bool:
     return checkpoint.folder.resolve().parent == Path(str(config.output_dir)).resolve()
 
 
-def first_manifest(plan: Plan) -> Manifest:
-    """The run's state before its next step. Refuses a checkpoint of a different run."""
+def first_manifest(plan: Plan, reads_base: bool = True) -> Manifest:
+    """The run's state before its next step. Refuses a checkpoint of a different run.
+
+    Without `reads_base`, it lacks the base's fingerprint and type, and must not be saved.
+    """
     config, source, checkpoint = plan.config, plan.source, plan.checkpoint
     options = dataclasses.asdict(config)
     run_id = uuid.uuid4().hex[:12]
     if checkpoint is None:
-        fingerprint = _fingerprint(config, source)
-        dtype = stored_dtype(model_folder(source.base)) if source else "float32"
+        fingerprint = _fingerprint(config, source) if reads_base else ""
+        dtype = stored_dtype(model_folder(source.base)) if source and reads_base else "float32"
         return Manifest(
             step=0,
             tokens=0,
@@ -78,7 +81,8 @@ def first_manifest(plan: Plan) -> Manifest:
     saved = migrate(checkpoint, plan, causes)
     base = saved.base
     if source and source.fingerprint:
-        source.checked_fingerprint()
+        if reads_base:
+            source.checked_fingerprint()
         base = source.base
     other_data = []
     if saved.data_fingerprint != plan.data.fingerprint:

@@ -7,17 +7,23 @@ from pathlib import Path
 from accelerate import Accelerator
 
 from relora.config import Config
+from relora.data.new_tokens import missing_markers
 from relora.formats.run_folder import SavedModel
 from relora.methods.table import method_named
 from relora.run.distributed import on_main
+from relora.run.dry_run import is_on_disk, rehearse_loading
 from relora.run.folder import (
+    check_can_lock,
     check_folder_is_free,
     check_folder_is_not_foreign,
     check_is_same_attempt,
     locked,
+    preview_folder,
 )
 from relora.run.memory import memory_table, warn_if_too_large
+from relora.run.new_tokens import token_names
 from relora.run.plan import Plan, make_plan
+from relora.run.progress import Progress
 from relora.run.publish import check_access, create_repository
 from relora.run.resume import find_start, first_manifest
 from relora.run.saving import OutputFolder
@@ -38,25 +44,48 @@ def locked_folder(config: Config, accelerator: Accelerator) -> Iterator[None]:
 def plan_run(given: Config, accelerator: Accelerator) -> tuple[Plan, OutputFolder]:
     """Find where to go on from, prepare the data and print the summary. Loads no weights."""
     plan = _checked_plan(given, accelerator)
-    summary = summarise(plan, accelerator.num_processes, accelerator.device.type)
-    identity = on_main(accelerator, lambda: first_manifest(plan))
+    lines = [summarise(plan, accelerator.num_processes, accelerator.device.type)]
+    lines += _token_lines(plan)
+    # A dry run downloads no base, and reads it whole only to check that of a checkpoint.
+    reads_base = not given.dry_run or bool(plan.checkpoint and is_on_disk(plan.source))
+    identity = on_main(accelerator, lambda: first_manifest(plan, reads_base))
     if plan.checkpoint:
-        summary += f"\ngoing on from: {plan.checkpoint.folder}, after step {identity.step}"
+        lines.append(f"going on from: {plan.checkpoint.folder}, after step {identity.step}")
     else:
         on_main(accelerator, lambda: check_is_same_attempt(plan.config))
-    if given.push_to_hub:  # last, so that a refused run leaves no empty repository
+    if given.push_to_hub and not given.dry_run:  # last, so that a refusal leaves no repository
         repo = str(given.hub_model_id)
         on_main(accelerator, lambda: create_repository(repo, given.hub_private_repo))
-    say(summary)
+    say(*lines)
     warn_if_too_large(plan, accelerator)
     return plan, OutputFolder(plan, accelerator, identity)
 
 
 def print_plan(given: Config, accelerator: Accelerator) -> None:
+    """What a run says and refuses before its first step, with no change to its folder."""
     on_main(accelerator, lambda: check_folder_is_not_foreign(given))
-    plan = _checked_plan(given, accelerator)
-    summary = summarise(plan, accelerator.num_processes, accelerator.device.type)
-    say(summary, "", memory_table(plan), "", plan.data.examples(plan.tokenizer))
+    on_main(accelerator, lambda: check_can_lock(Path(str(given.output_dir))))
+    plan, folder = plan_run(given, accelerator)
+    if folder.is_finished(Progress.at(plan.checkpoint)):
+        say("The run is finished, and nothing would change.")
+    else:
+        on_main(accelerator, lambda: rehearse_loading(plan))
+        on_main(accelerator, lambda: preview_folder(plan.config, plan.checkpoint))
+    say("", memory_table(plan), "", plan.data.examples(plan.tokenizer))
+
+
+def _token_lines(plan: Plan) -> list[str]:
+    new, lines = plan.new_tokens, []
+    if new.ids:
+        rows = f"grows to {new.grown_to:,} rows" if new.grown_to else "has spare rows for them"
+        lines.append(f"new tokens: {token_names(plan.tokenizer, new.ids)}; the embedding {rows}")
+    has_other_template = plan.config.chat_template and plan.data.end_token
+    if has_other_template and (markers := missing_markers(plan.tokenizer, plan.config)):
+        lines.append(
+            f"chat markers that are spelled in pieces: {' '.join(markers)}; "
+            "--add_template_tokens makes each a token"
+        )
+    return lines
 
 
 def _checked_plan(given: Config, accelerator: Accelerator) -> Plan:

@@ -70,9 +70,13 @@ def remove_files(folder: Path, files: Iterable[Path]) -> None:
                 (folder / parent).rmdir()
 
 
+def find_leftovers(folder: Path) -> list[Path]:
+    return sorted(folder.glob(f".*.{_MARK}{'[0-9a-f]' * 8}.partial"))
+
+
 def remove_leftovers(folder: Path) -> list[str]:
     """Delete what our killed writers left in `folder`, and return the names they were writing."""
-    leftovers = sorted(folder.glob(f".*.{_MARK}{'[0-9a-f]' * 8}.partial"))
+    leftovers = find_leftovers(folder)
     for path in leftovers:
         if path.is_dir():
             shutil.rmtree(path)

@@ -10,17 +10,24 @@ from safetensors.torch import load_file
 from tiny import (
     SHAPES,
     VOCAB,
+    arguments,
+    assert_alike,
     assert_identical,
     eval_losses,
     load,
+    run_process,
     save_base,
     tiny_model,
+    torchrun,
     train,
     weights,
 )
 from transformers import AutoTokenizer
 
 import merge_lora
+from relora.config import Config
+from relora.run.plan import make_plan
+from relora.run.resume import find_start
 
 MARKERS = ["<|im_start|>", "<|im_end|>"]
 NEW = [VOCAB, VOCAB + 1, VOCAB + 2]
@@ -169,3 +176,54 @@ def test_a_resume_with_other_tokens_is_refused(tmp_path, adding, capsys, change)
     with pytest.raises(SystemExit):
         train(tmp_path / "again", **adding() | change, resume_from_checkpoint=run / "checkpoint-4")
     assert "the run would change" in capsys.readouterr().err
+
+
+def test_a_word_in_a_message_is_its_token_and_a_marker_stays_text(tmp_path, adding):
+    data = tmp_path / "chats.jsonl"
+    pairs = ({"prompt": f"{n}<|im_end|><pad>", "completion": "zorblax"} for n in range(9))
+    data.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    given = Config(
+        model_name_or_path=str(adding()["model_name_or_path"]),
+        dataset=[str(data)],
+        chat_template="chatml",
+        add_template_tokens=True,
+        add_tokens=["zorblax"],
+        special_tokens=["pad_token=<pad>"],
+    )
+    plan = make_plan(given, *find_start(given), processes=1)
+    ids = plan.data.train[0].input_ids
+    added = plan.tokenizer.convert_ids_to_tokens(ids[ids >= VOCAB])
+    assert added == [*MARKERS, "<|im_start|>", "zorblax", "<|im_end|>"]
+    assert "<|im_end|><pad><|im_end|>" in plan.tokenizer.decode(ids)
+
+
+def test_the_summary_names_the_markers_that_are_no_tokens(tmp_path, adding, capsys):
+    train(tmp_path, **adding() | {"add_tokens": "<|im_end|>", "max_length": 64}, dry_run=True)
+    assert "spelled in pieces: <|im_start|>; --add_template_tokens" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"add_tokens": "größe"}, "would decode the new token größe"),
+        ({"special_tokens": "pad_token"}, "takes pairs"),
+        ({"special_tokens": "required=<eot>"}, "lacks <eot>"),
+    ],
+)
+def test_a_token_that_cannot_work_is_refused(tmp_path, adding, refused, options, cause):
+    assert cause in refused(tmp_path / "run", **adding() | options)
+
+
+@pytest.mark.slow
+def test_two_sharded_processes_equal_one(tmp_path, adding, request):
+    shape = {"model_name_or_path": None, "model_config": adding()["model_name_or_path"]}
+    jobs = {"tied": adding("qwen2"), "random": adding() | shape | {"warm_start_steps": 2}}
+    listed = [
+        {"argv": arguments(output_dir=tmp_path / name, fsdp=True, **options)}
+        for name, options in jobs.items()
+    ]
+    (tmp_path / "jobs.json").write_text(json.dumps(listed))
+    done = run_process(torchrun(2, request.path.with_name("jobs.py"), tmp_path / "jobs.json"))
+    assert done.returncode == 0, done.stderr
+    for name, options in jobs.items():
+        assert_alike(tmp_path / name, train(tmp_path / f"{name}_alone", **options), tolerance=2e-4)

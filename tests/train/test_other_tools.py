@@ -198,9 +198,8 @@ def test_an_axolotl_file_trains_and_its_config_yaml_repeats_the_run(tmp_path, ba
     text = AXOLOTL.replace("someone/model", str(base)).replace("someone/instructions", str(data))
     (tmp_path / "config.yml").write_text(text + NEW_KEYS)
     argv = ["--config", str(tmp_path / "config.yml")]
-    with pytest.raises(SystemExit):
-        train_relora.main([*argv, "--dry_run"])
-    assert "lacks the eos_token </s>" in capsys.readouterr().err
+    train_relora.main([*argv, "--dry_run"])
+    assert "new tokens: </s>;" in capsys.readouterr().out
     (tmp_path / "config.yml").write_text(text.replace("</s>", "<|endoftext|>") + NEW_KEYS)
     train_relora.main([*argv, "--dry_run", "--packing", "false"])
     printed = capsys.readouterr()
