@@ -15,10 +15,11 @@ from pathlib import Path
 import bitsandbytes  # noqa: F401  (which must not see the device as it is imported)
 
 import train_relora
+from relora.run import stopping
 
 gc.freeze()
 simulation = import_module("simulated").Simulation()
-real = dict(vars(train_relora))
+real = vars(train_relora) | vars(stopping)
 
 
 def counts():
@@ -48,7 +49,8 @@ def compute_losses(state, batch):
     return real["compute_losses"](state, batch)
 
 
-for function in (set_learning_rate, count_nonfinite, restart_adapters, compute_losses):
+stopping.count_nonfinite = count_nonfinite
+for function in (set_learning_rate, restart_adapters, compute_losses):
     setattr(train_relora, function.__name__, function)
 for argv in json.loads(Path(sys.argv[1]).read_text()):
     report = {"steps": [], "restarts": [], "shapes": [], "error": None}

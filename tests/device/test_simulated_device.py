@@ -32,6 +32,7 @@ CONFIGURATIONS = {
     "dora": {"use_dora": True, "restart_init": "gradient"},
     "average": {"ema_decay": 0.99},
     "full": {"method": "full"},
+    "stateless": {"method": "full", "optim": "stateless"},
     "galore": {"method": "galore", "galore_rank": 4},
     "packed": {"packing": True},
 }
