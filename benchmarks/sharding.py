@@ -3,7 +3,7 @@
     python benchmarks/sharding.py [--processes 1 2 4] [--methods relora full]
 
 A whole run of the paper's 350M model is measured: init, steps, a restart, a checkpoint and the
-export. Its batch is tiny, since the estimate leaves activations out.
+export. Its batch is tiny, so that the weights make the peak.
 """
 
 import argparse
@@ -22,15 +22,14 @@ FLAGS = """--model_config llama_350m --dataset python-stdlib --max_length 16 --m
 
 def one_rank(argv: list[str]) -> None:
     import train_relora
-    from relora.run.memory import memory_per_device, trainable_on_meta
+    from relora.run.memory import estimate_of
     from relora.run.metrics import peak_memory
 
     set_up_phase, noted = train_relora.set_up_phase, []
 
     def noting_memory(phase: Any, plan: Any, progress: Any, accelerator: Any) -> Any:
-        outlined = trainable_on_meta(plan, phase.method)
-        estimate = memory_per_device(*outlined, plan.config, accelerator.num_processes)
-        noted.append((accelerator.device, peak_memory(accelerator.device), sum(estimate.values())))
+        estimate = estimate_of(plan).peak(plan.config, accelerator.num_processes)
+        noted.append((accelerator.device, peak_memory(accelerator.device), estimate.total))
         return set_up_phase(phase, plan, progress, accelerator)
 
     train_relora.set_up_phase = noting_memory

@@ -17,8 +17,7 @@ from relora.fast.hooks import is_hooked
 
 def recompute_activations(model: nn.Module, checkpointing: bool) -> None:
     for module in model.modules():
-        children = dict(module.named_children()).keys()
-        if children == {"gate_proj", "up_proj", "down_proj", "act_fn"} and _is_swiglu(module):
+        if is_swiglu_mlp(module):
             module.forward = MethodType(_swiglu_mlp if checkpointing else _recomputing_mlp, module)
         elif type(module).__name__.endswith("RMSNorm") and _is_plain_rms_norm(module):
             module.forward = MethodType(_rms_norm, module)
@@ -95,7 +94,9 @@ class _RMSNorm(torch.autograd.Function):
         return scaled.mul_(weight).addcmul_(x, pull, value=-1), d_weight, None
 
 
-def _is_swiglu(mlp: nn.Module) -> bool:
+def is_swiglu_mlp(mlp: nn.Module) -> bool:
+    if dict(mlp.named_children()).keys() != {"gate_proj", "up_proj", "down_proj", "act_fn"}:
+        return False
     parts = dict.fromkeys(["gate_proj", "down_proj"], nn.Identity()) | {"up_proj": torch.neg}
     return _computes(mlp, parts, lambda x: functional.silu(x) * -x)
 

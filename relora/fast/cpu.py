@@ -7,6 +7,8 @@ import platform
 import psutil
 import torch
 
+from relora.config import Config
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
@@ -27,6 +29,13 @@ def use_all_cores() -> None:
     torch.set_num_threads(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
 
 
+def is_short_of_memory(config: Config) -> bool:
+    """Under these options, a heap that keeps its freed blocks loses most of what they save."""
+    checkpoints = config.gradient_checkpointing or config.activation_offloading
+    widens = config.dtype in ("bfloat16", "float16") and config.mixed_precision in (None, "no")
+    return bool(checkpoints or widens or config.quantize or config.fsdp)
+
+
 def reuse_freed_memory() -> None:
     """glibc gives large blocks back to the system, and every step then faults them in anew."""
     _set_malloc_option(_M_MMAP_MAX, 0)
@@ -34,7 +43,7 @@ def reuse_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """The opposite, for FSDP, whose gathered blocks would leave the heap full of holes."""
+    """The opposite, for runs whose large temporaries would leave the heap full of holes."""
     _set_malloc_option(_M_MMAP_THRESHOLD, 2**20)
 
 

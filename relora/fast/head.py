@@ -20,6 +20,10 @@ _CHUNK = {"cpu": 2**24}
 _GPU_CHUNK = 2**27
 
 
+def logits_in_a_chunk(device_type: str) -> int:
+    return _CHUNK.get(device_type, _GPU_CHUNK)
+
+
 @torch.no_grad()
 def head_gives_the_logits(model: PreTrainedModel, device: torch.device) -> bool:
     """False for an adapted head, and where the model caps or scales what its head returns."""
@@ -138,17 +142,18 @@ class _ChunkedLoss(torch.autograd.Function):
             for tensor, needed in zip((rows, weight, bias, own), ctx.needs_input_grad, strict=False)
         ]
         weight, loss = weight.to(rows.dtype), rows.new_zeros((), dtype=torch.float32)
-        chunks = math.ceil(len(rows) * len(weight) / _CHUNK.get(rows.device.type, _GPU_CHUNK))
+        chunks = math.ceil(len(rows) * len(weight) / logits_in_a_chunk(rows.device.type))
         size = math.ceil(len(rows) / chunks) if chunks else 1
         # Products are faster into aligned rows. The padding is -inf, so the softmax ignores it.
         vocab = len(weight)
         padding = 0 if rows.device.type == "mps" else -vocab % 16  # MPS ignores strides
         buffer = rows.new_empty(size, vocab + padding)
+        wide = buffer.float()  # the buffer itself, if that is float32
         for start in range(0, len(rows), size):
             x, wanted = rows[start : start + size], targets[start : start + size, None]
             buffer[:, vocab:] = -torch.inf
             torch.mm(x, weight.T, out=buffer[: len(x), :vocab])
-            logits = buffer[: len(x)].float()
+            logits = wide[: len(x)].copy_(buffer[: len(x)])
             if own is not None:
                 logits.index_copy_(1, index, own[start : start + size].float())
             if bias is not None:
@@ -163,7 +168,7 @@ class _ChunkedLoss(torch.autograd.Function):
             if d_own is not None:
                 d_own[start : start + size] = logits.index_select(1, index)
                 logits.index_fill_(1, index, 0)
-            d_logits = logits.to(x.dtype)[:, :vocab]
+            d_logits = buffer[: len(x)].copy_(logits)[:, :vocab]
             if d_rows is not None:
                 d_rows[start : start + size] = d_logits @ weight
             if d_weight is not None and x.dtype == torch.float32:

@@ -55,6 +55,10 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
         key: _convert(key, flat(value, where), where) for key, (value, where) in settings.items()
     }
 
+    given_by_flags = {key for key, (_, where) in settings.items() if where.startswith("--")}
+    asks_for_auto = "auto_find_batch_size" in given_by_flags
+    if "per_device_train_batch_size" in given_by_flags and not asks_for_auto:
+        values["auto_find_batch_size"] = False  # a number in a flag replaces the recipe's auto
     for name in ("method", "optim", "warm_start_optim"):
         if values.get(name):
             values[name] = values[name].strip().lower()
@@ -62,7 +66,6 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
 
     resumed = options_to_resume(config.output_dir, config.resume_from_checkpoint)
     if resumed and recipe and is_shipped(recipe):
-        given_by_flags = {key for key, (_, where) in settings.items() if where.startswith("--")}
         config = _as_it_began(config, resumed, given_by_flags)
     config = with_launcher_settings(config, is_resumed=bool(resumed))
     return _with_defaults_of_run(config, resumed) if resumed else config

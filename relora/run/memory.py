@@ -1,124 +1,143 @@
-"""The memory that a run will need, counted on the meta device."""
+"""Whether a run fits its device, and the flags that would make it fit."""
 
-import copy
+import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
-import psutil
-from accelerate import Accelerator
-from torch import nn
-from transformers import PreTrainedModel
+from accelerate import Accelerator, PartialState
 
 from relora.config import Config
-from relora.formats.transformers_model import LoadedModel, blocks_of
-from relora.methods.table import Method, make_trainable, separate_experts, untie_adapted
-from relora.methods.targets import Selection
-from relora.optim import hidden_matrices
+from relora.methods.table import ignored_options, method_named
 from relora.run.checks import can_shard
-from relora.run.options import storage_of
+from relora.run.estimate import GIB, USABLE, Estimate, device_capacity, plans_for_cpu
+from relora.run.options import rows_in_a_step
 from relora.run.plan import Plan
-from relora.util.errors import explain_out_of_memory, warn
-from relora.weights.placement import storage_types
+from relora.util.errors import warn
 
-# Per parameter, with the scales of 4-bit blocks of 64.
-_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1, "nf4": 0.5625, "fp4": 0.5625}
-_OPTIMIZER_BYTES = {
-    "adamw_8bit": 2,
-    "paged_adamw_8bit": 2,
-    "sgd": 4,
-}  # others hold two float32 moments
-
-
-@explain_out_of_memory("loading the model")
-def trainable_on_meta(plan: Plan, method: Method) -> tuple[PreTrainedModel, Selection]:
-    """The model as `method` would train it, on the meta device."""
-    model = copy.deepcopy(plan.empty_model)
-    has_grown = plan.checkpoint and plan.checkpoint.manifest.step > plan.config.warm_start_steps
-    if method.grow and not has_grown:
-        model = method.grow(LoadedModel(model), plan.config).model
-    selection = method.select(model, plan.config)
-    untie_adapted(model, selection.adapted)
-    separate_experts(model, selection, plan.config)
-    make_trainable(model, method, selection, plan.config)
-    return model, selection
-
-
-def count_trainable(model: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-
-
-def memory_per_device(
-    model: PreTrainedModel, selection: Selection, config: Config, shards: int
-) -> dict[str, float]:
-    """Bytes of a `trainable_on_meta`, split `shards` ways. Activations are not counted."""
-    types = storage_types(model, storage_of(config))
-    size = {p: p.numel() * _BYTES[types[name]] for name, p in model.named_parameters()}
-    trainable = count_trainable(model)
-    memory = {
-        "weights": sum(size.values()) / shards,
-        "gradients": 4 * trainable / shards,
-        "optimizer": optimizer_bytes(model, selection, config) / shards,
-    }
-    if shards > 1:  # the largest unit with its gradients, and the next one on its way
-        units = [set(block.parameters()) for block in blocks_of(model)]
-        units.append(size.keys() - set().union(*units))
-        memory["gathered"] = max(
-            sum(size[p] * (3 if p.requires_grad else 2) for p in unit) for unit in units
-        )
-    return memory
-
-
-def optimizer_bytes(model: PreTrainedModel, selection: Selection, config: Config) -> int:
-    per_number = _OPTIMIZER_BYTES.get(config.optim, 8)
-    one_moment = hidden_matrices(model) if config.optim == "muon" else set()
-    total = 0
-    for name, parameter in model.named_parameters():
-        if name in selection.projected:
-            short, long = sorted(parameter.shape)
-            total += 4 * min(short, config.galore_rank) * (short + 2 * long)
-        elif parameter.requires_grad:
-            total += (4 if parameter in one_moment else per_number) * parameter.numel()
-    return total
+_COLUMNS = ("weights", "gradients", "optimizer", "activations", "temporary", "overhead", "total")
+_SHARDS = (2, 4, 8, 16, 32, 64)
+Flags = dict[str, Any]
 
 
 def memory_table(plan: Plan) -> str:
-    """The heavier phase decides what hardware a run needs."""
-    config, models = plan.config, _models_of_phases(plan)
-    columns = ["weights", "gradients", "optimizer", "gathered"]
-    lines = [f"{'GiB a device, less activations':32}" + _cells([*columns, "total"])]
-    for shards in (1, 2, 4, 8, 16, 64) if can_shard(config) else (1,):
-        memory = _heaviest(models, config, shards)
-        values = [*(memory.get(column, 0) for column in columns), sum(memory.values())]
-        launch = f"FSDP over {shards}" if shards > 1 else "one device, or DDP"
-        lines.append(f"  {launch:30}" + _cells([f"{value / 2**30:.2f}" for value in values]))
-    if (config.total_batch_size or 1) > config.per_device_train_batch_size:
-        lines.append("  DDP holds the gradients twice while it accumulates several passes.")
-    return "\n".join(lines)
+    """The peak of each way to launch the run, and then whether this launch fits."""
+    config, estimate, processes = plan.config, estimate_of(plan), PartialState().num_processes
+    own = "one device" if processes == 1 else f"{'FSDP' if config.fsdp else 'DDP'} over {processes}"
+    peaks = {own: estimate.peak(config, processes)}
+    for count in _SHARDS if can_shard(config) else ():
+        peaks.setdefault(f"FSDP over {count}", estimate.peak(_sharded(plan, count), count))
+    lines = [f"{'GiB a device':16}{_cells(_COLUMNS)}  during"]
+    for launch, peak in peaks.items():
+        values = [f"{getattr(peak, column) / GIB:.2f}" for column in _COLUMNS]
+        lines.append(f"  {launch:14}{_cells(values)}  {peak.during}")
+    return "\n".join([*lines, *_verdict(plan, estimate, processes)])
 
 
 def warn_if_too_large(plan: Plan, accelerator: Accelerator) -> None:
     """When a CPU's memory runs out, the system usually kills the process before it can say so."""
-    if accelerator.device.type != "cpu":
+    config, processes = plan.config, accelerator.num_processes
+    if config.dry_run or not (accelerator.device.type == "cpu" or config.device_memory):
         return
-    shards = accelerator.num_processes if plan.config.fsdp else 1
-    needed = sum(_heaviest(_models_of_phases(plan), plan.config, shards).values())
-    if needed > (present := psutil.virtual_memory().total):
-        warn(
-            f"this run needs over {needed / 2**30:.1f} GiB, and the machine has "
-            f"{present / 2**30:.1f}. It may be killed for running out of memory: try a lower "
-            "--lora_r, --dtype bfloat16, --quantize nf4 or no --warm_start_steps."
-        )
+    estimate = estimate_of(plan)
+    if estimate.peak(config, processes).total > device_capacity(config):
+        verdict = "; ".join(_verdict(plan, estimate, processes))
+        warn(f"this run may be killed for running out of memory. It {verdict}.")
 
 
-def _models_of_phases(plan: Plan) -> list[tuple[PreTrainedModel, Selection]]:
-    return [trainable_on_meta(plan, phase.method) for phase in plan.phases]
+def estimate_of(plan: Plan) -> Estimate:
+    return Estimate(plan.empty_model, plan.config, plan.data.longest, plan.steps_done)
 
 
-def _heaviest(
-    models: list[tuple[PreTrainedModel, Selection]], config: Config, shards: int
-) -> dict[str, float]:
-    estimates = (memory_per_device(*phase, config, shards) for phase in models)
-    return max(estimates, key=lambda estimate: sum(estimate.values()))
+def _verdict(plan: Plan, estimate: Estimate, processes: int) -> list[str]:
+    config, capacity = plan.config, device_capacity(plan.config)
+
+    def needs(config: Config, processes: int) -> str:
+        return f"{estimate.peak(config, processes).total / GIB:.1f} GiB"
+
+    def fitted(config: Config, processes: int, savings: list[Flags]) -> str | None:
+        if not (found := _fitting(estimate, config, processes, capacity, savings)):
+            return None
+        return f"{_flags(plan, found)} ({needs(found, processes)})"
+
+    line = f"needs {needs(config, processes)} of {round(capacity / GIB, 1):g}"
+    if estimate.fits(config, processes, capacity):
+        return [line]
+    if estimate.peak(config, processes).total <= capacity:
+        line += f", which leaves less than {1 - USABLE:.0%} to spare"
+    harmless = _harmless_savings(plan)
+    if flags := fitted(config, processes, harmless):
+        return [line, f"it fits with {flags}"]
+    lines = [line]
+    if flags := fitted(config, processes, [*harmless, *_costly_savings(plan)]):
+        lines.append(f"it fits, at some cost in quality, with {flags}")
+    for count in _SHARDS if can_shard(config) and not plans_for_cpu(config) else ():
+        if count >= processes and (flags := fitted(_sharded(plan, count), count, harmless)):
+            return [*lines, f"it fits on {count} such devices with {flags}"]
+    return lines if lines[1:] else [line, "no flags make it fit: train a smaller model"]
+
+
+def _harmless_savings(plan: Plan) -> list[Flags]:
+    """Those that cost only time."""
+    checkpointing, merging = {"gradient_checkpointing": True}, {"merge_on_cpu": True}
+    if not plan.empty_model.supports_gradient_checkpointing:
+        return [merging]
+    return [checkpointing, merging, checkpointing | {"activation_offloading": True}]
+
+
+def _costly_savings(plan: Plan) -> list[Flags]:
+    """Those that change the result, and that this run can take. The least harmful come first."""
+    config, savings = plan.config, list[Flags]()
+    if "gradient_batch_size" not in ignored_options(config):
+        savings.append({"gradient_batch_size": 1})
+    if config.dtype == "float32" and plans_for_cpu(config):
+        savings.append({"dtype": "bfloat16"})
+    elif config.dtype == "float32":
+        savings.append({"dtype": "bfloat16", "mixed_precision": "bf16"})
+    if config.optim == "adamw" and config.method != "galore" and not config.fsdp:
+        savings.append({"optim": "adamw_8bit"})
+    if method_named(config.method).adapters and not config.fsdp:
+        if not config.quantize:
+            savings.append({"quantize": "int8"})
+        four_bits = {"quantize": "fp4" if config.quantize == "fp4" else "nf4"}
+        savings += [four_bits, four_bits | {"double_quantization": True}]
+    if not config.warm_start_from:
+        savings.append({"warm_start_steps": 0})
+    shorter = (2**power for power in range(20, 7, -1))
+    return savings + [{"max_length": length} for length in shorter if length < plan.data.longest]
+
+
+def _fitting(
+    estimate: Estimate, config: Config, processes: int, capacity: float, savings: list[Flags]
+) -> Config | None:
+    """Take savings in order until one row fits, drop the needless ones, and add rows again."""
+
+    def taking(chosen: list[Flags]) -> Config:
+        flags = {name: value for saving in chosen for name, value in saving.items()}
+        return dataclasses.replace(config, per_device_train_batch_size=1, **flags)
+
+    starts = (savings[:count] for count in range(len(savings) + 1))
+    taken = next((s for s in starts if estimate.fits(taking(s), processes, capacity)), None)
+    if taken is None:
+        return None
+    for saving in taken[-2::-1]:
+        others = [other for other in taken if other is not saving]
+        if estimate.fits(taking(others), processes, capacity):
+            taken = others
+    return estimate.with_largest_pass(taking(taken), processes, capacity)
+
+
+def _flags(plan: Plan, found: Config) -> str:
+    """What the user would add to the command to get `found`."""
+    flags = {name: value for name, value in vars(found).items() if value != vars(plan.config)[name]}
+    if "per_device_train_batch_size" in flags and not plan.given.total_batch_size:
+        flags["total_batch_size"] = found.total_batch_size  # which would shrink with the pass
+    return " ".join(f"--{name} {value}".removesuffix(" True") for name, value in flags.items())
+
+
+def _sharded(plan: Plan, processes: int) -> Config:
+    total = rows_in_a_step(plan.given, processes)
+    return dataclasses.replace(plan.config, fsdp=True, total_batch_size=total)
 
 
 def _cells(texts: Sequence[str]) -> str:
-    return "".join(f"{text:>11}" for text in texts)
+    return "".join(f"{text:>12}" for text in texts)

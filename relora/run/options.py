@@ -5,37 +5,41 @@ import math
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 from transformers import PreTrainedModel
 
 from relora.config import AUTOCAST_TYPES, Config
+from relora.data.prepare import Data
 from relora.methods.llamapro import default_block_count
 from relora.methods.table import ignored_options, method_named
 from relora.run.distributed import runs_on_cpu
+from relora.run.estimate import Estimate, device_capacity, plans_for_cpu
 from relora.schedule import Schedule, fitting_cycle, rewarmup_steps
 from relora.weights.placement import Storage
 
 
 def resolve_options(
-    given: Config, model: PreTrainedModel, train_rows: int, processes: int, steps_done: int
+    given: Config, model: PreTrainedModel, data: Data, processes: int, steps_done: int
 ) -> Config:
     """Fill in what follows from the device, the model and the length of the data."""
-    method = method_named(given.method)
+    method, train_rows, on_cpu = method_named(given.method), len(data.train), plans_for_cpu(given)
     batch_size = rows_in_a_step(given, processes)
     steps_an_epoch = train_rows / batch_size
     max_steps = given.max_steps
     if max_steps is None:
         max_steps = math.ceil((given.num_train_epochs or 1) * train_rows / batch_size)
         max_steps = max(max_steps, steps_done)  # an earlier release may have made more rows
-    precision = given.mixed_precision or _default_precision(given.dtype)
+    precision = given.mixed_precision or _default_precision(given.dtype, on_cpu)
 
     resolved: dict[str, Any] = {
         "total_batch_size": batch_size,
         "max_steps": max_steps,
         "fsdp": given.fsdp and processes > 1,
         "mixed_precision": precision,
-        "dtype": given.dtype or _default_dtype(precision),
+        "dtype": given.dtype or _default_dtype(precision, on_cpu),
         "rounding": given.rounding or "stochastic",
-        "ema_steps": given.ema_steps or _default_ema_steps(given.ema_decay or 0),
+        "ema_steps": given.ema_steps or _default_ema_steps(given.ema_decay or 0, on_cpu),
+        "gradient_checkpointing": given.gradient_checkpointing or given.activation_offloading,
     }
     if given.warmup_ratio is not None:
         steps = math.ceil(round(given.warmup_ratio * max_steps, 9))
@@ -53,7 +57,12 @@ def resolve_options(
         resolved["llamapro_blocks"] = given.llamapro_blocks or default_block_count(model)
     for name in ("num_train_epochs", "warmup_ratio", "evals_per_epoch", "saves_per_epoch"):
         resolved[name] = None  # it is in steps now
-    return dataclasses.replace(given, **resolved)
+    config = dataclasses.replace(given, **resolved)
+    if not given.auto_find_batch_size or given.eval_only:
+        return config
+    capacity = min(gather_object([device_capacity(config)]))  # ranks must make as many passes
+    estimate = Estimate(model, config, data.longest, steps_done)
+    return estimate.with_largest_pass(config, processes, capacity)
 
 
 def rows_in_a_step(config: Config, processes: int) -> int:
@@ -81,24 +90,26 @@ def storage_of(config: Config) -> Storage:
     return Storage(config.dtype or "float32", config.quantize, config.double_quantization)
 
 
-def _default_precision(dtype: str | None) -> str:
-    if runs_on_cpu():
+def _default_precision(dtype: str | None, on_cpu: bool) -> str:
+    if on_cpu:
         return "no"
     if dtype is None:
         return "bf16" if _has_bf16() else "no"
     return {"bfloat16": "bf16", "float16": "fp16", "float32": "no"}[dtype]
 
 
-def _default_dtype(precision: str) -> str:
-    return "float32" if runs_on_cpu() else AUTOCAST_TYPES.get(precision, "float32")
+def _default_dtype(precision: str, on_cpu: bool) -> str:
+    return "float32" if on_cpu else AUTOCAST_TYPES.get(precision, "float32")
 
 
-def _default_ema_steps(decay: float) -> int:
+def _default_ema_steps(decay: float, on_cpu: bool) -> int:
     """The average lies in CPU memory, so a GPU updates it only ten times within its horizon."""
-    return 1 if runs_on_cpu() else max(1, round(0.1 / (1 - decay)))
+    return 1 if on_cpu else max(1, round(0.1 / (1 - decay)))
 
 
 def _has_bf16() -> bool:
+    if runs_on_cpu():  # a dry run for a GPU that is not here
+        return True
     if torch.cuda.is_available():
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return getattr(torch.get_device_module(), "is_bf16_supported", lambda: False)()

@@ -23,7 +23,7 @@ from relora.formats.transformers_model import build_empty_model, read_model_conf
 from relora.formats.vocabulary import grow_vocabulary, vocabulary_size
 from relora.methods.table import FULL_RANK, Method, method_named, optimizers_of
 from relora.run.checks import check_length, check_ranks_agree
-from relora.run.distributed import runs_on_cpu
+from relora.run.estimate import plans_for_cpu
 from relora.run.new_tokens import NewTokens, plan_new_tokens
 from relora.run.options import resolve_options, rows_in_a_step, schedule_of
 from relora.schedule import Schedule
@@ -68,9 +68,13 @@ class Plan:
         return [warm_start, main] if switch else [main]
 
     @property
+    def steps_done(self) -> int:
+        return self.checkpoint.manifest.step if self.checkpoint else 0
+
+    @property
     def widths(self) -> list[int]:
         """The lengths to pad to: at most 16, since a GPU's attention plans anew for each shape."""
-        if runs_on_cpu():
+        if plans_for_cpu(self.config):
             return []
         step = 64 * math.ceil(self.data.longest / (16 * 64))
         return [*range(step, self.data.longest, step), self.data.longest]
@@ -152,7 +156,8 @@ def make_plan(
     if not given.eval_only:
         method_named(given.method).select(model, given)
         check_ranks_agree(given, model, processes)
-    if given.gradient_checkpointing and not model.supports_gradient_checkpointing:
+    checkpoints = given.gradient_checkpointing or given.activation_offloading
+    if checkpoints and not model.supports_gradient_checkpointing:
         raise UserError(f"{type(model).__name__} does not support --gradient_checkpointing.")
 
     rows_needed = 0 if given.eval_only else None
@@ -161,7 +166,7 @@ def make_plan(
     data = prepare_data(given, tokenizer, vocab_size, rows_needed, stops, positions, trained_before)
 
     steps_done = checkpoint.manifest.step if checkpoint else 0
-    config = resolve_options(given, model, len(data.train), processes, steps_done)
+    config = resolve_options(given, model, data, processes, steps_done)
     schedule = schedule_of(config, config.max_steps or 0)
     if not config.eval_only:
         check_length(config, schedule)

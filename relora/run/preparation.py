@@ -15,7 +15,7 @@ from relora.config import Config
 from relora.data.batches import rows_in_a_pass, step_batch
 from relora.fast.activations import recompute_activations
 from relora.fast.compiling import compile_blocks
-from relora.fast.cpu import reuse_freed_memory
+from relora.fast.cpu import is_short_of_memory, return_freed_memory, reuse_freed_memory
 from relora.fast.head import skip_logits_if_possible
 from relora.fast.kernels import apply_liger, set_attention
 from relora.fast.lora import speed_up_lora
@@ -25,7 +25,7 @@ from relora.loss import autocast, predict
 from relora.methods.targets import Selection, has_single_experts, may_leave_gradients_out
 from relora.methods.tuners import SKIP_MODULES
 from relora.restart import lora_layers
-from relora.run.memory import optimizer_bytes
+from relora.run.estimate import optimizer_bytes
 from relora.run.options import rows_in_a_step
 from relora.run.plan import Phase, Plan
 from relora.run.probe import discarding_gradients, probe
@@ -58,13 +58,17 @@ def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> l
         enable = getattr(
             model, "activation_checkpointing_enable", model.gradient_checkpointing_enable
         )
+        if config.activation_offloading and device.type not in ("cpu", "mps"):  # those share it
+            enable = partial(enable, offload=True)
         enable({"use_reentrant": False})  # the other form loses gradients behind frozen embeddings
     if config.fast_paths:
         with probing():
             skip_logits_if_possible(model, device)
         speed_up_lora(model)
-        if device.type == "cpu" and not config.fsdp:
-            reuse_freed_memory()
+    if device.type == "cpu" and is_short_of_memory(config):
+        return_freed_memory()
+    elif device.type == "cpu" and config.fast_paths:
+        reuse_freed_memory()
     if config.compile:  # the compiler fuses and recomputes activations by itself
         compile_blocks(model)
     elif config.fast_paths and not config.use_liger_kernel:

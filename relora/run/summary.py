@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from relora.config import Config
 from relora.loss import router_weight, set_router_weight
 from relora.methods.targets import without_layer_numbers
-from relora.run.memory import count_trainable, trainable_on_meta
+from relora.run.estimate import count_trainable, plans_for_cpu, trainable_on_meta
 from relora.run.options import storage_of
 from relora.run.plan import Plan
 from relora.util.errors import warn
@@ -23,7 +23,9 @@ def summarise(plan: Plan, world_size: int, device: str) -> str:
     size = plan.empty_model.num_parameters()
     lines = [f"model: {type(plan.empty_model).__name__}, {size:,} parameters, from {start}"]
     for phase in plan.phases:
-        model, selection = trainable_on_meta(plan, phase.method)
+        model, selection = trainable_on_meta(
+            plan.empty_model, phase.method, config, plan.steps_done
+        )
         name = config.method if phase.end == schedule.max_steps else "warm start"
         lines.append(
             f"steps {phase.start + 1}-{phase.end}: {name}, {count_trainable(model):,} trainable "
@@ -48,6 +50,11 @@ def summarise(plan: Plan, world_size: int, device: str) -> str:
         )
     batch, length = config.total_batch_size or 1, plan.data.longest
     passes = math.ceil(math.ceil(batch / world_size) / config.per_device_train_batch_size)
+    passes_text = f"{passes} pass(es)"
+    if config.auto_find_batch_size:
+        passes_text += f" of up to {config.per_device_train_batch_size} rows (auto)"
+    if device == "cpu" and not plans_for_cpu(config):
+        device = "GPU"
     epochs = schedule.max_steps * batch / len(plan.data.train)
     tokens = round(epochs * plan.data.train.count_all()[0], -2)
     return "\n".join(
@@ -55,7 +62,7 @@ def summarise(plan: Plan, world_size: int, device: str) -> str:
             *lines,
             *_router_lines(plan, passes * world_size),
             *plan.data.summary(),
-            f"batch: {batch} rows of up to {length} tokens a step, in {passes} pass(es) on each "
+            f"batch: {batch} rows of up to {length} tokens a step, in {passes_text} on each "
             f"of {world_size} {device} process(es){' under FSDP' if config.fsdp else ''}",
             f"length: {schedule.max_steps:,} steps, {epochs:.2f} epochs, ~{tokens:,.0f} tokens",
             f"precision: {_frozen_weights(model, config)}, autocast {config.mixed_precision}",

@@ -18,7 +18,7 @@ from relora.formats.transformers_model import build_empty_model, read_model_conf
 from relora.methods.table import make_trainable, method_named
 from relora.run.checks import check_options
 from relora.run.cli import parse_config
-from relora.run.memory import count_trainable, memory_per_device
+from relora.run.estimate import count_trainable, optimizer_bytes
 
 ROWS = compare_methods.BASELINES | compare_methods.ABLATION
 STUDY = sorted(path.stem for path in ROOT.glob("recipes/small_*.yaml"))
@@ -83,7 +83,7 @@ def test_the_study_compares_like_with_like():
     state = {}
     for recipe in STUDY:
         _, model, selection, config = on_meta(recipe)
-        state[recipe] = memory_per_device(model, selection, config, 1)["optimizer"]
+        state[recipe] = optimizer_bytes(model, selection, config)
         rank = config.galore_rank if config.method == "galore" else config.lora_r
         assert config.method == "full" or rank <= model.config.hidden_size / 4
     assert state["small_relora_lean"] == state["small_relora_best"]

@@ -1,0 +1,117 @@
+"""The bytes that a pass holds for each token, worked out from the widths of a model's layers."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from relora.config import Config
+from relora.fast.activations import is_swiglu_mlp
+from relora.weights.experts import Stack
+from relora.weights.precision import is_plain_linear
+
+# A model with such a setting changes what its head returns, so its loss is not chunked.
+_CHANGES_LOGITS = re.compile("final_logit_softcapping|logits?_(scal|soft_cap).*|lm_head_multiplier")
+
+
+@dataclass(frozen=True)
+class BlockBytes:
+    saved: float  # for the backward pass
+    working: float  # beside that, while the block runs
+
+
+@dataclass(frozen=True)
+class _Product:
+    """A matrix product, with the widths that one token meets."""
+
+    name: str
+    inputs: float
+    outputs: float
+    learns: bool  # and so saves its input
+    is_adapted: bool
+
+
+def compute_bytes(config: Config) -> int:
+    """Of a number in a matrix product. Norms and the residual stream are always float32."""
+    return 4 if config.mixed_precision == "no" else 2
+
+
+def block_bytes(
+    model: PreTrainedModel, block: nn.Module, config: Config, length: int, on_cpu: bool
+) -> BlockBytes:
+    text, size = model.config.get_text_config(), compute_bytes(config)
+    hidden = model.get_input_embeddings().weight.shape[1]
+    products = list(_products(block, getattr(text, "num_experts_per_tok", None) or 1))
+    widest = max((product.inputs for product in products), default=hidden)
+    kinds = [type(module).__name__ for module in block.modules()]
+
+    # Two outputs, the attention's and the MLP's, are only added to the residual stream.
+    numbers = sum(product.outputs for product in products) - 2 * hidden
+    numbers += widest * _mlp_intermediates(block, products, config)
+    if size == 4:  # layers share their input; under autocast, each casts its own
+        numbers += 3 * hidden
+    else:
+        numbers += sum(p.inputs for p in products if p.learns and p.inputs < widest)
+    saved = size * numbers + 4 * hidden * sum("Norm" in kind for kind in kinds)
+    saved += sum(_adapter_bytes(product, config) for product in products if product.is_adapted)
+
+    drops = getattr(text, "attention_dropout", 0) or getattr(text, "attn_pdrop", 0)
+    scores = 0  # a fused kernel never holds them; a CPU's has no dropout
+    if (config.attn_implementation or text._attn_implementation) == "eager" or (drops and on_cpu):
+        scores = 4 * getattr(text, "num_attention_heads", 0) * length
+    saved += scores * (3 if drops else 1)
+    # The gradients of two tensors of the MLP's width, of the residual stream and of the scores.
+    return BlockBytes(saved, working=2 * size * widest + 12 * hidden + 2 * scores)
+
+
+def has_chunked_loss(model: PreTrainedModel, config: Config) -> bool:
+    settings = vars(model.config.get_text_config()).items()
+    changes = any(_CHANGES_LOGITS.fullmatch(k) and value not in (None, 1) for k, value in settings)
+    is_adapted = isinstance(model.get_output_embeddings(), BaseTunerLayer)
+    return config.fast_paths and not (changes or is_adapted)
+
+
+def learns(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
+
+
+def _products(module: nn.Module, experts_visited: int) -> Iterator[_Product]:
+    for name, child in module.named_children():
+        is_adapted = isinstance(child, BaseTunerLayer)
+        layer = child.get_base_layer() if is_adapted else child  # type: ignore[operator]
+        is_stack = isinstance(layer, Stack)
+        if is_stack or is_plain_linear(layer):
+            outputs, inputs = layer.weight.shape[-2:]  # type: ignore[index]
+            if isinstance(layer, Conv1D) or getattr(layer, "transposed", False):
+                outputs, inputs = inputs, outputs
+            count = experts_visited if is_stack else 1
+            yield _Product(name, count * inputs, count * outputs, learns(child), is_adapted)
+        elif isinstance(child, nn.ModuleList) and "expert" in name:
+            for expert in list(child)[:experts_visited]:
+                yield from _products(expert, 1)
+        else:
+            yield from _products(child, experts_visited)
+
+
+def _mlp_intermediates(block: nn.Module, products: list[_Product], config: Config) -> int:
+    """How many tensors of the MLP's width are saved between its first products and its last."""
+    if config.fast_paths and any(map(is_swiglu_mlp, block.modules())):
+        return 1 if config.gradient_checkpointing else 0
+    if any(type(module).__name__ == "NewGELUActivation" for module in block.modules()):
+        return 4  # it is written out in single operations
+    is_gated = any(re.search("gate|w3", product.name) for product in products)
+    return 2 if is_gated else 1
+
+
+def _adapter_bytes(product: _Product, config: Config) -> float:
+    size = compute_bytes(config)
+    total: float = size * config.lora_r
+    if config.use_dora:
+        total += 2 * size * product.outputs
+    if config.lora_dropout:  # the fast path saves a mask, and PEFT the dropped input as well
+        total += product.inputs * (1 if config.fast_paths and not config.use_dora else 2 * size)
+    return total
