@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from relora.config import Config
-from relora.fast.cpu import return_freed_memory, use_all_cores
+from relora.fast.cpu import is_short_of_memory, return_freed_memory, use_all_cores
 from relora.run.checks import check_options
 from relora.run.launcher import is_set
 from relora.sharded import whole
@@ -67,7 +67,7 @@ def set_up_process(config: Config, accelerator: Accelerator) -> None:
     use_all_cores()  # beside a GPU too, for loading, saving and sampling
     if config.fsdp and count == 1:
         warn("--fsdp has no effect on one process.")
-    if config.fsdp and count > 1 and runs_on_cpu():
+    if runs_on_cpu() and is_short_of_memory(config):  # before the model loads
         return_freed_memory()
 
 

@@ -278,10 +278,10 @@ class _Phase:
         return 0 if self.config.merge_on_cpu and not self.on_cpu else 10 * self.largest
 
     def _exported(self) -> float:
-        """To evaluate final/, its embedding and head are held in float32, and its blocks read."""
-        ends = sum(end.numel() for end in {self.embedding, self.head})
-        cast = 2 * self.head.numel() if compute_bytes(self.config) == 2 else 0
-        return 4 * ends + max(cast, 6 * self.largest)
+        """To evaluate final/, its head is on the device, and its other matrices come in turn."""
+        if self.config.dtype == "float32":
+            return 4 * sum(end.numel() for end in {self.embedding, self.head})
+        return 2 * self.head.numel() + 6 * self.largest
 
     def _gathered(self) -> float:
         """Under FSDP: the largest unit with its gradients, and the next one on its way."""

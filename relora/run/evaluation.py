@@ -21,6 +21,7 @@ from relora.loss import autocast, predict
 from relora.run.distributed import sum_over_ranks
 from relora.run.plan import Plan
 from relora.util.errors import explain_out_of_memory
+from relora.weights.precision import NarrowLinear, bridge_to_float32
 
 _FEW_BATCHES = 16
 _NEGLIGIBLE = 0.001  # in nats per token
@@ -93,10 +94,13 @@ def _streamed_model(folder: Path, plan: Plan, device: torch.device) -> nn.Module
     loaded = load_model(folder, config.trust_remote_code, read_experts=False)
     model = loaded.model.requires_grad_(False)
     in_blocks = {module for block in blocks_of(model) for module in block.modules()}
+    narrow = _narrow_ends(model, getattr(torch, str(config.dtype)))
+    streamed = in_blocks | {model.get_input_embeddings()} if narrow else in_blocks
     for module in list(model.modules()):
         for name, parameter in list(module.named_parameters(recurse=False)):
-            read = _Read(loaded.unread_experts.get(parameter, parameter.data), device)
-            if module in in_blocks and parameter.ndim > 1:
+            dtype = parameter.dtype if parameter in narrow else torch.float32
+            read = _Read(loaded.unread_experts.get(parameter, parameter.data), device, dtype)
+            if module in streamed and parameter.ndim > 1:
                 parametrize.register_parametrization(module, name, read, unsafe=True)
             else:
                 parameter.data = read(parameter)
@@ -112,12 +116,22 @@ def _streamed_model(folder: Path, plan: Plan, device: torch.device) -> nn.Module
     return model
 
 
+def _narrow_ends(model: Any, dtype: torch.dtype) -> set[torch.Tensor]:
+    """Let the embedding and the head stay in `dtype`. In float32 they might make the run's peak."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if dtype == torch.float32 or type(head) is not nn.Linear or head.weight.dtype != dtype:
+        return set()
+    bridge_to_float32(embedding, dtype)
+    model.set_output_embeddings(NarrowLinear(head))
+    return {embedding.weight, head.weight}
+
+
 class _Read(nn.Module):
     """Stands for a weight that stays in its file, and is on the device only while it is used."""
 
-    def __init__(self, stored: Any, device: torch.device) -> None:
+    def __init__(self, stored: Any, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
-        self.stored, self.device = stored, device
+        self.stored, self.device, self.dtype = stored, device, dtype
 
     def forward(self, _: torch.Tensor) -> torch.Tensor:
-        return copied(self.stored, self.device, torch.float32)
+        return copied(self.stored, self.device, self.dtype)

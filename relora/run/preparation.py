@@ -15,7 +15,7 @@ from relora.config import Config
 from relora.data.batches import rows_in_a_pass, step_batch
 from relora.fast.activations import recompute_activations
 from relora.fast.compiling import compile_blocks
-from relora.fast.cpu import is_short_of_memory, return_freed_memory, reuse_freed_memory
+from relora.fast.cpu import is_short_of_memory, reuse_freed_memory
 from relora.fast.head import skip_logits_if_possible
 from relora.fast.kernels import apply_liger, set_attention
 from relora.fast.lora import speed_up_lora
@@ -65,10 +65,8 @@ def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> l
         with probing():
             skip_logits_if_possible(model, device)
         speed_up_lora(model)
-    if device.type == "cpu" and is_short_of_memory(config):
-        return_freed_memory()
-    elif device.type == "cpu" and config.fast_paths:
-        reuse_freed_memory()
+        if device.type == "cpu" and not is_short_of_memory(config):
+            reuse_freed_memory()
     if config.compile:  # the compiler fuses and recomputes activations by itself
         compile_blocks(model)
     elif config.fast_paths and not config.use_liger_kernel:

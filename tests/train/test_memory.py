@@ -27,6 +27,8 @@ from relora.run.estimate import GIB, USABLE
 LLAMA_8B = {"model_type": "llama", "vocab_size": 128256, "hidden_size": 4096}
 LLAMA_8B |= {"intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
 LLAMA_8B |= {"num_key_value_heads": 8, "max_position_embeddings": 8192}
+TORCHTUNE = "--per_device_train_batch_size 2 --lora_r 8 --gradient_checkpointing"
+QLORA = "--quantize nf4 --double_quantization"
 AUTO = {"per_device_train_batch_size": "auto"}
 
 
@@ -71,6 +73,16 @@ def test_the_estimate_is_within_a_fifth_of_the_tensors_peak(tmp_path, corpus, op
     run |= {"max_length": 256, "max_steps": 2, "max_eval_samples": 1}
     estimate, tensors, _ = measure(arguments(**run | options))
     assert estimate.tensors == pytest.approx(tensors, rel=0.2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("flags", "published"), [("", 16.2), (QLORA, 7.4)])
+def test_the_estimate_is_within_a_fifth_of_torchtunes_peaks(plan_8b, flags, published):
+    """Those of its README, which counts tensors and no CUDA context."""
+    shown = plan_8b(f"--device_memory 24 {TORCHTUNE} {flags}")
+    overhead, total = re.search(r"one device.* ([\d.]+) +([\d.]+) ", shown).groups()
+    assert float(total) - float(overhead) == pytest.approx(published, rel=0.2)
+    assert "GiB of 24\n" in shown and "it fits" not in shown
 
 
 def test_a_dry_run_for_a_gpu_takes_a_gpus_defaults(tmp_path, fine_tuning, capsys):
