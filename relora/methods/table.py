@@ -20,6 +20,7 @@ from relora.methods.tuners import TUNERS, tuner_config
 from relora.restart import ADAPTER
 from relora.util.errors import UserError, did_you_mean
 from relora.weights.experts import Stack, StackLora, make_stacks, stack_names
+from relora.weights.placement import Storage
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,12 @@ def optimizers_of(config: Config) -> list[str]:
     """That of the warm start, if it has its own, and --optim."""
     has_own = config.warm_start_steps and config.warm_start_optim not in (None, config.optim)
     return [str(config.warm_start_optim), config.optim] if has_own else [config.optim]
+
+
+def storage_of(config: Config, method: Method, optim: str) -> Storage:
+    """Adapters are always float32, since they are small and their updates are merged exactly."""
+    trains_in_dtype = optim == "stateless" and not method.adapters
+    return Storage(str(config.dtype), config.quantize, config.double_quantization, trains_in_dtype)
 
 
 def ignored_options(config: Config) -> list[str]:

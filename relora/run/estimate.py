@@ -25,16 +25,18 @@ from relora.methods.table import (
     ignored_options,
     make_trainable,
     method_named,
+    optimizers_of,
     separate_experts,
+    storage_of,
     untie_adapted,
 )
 from relora.methods.targets import Selection
-from relora.optim import hidden_matrices
+from relora.optim import hidden_matrices, stateless_rules
 from relora.run.activations import block_bytes, compute_bytes, has_chunked_loss, learns
 from relora.run.distributed import runs_on_cpu
 from relora.util.errors import explain_out_of_memory
 from relora.weights.experts import make_stacks, stack_names
-from relora.weights.placement import Storage, storage_types
+from relora.weights.placement import storage_types
 
 GIB = 2**30
 USABLE = 0.9  # of a device; the rest is for the allocator's gaps and the estimate's error
@@ -46,8 +48,6 @@ _OPTIMIZER_BYTES = {"adamw_8bit": 2, "paged_adamw_8bit": 2, "sgd": 4}
 _CONTEXT = 0.5 * GIB  # CUDA's, or on a CPU Python and the libraries
 # Holes in a CPU's heap for each byte of activations, in float32 and under autocast.
 _HEAP_HOLES = {4: 0.8, 2: 1.5}  # fitted to benchmarks/memory.py
-
-Outline = tuple[PreTrainedModel, Selection]
 
 
 @dataclass(frozen=True)
@@ -81,14 +81,14 @@ class Estimate:
         methods = [method_named(config.method)]
         if config.warm_start_steps and not config.warm_start_from:
             methods.append(FULL_RANK)
-        self._phases = [trainable_on_meta(empty, m, config, steps_done) for m in methods]
-        for model, _ in self._phases:  # so that fused experts count as layers
+        self._phases = [(m, *trainable_on_meta(empty, m, config, steps_done)) for m in methods]
+        for _, model, _ in self._phases:  # so that fused experts count as layers
             make_stacks(model, stack_names(model))
 
     def peak(self, config: Config, processes: int) -> Peak:
         length = min(self.longest, config.max_length or self.longest)
         phases = self._phases if config.warm_start_steps else self._phases[:1]
-        moments = [m for phase in phases for m in _Phase(phase, config, length, processes).peaks()]
+        moments = [m for phase in phases for m in _Phase(*phase, config, length, processes).peaks()]
         return max(moments, key=lambda moment: moment.total)
 
     def fits(self, config: Config, processes: int, capacity: float) -> bool:
@@ -124,7 +124,7 @@ def device_capacity(config: Config) -> float:
 @explain_out_of_memory("loading the model")
 def trainable_on_meta(
     empty: PreTrainedModel, method: Method, config: Config, steps_done: int
-) -> Outline:
+) -> tuple[PreTrainedModel, Selection]:
     """The model as `method` would train it, on the meta device."""
     model = copy.deepcopy(empty)
     if method.grow and steps_done <= config.warm_start_steps:  # later, it is saved as grown
@@ -140,15 +140,18 @@ def count_trainable(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
 
 
-def optimizer_bytes(model: PreTrainedModel, selection: Selection, config: Config) -> int:
-    per_number = _OPTIMIZER_BYTES.get(config.optim, 8)
-    one_moment = hidden_matrices(model) if config.optim == "muon" else set()
+def optimizer_bytes(
+    model: PreTrainedModel, selection: Selection, config: Config, optim: str
+) -> int:
+    per_number = _OPTIMIZER_BYTES.get(optim, 8)
+    one_moment = hidden_matrices(model) if optim == "muon" else set()
+    no_moments = stateless_rules(model) if optim == "stateless" else {}
     total = 0
     for name, parameter in model.named_parameters():
         if name in selection.projected:
             short, long = sorted(parameter.shape)
             total += 4 * min(short, config.galore_rank) * (short + 2 * long)
-        elif parameter.requires_grad:
+        elif parameter.requires_grad and parameter not in no_moments:
             total += (4 if parameter in one_moment else per_number) * parameter.numel()
     return total
 
@@ -156,12 +159,20 @@ def optimizer_bytes(model: PreTrainedModel, selection: Selection, config: Config
 class _Phase:
     """The warm start or the main phase, under one choice of options."""
 
-    def __init__(self, outline: Outline, config: Config, length: int, processes: int) -> None:
-        self.model, self.selection = outline
+    def __init__(
+        self,
+        method: Method,
+        model: PreTrainedModel,
+        selection: Selection,
+        config: Config,
+        length: int,
+        processes: int,
+    ) -> None:
+        self.model, self.selection = model, selection
+        self.optim = optimizers_of(config)[0] if method is FULL_RANK else config.optim
         self.config, self.length, self.processes = config, length, processes
         self.on_cpu, self.shards = plans_for_cpu(config), processes if config.fsdp else 1
-        storage = Storage(str(config.dtype), config.quantize, config.double_quantization)
-        types = storage_types(self.model, storage)
+        types = storage_types(model, storage_of(config, method, self.optim))
         sizes = _BYTES | _DOUBLE_QUANTIZED if config.double_quantization else _BYTES
         self.bytes = {p: sizes[types[name]] for name, p in self.model.named_parameters()}
         self.blocks = blocks_of(self.model.get_decoder()) or [self.model]
@@ -186,14 +197,18 @@ class _Phase:
 
         gradients = 4 * count_trainable(model) / self.shards
         buckets = gradients if self.processes > self.shards else 0  # DDP's, which stay
+        if self.optim == "stateless":
+            gradients, buckets = self._stateless_gradients(accumulates), 0
         # A step's first pass makes the gradients only as it frees the activations.
         in_pass = buckets + gradients if accumulates else buckets
-        head_gradient = 4 * self.head.numel() if self.head.requires_grad else 0
-        state = optimizer_bytes(model, self.selection, config) / self.shards
+        head_gradient = self.bytes[self.head] * self.head.numel() if self.head.requires_grad else 0
+        state = optimizer_bytes(model, self.selection, config, self.optim) / self.shards
         weights, gathered = self._weights(), self._gathered()
         saved, running = self._saved(tokens), self._running(tokens)
         held_out = self._evaluating(self._tokens(config.per_device_train_batch_size))
         updating = gathered + self._updating(accumulates)
+        if self.optim == "stateless":  # it updates during the pass
+            running += updating
         peaks = [
             Peak("the loss", weights, in_pass, state, saved + self._loss(tokens), gathered),
             Peak("a pass", weights, in_pass + head_gradient, state, saved + running, gathered),
@@ -207,6 +222,11 @@ class _Phase:
             return [dataclasses.replace(peak, overhead=overhead) for peak in peaks]
         return peaks
 
+    def _stateless_gradients(self, accumulates: bool) -> float:
+        """In the weights' own type: all of them, or with a single pass only the largest."""
+        sizes = [p.numel() * size for p, size in self.bytes.items() if p.requires_grad]
+        return sum(sizes) if accumulates else max(sizes)
+
     def _tokens(self, rows: int) -> int:
         """Of a pass. With no --max_length, long examples go in smaller ones."""
         if self.config.max_length:
@@ -218,7 +238,8 @@ class _Phase:
         config = self.config
         total = sum(p.numel() * size for p, size in self.bytes.items())
         if self.on_cpu and (config.model_config or config.warm_start_steps):  # the exact copies
-            total += sum(4 * p.numel() for p, size in self.bytes.items() if size < 4)
+            rounded = (p for p, size in self.bytes.items() if size < 4 and not p.requires_grad)
+            total += sum(4 * p.numel() for p in rounded)
         if self.on_cpu and config.ema_decay:
             total += 4 * self.model.num_parameters()
         return total / self.shards
@@ -228,7 +249,8 @@ class _Phase:
         config = self.config
         casts = 0
         if compute_bytes(config) == 2 and self.shards == 1:
-            casts = 2 * sum(map(count_trainable, self.blocks))
+            trained = (p for block in self.blocks for p in block.parameters() if p.requires_grad)
+            casts = 2 * sum(p.numel() for p in trained if self.bytes[p] == 4)
         if config.activation_offloading and not self.on_cpu:
             return casts
         if config.gradient_checkpointing:
@@ -247,9 +269,8 @@ class _Phase:
 
     def _loss(self, tokens: int, trains: bool = True) -> float:
         size, (vocabulary, hidden) = compute_bytes(self.config), self.head.shape
-        total = (
-            16 * tokens * hidden
-        )  # the last norm's input and output, the rows and their gradient
+        # The last norm's input and output, the predicting rows and their gradient.
+        total = 16 * tokens * hidden
         if self.bytes[self.head] != size:  # it is cast
             total += size * self.head.numel()
         if trains and self.head.requires_grad:  # its gradient, and a chunk's 16-bit part of it
@@ -267,8 +288,10 @@ class _Phase:
     def _updating(self, accumulates: bool) -> float:
         """The embedding's gradient before it is added, or the optimizer's work on one matrix."""
         is_added = accumulates or self.embedding is self.head
-        total = 4 * self.embedding.numel() if is_added and self.embedding.requires_grad else 0
-        if self.config.optim == "muon" or self.selection.projected:
+        total = 0.0
+        if is_added and self.embedding.requires_grad:
+            total = self.bytes[self.embedding] * self.embedding.numel()
+        if self.optim in ("muon", "stateless") or self.selection.projected:
             trained = [p.numel() for p in hidden_matrices(self.model) if p.requires_grad]
             total = max(total, 12 * max(trained, default=0))
         return total

@@ -20,7 +20,13 @@ from relora.formats.transformers_model import (
 )
 from relora.formats.vocabulary import grow_vocabulary
 from relora.loss import set_router_weight
-from relora.methods.table import EVALUATION, make_trainable, separate_experts, untie_adapted
+from relora.methods.table import (
+    EVALUATION,
+    make_trainable,
+    separate_experts,
+    storage_of,
+    untie_adapted,
+)
 from relora.methods.targets import Selection
 from relora.methods.tokens import add_token_rows
 from relora.restart import factors, is_transposed, lora_layers, magnitude, reinit
@@ -38,7 +44,6 @@ from relora.run.inherited import (
 )
 from relora.run.migration import with_saved_seeds, with_saved_targets
 from relora.run.new_tokens import token_names
-from relora.run.options import storage_of
 from relora.run.plan import Phase, Plan
 from relora.run.trained_rows import (
     TrainedRows,
@@ -105,7 +110,7 @@ def load_weights(
     is_bf16 = (config.mixed_precision, config.dtype) == ("bf16", "bfloat16")
     gather_as = torch.bfloat16 if is_bf16 else None
     shard = sharder(accelerator, config.fsdp_within_node, gather_as) if config.fsdp else None
-    storage = replace(storage_of(config), trains_in_dtype=phase.trains_in_dtype)
+    storage = storage_of(config, method, phase.optim)
     place(weights, storage, device, shard, loaded.unread_experts)
     for own_rows in set(token_rows(model).values()):
         own_rows.connect(model)

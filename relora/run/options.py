@@ -15,7 +15,6 @@ from relora.methods.table import ignored_options, method_named
 from relora.run.distributed import runs_on_cpu
 from relora.run.estimate import Estimate, device_capacity, plans_for_cpu
 from relora.schedule import Schedule, fitting_cycle, rewarmup_steps
-from relora.weights.placement import Storage
 
 
 def resolve_options(
@@ -84,10 +83,6 @@ def schedule_of(config: Config, max_steps: int) -> Schedule:
         relora_anneal_steps=config.relora_anneal_steps,
         starts_anew=config.new_schedule_after_warm_start and not method.keeps_optimizer,
     )
-
-
-def storage_of(config: Config) -> Storage:
-    return Storage(config.dtype or "float32", config.quantize, config.double_quantization)
 
 
 def _default_precision(dtype: str | None, on_cpu: bool) -> str:

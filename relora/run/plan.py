@@ -41,11 +41,6 @@ class Phase:
     end: int
     optim: str = ""
 
-    @property
-    def trains_in_dtype(self) -> bool:
-        """Whether trained matrices are held in --dtype, with no float32 copy."""
-        return self.optim == "stateless" and not self.method.adapters
-
 
 @dataclass(frozen=True)
 class Plan:

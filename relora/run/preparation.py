@@ -149,7 +149,8 @@ def try_largest_pass(
     if plan.max_tokens:
         shapes.add((most_rows, min(longest, plan.max_tokens // most_rows)))
 
-    size = optimizer_bytes(model, selection, config) // (job.num_processes if config.fsdp else 1)
+    shards = job.num_processes if config.fsdp else 1
+    size = optimizer_bytes(model, selection, config, phase.optim) // shards
     room_for_optimizer = torch.empty(size, dtype=torch.uint8, device=job.device)
     tokens = torch.from_numpy(plan.data.train[0].input_ids)
     for rows, length in sorted(shapes):

@@ -1,6 +1,5 @@
 """What a finished run leaves: its exports, and a last report."""
 
-import copy
 import json
 import math
 from collections.abc import Callable
@@ -37,7 +36,6 @@ from relora.util.errors import UserError, explain_out_of_memory
 from relora.util.hub import base_entries, holds_weights, model_folder
 from relora.util.terminal import say
 from relora.weights.exact import ExactWeights
-from relora.weights.experts import Stack
 
 _REALLY_WORSE = 0.01  # in nats per token, which is 1% of perplexity
 
@@ -149,7 +147,7 @@ def _write_final(
     notes = [str(dtype).removeprefix("torch.")]
     losses = {} if loss is None else {"final_loss": loss}
     if config.quantize and loss and loss > (manifest.eval_loss or math.inf) + _REALLY_WORSE:
-        totals, as_trained = write(partial(_as_trained, weights))
+        totals, as_trained = write(weights.as_trained)
         if as_trained is not None and as_trained < loss - _REALLY_WORSE:
             losses = {"final_loss": as_trained, "exact_base_loss": loss}
             notes.append(f"on the base as training saw it, quantized to {config.quantize}")
@@ -161,19 +159,6 @@ def _write_final(
     if lines := totals.report(f"running again with --resume_from_checkpoint auto and {remedy}"):
         say(f"final/: {lines[-1]}")
     return "; ".join([*notes, *lines[-1:]]), losses
-
-
-def _as_trained(weights: ExactWeights, name: str) -> torch.Tensor:
-    """A quantized weight is decoded, with every finished cycle in it, and gets the live adapter."""
-    if weights.live(name) is not None:
-        return weights.tensor(name, with_adapter=True)
-    layer = weights.base_layer(name.removesuffix(".weight"))
-    decoded = copy.copy(weights)
-    decoded.originals = weights.originals | {
-        name: layer(torch.float32) if isinstance(layer, Stack) else layer.weight
-    }
-    decoded.cycles = {}
-    return decoded.tensor(name, with_adapter=True)
 
 
 def _write_export(

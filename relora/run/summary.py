@@ -9,9 +9,9 @@ from transformers import PreTrainedModel
 
 from relora.config import Config
 from relora.loss import router_weight, set_router_weight
+from relora.methods.table import method_named, storage_of
 from relora.methods.targets import without_layer_numbers
 from relora.run.estimate import count_trainable, plans_for_cpu, trainable_on_meta
-from relora.run.options import storage_of
 from relora.run.plan import Plan
 from relora.util.errors import warn
 from relora.weights.placement import storage_types
@@ -72,9 +72,12 @@ def summarise(plan: Plan, world_size: int, device: str) -> str:
 
 
 def _frozen_weights(model: PreTrainedModel, config: Config) -> str:
+    storage = storage_of(config, method_named(config.method), config.optim)
+    if storage.trains_in_dtype:
+        return f"weights in {config.dtype}"
     if not config.quantize:
         return f"frozen weights in {config.dtype}"
-    types = storage_types(model, storage_of(config))
+    types = storage_types(model, storage)
     frozen = {n: p.numel() for n, p in model.named_parameters() if not p.requires_grad}
     share = sum(size for n, size in frozen.items() if types[n] == config.quantize)
     share /= sum(frozen.values())

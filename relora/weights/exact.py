@@ -16,6 +16,7 @@ from relora.formats.weight_files import copied
 from relora.restart import factors, is_lora, is_transposed, magnitude
 from relora.sharded import own_rows, sharded_like, whole
 from relora.weights.cycles import MergedCycles
+from relora.weights.experts import Stack
 from relora.weights.token_rows import row_parameters, token_rows
 
 
@@ -56,6 +57,15 @@ class ExactWeights(MergedCycles):
             outputs = weight.T if is_transposed(layer) else weight
             outputs *= (whole(norms) / torch.linalg.vector_norm(outputs, dim=1))[:, None]
         return weight
+
+    def as_trained(self, name: str) -> torch.Tensor:
+        """Like `tensor` with the adapter, but on a quantized weight as the run has decoded it."""
+        if self.live(name) is not None:
+            return self.tensor(name, with_adapter=True)
+        layer = self.base_layer(name.removesuffix(".weight"))
+        decoded = copy.copy(self)  # the finished cycles are in that weight already
+        decoded._sums = {name: layer(torch.float32) if isinstance(layer, Stack) else layer.weight}
+        return decoded.tensor(name, with_adapter=True)
 
     def gather(self, name: str, rows: torch.Tensor) -> torch.Tensor:
         """The whole of a tensor that is split as `name` is, on the model's device."""

@@ -85,6 +85,17 @@ def test_the_estimate_is_within_a_fifth_of_torchtunes_peaks(plan_8b, flags, publ
     assert "GiB of 24\n" in shown and "it fits" not in shown
 
 
+def test_stateless_training_needs_about_what_lora_does(plan_8b):
+    flags = "--device_memory 24 --gradient_checkpointing --per_device_train_batch_size 1"
+    lora = needed(plan_8b(f"{flags} --method lora"))
+    stateless = f"{flags} --method full --optim stateless"
+    assert needed(plan_8b(stateless)) < 1.25 * lora
+    assert needed(plan_8b(f"{stateless} --total_batch_size 2")) > 1.8 * lora
+    warm_start = f"{flags} --max_steps 9 --warm_start_steps 2"
+    assert needed(plan_8b(f"{warm_start} --warm_start_optim stateless")) < 1.25 * lora
+    assert needed(plan_8b(warm_start)) > 6 * lora
+
+
 def test_a_dry_run_for_a_gpu_takes_a_gpus_defaults(tmp_path, fine_tuning, capsys):
     train(tmp_path, **fine_tuning, dry_run=True, device_memory=24)
     shown = capsys.readouterr().out

@@ -83,7 +83,7 @@ def test_the_study_compares_like_with_like():
     state = {}
     for recipe in STUDY:
         _, model, selection, config = on_meta(recipe)
-        state[recipe] = optimizer_bytes(model, selection, config)
+        state[recipe] = optimizer_bytes(model, selection, config, config.optim)
         rank = config.galore_rank if config.method == "galore" else config.lora_r
         assert config.method == "full" or rank <= model.config.hidden_size / 4
     assert state["small_relora_lean"] == state["small_relora_best"]
