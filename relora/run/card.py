@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub as hub
 import yaml
-from huggingface_hub import ModelCard
 
 from relora.config import Config
 from relora.formats.model_config import TRAINED_CONFIG
@@ -127,7 +127,7 @@ def _pretrained_base(origin: str | None) -> tuple[str | None, bool, bool]:
     if not is_local(origin):
         return origin, True, False
     with suppress(Exception):  # a folder with no card, or with one that is not ours
-        card = ModelCard.load(Path(origin, "README.md"))
+        card = hub.ModelCard.load(Path(origin, "README.md"))
         facts = card.text.split(f"{_HEADING}\n")[1].split("yaml\n", 1)[1].split("\n```")[0]
         return yaml.safe_load(facts)["base"], bool(card.data.base_model), True
     for checkpoint in (Path(origin), Path(origin).parent):
@@ -147,7 +147,7 @@ def _licence(origin: str | None) -> dict[str, Any]:
         cards.append(base)
     for card in cards:
         with suppress(Exception):  # no card, no network or a broken header: the licence is unknown
-            stated = ModelCard.load(card).data.to_dict()
+            stated = hub.ModelCard.load(card).data.to_dict()
             return {key: value for key, value in stated.items() if key.startswith("license")}
     return {}
 

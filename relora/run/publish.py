@@ -9,8 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
-from huggingface_hub.utils import validate_repo_id
+import huggingface_hub as hub  # it loads a part when that is used, so a plain merge stays small
 
 from relora.formats.run_folder import MANIFEST
 from relora.formats.side_files import find_side_files, json_text
@@ -25,13 +24,15 @@ _LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN, with a token that may w
 
 def check_access(name: str, private: bool) -> str:
     """Returns the repository's whole id, and changes nothing on the hub."""
+    from huggingface_hub.utils import validate_repo_id
+
     try:
         validate_repo_id(name)
     except ValueError:
         raise UserError(f"--hub_model_id {name} is not of the form OWNER/NAME.") from None
-    if not get_token():
+    if not hub.get_token():
         raise UserError(f"cannot upload to {name}, since you are not logged in. {_LOG_IN}")
-    api = HfApi()
+    api = hub.HfApi()
     with _explained(f"cannot upload to {name}", f"Check the name and the connection. {_LOG_IN}"):
         user = api.whoami()
         repo = name if "/" in name else f"{user['name']}/{name}"
@@ -46,7 +47,7 @@ def check_access(name: str, private: bool) -> str:
 def create_repository(name: str, private: bool) -> None:
     """If it is new. Only this shows for sure that a token of limited scope may do so."""
     with _explained(f"cannot create {name}", _LOG_IN):
-        HfApi().create_repo(name, private=private, exist_ok=True)
+        hub.HfApi().create_repo(name, private=private, exist_ok=True)
 
 
 def upload(folder: Path, name: str, private: bool) -> None:
@@ -54,14 +55,14 @@ def upload(folder: Path, name: str, private: bool) -> None:
     retry = ["python", "-m", "relora.run.publish", str(folder), "--hub_model_id", name]
     if not private:
         retry += ["--hub_private_repo", "false"]
-    api = HfApi()
+    api = hub.HfApi()
     try:
         repo = check_access(name, private)  # again, since a run may take weeks
         create_repository(repo, private)
         files = _public_files(folder)
         earlier = filter(is_model_file, api.list_repo_files(repo))
-        changes: list[Any] = [CommitOperationDelete(old) for old in earlier if old not in files]
-        changes += [CommitOperationAdd(file, content) for file, content in files.items()]
+        changes: list[Any] = [hub.CommitOperationDelete(old) for old in earlier if old not in files]
+        changes += [hub.CommitOperationAdd(file, content) for file, content in files.items()]
         api.create_commit(repo, changes, commit_message="Upload with relora")
     except Exception as error:
         raise UserError(
