@@ -101,6 +101,9 @@ class Estimate:
             return dataclasses.replace(config, per_device_train_batch_size=rows)
 
         sizes = range(1, math.ceil((config.total_batch_size or 1) / processes) + 1)
+        # Tried first, since the stateless optimizer needs less for one pass than for several.
+        if self.fits(with_rows(sizes[-1]), processes, capacity):
+            return with_rows(sizes[-1])
         rows = bisect_left(
             sizes, True, key=lambda rows: not self.fits(with_rows(rows), processes, capacity)
         )

@@ -7,7 +7,7 @@ from typing import Any
 from accelerate import Accelerator, PartialState
 
 from relora.config import Config
-from relora.methods.table import ignored_options, method_named
+from relora.methods.table import ignored_options, method_named, optimizers_of
 from relora.run.checks import can_shard
 from relora.run.estimate import GIB, USABLE, Estimate, device_capacity, plans_for_cpu
 from relora.run.options import rows_in_a_step
@@ -109,19 +109,26 @@ def _costly_savings(plan: Plan) -> list[Flags]:
 def _fitting(
     estimate: Estimate, config: Config, processes: int, capacity: float, savings: list[Flags]
 ) -> Config | None:
-    """Take savings in order until one row fits, drop the needless ones, and add rows again."""
+    """Take savings in order until some pass fits, drop the needless ones, and add rows again."""
 
     def taking(chosen: list[Flags]) -> Config:
         flags = {name: value for saving in chosen for name, value in saving.items()}
-        return dataclasses.replace(config, per_device_train_batch_size=1, **flags)
+        return dataclasses.replace(config, **flags)
+
+    def suffice(chosen: list[Flags]) -> bool:
+        sizes = [1]
+        if "stateless" in optimizers_of(config):  # it needs less for one pass than for several
+            sizes.append(config.total_batch_size or 1)
+        trials = (taking([*chosen, {"per_device_train_batch_size": rows}]) for rows in sizes)
+        return any(estimate.fits(trial, processes, capacity) for trial in trials)
 
     starts = (savings[:count] for count in range(len(savings) + 1))
-    taken = next((s for s in starts if estimate.fits(taking(s), processes, capacity)), None)
+    taken = next(filter(suffice, starts), None)
     if taken is None:
         return None
     for saving in taken[-2::-1]:
         others = [other for other in taken if other is not saving]
-        if estimate.fits(taking(others), processes, capacity):
+        if suffice(others):
             taken = others
     return estimate.with_largest_pass(taking(taken), processes, capacity)
 

@@ -96,6 +96,12 @@ def test_stateless_training_needs_about_what_lora_does(plan_8b):
     assert needed(plan_8b(warm_start)) > 6 * lora
 
 
+def test_a_stateless_run_is_fitted_as_one_pass_where_several_do_not_fit(plan_8b):
+    step = "--per_device_train_batch_size 1 --total_batch_size 2"
+    shown = plan_8b(f"--device_memory 24 --method full --optim stateless {step}")
+    assert "it fits with --gradient_checkpointing --per_device_train_batch_size 2 (" in shown
+
+
 def test_a_dry_run_for_a_gpu_takes_a_gpus_defaults(tmp_path, fine_tuning, capsys):
     train(tmp_path, **fine_tuning, dry_run=True, device_memory=24)
     shown = capsys.readouterr().out
