@@ -31,6 +31,7 @@ TUNED = {
     "small_lora": ("lora_learning_rate", 8e-3),
     "small_galore": ("galore_scale", 0.6),
     "small_full_muon": ("learning_rate", 5e-3),
+    "small_full_stateless": ("learning_rate", 1.2e-2),
 }
 # small_relora_best less one ingredient. A random A is shorter, which a larger alpha makes up for.
 CONTROLS = [

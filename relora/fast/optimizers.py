@@ -52,7 +52,10 @@ class GaLore(torch.optim.Optimizer):
 
 
 class Float32Muon(torch.optim.Muon):
-    """Muon orthogonalises in bfloat16, whose products most CPUs can only emulate, slowly."""
+    """Muon orthogonalises in bfloat16, whose products most CPUs can only emulate, slowly.
+
+    This is its form with adjust_lr_fn="match_rms_adamw" and the default iterations.
+    """
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]

@@ -102,6 +102,9 @@ def _streamed_model(folder: Path, plan: Plan, device: torch.device) -> nn.Module
             read = _Read(loaded.unread_experts.get(parameter, parameter.data), device, dtype)
             if module in streamed and parameter.ndim > 1:
                 parametrize.register_parametrization(module, name, read, unsafe=True)
+                # `model.device` is that of the first parameter, so none may stay on the CPU.
+                stand_in = nn.Parameter(torch.empty(0, device=device), requires_grad=False)
+                module.get_submodule(f"parametrizations.{name}").original = stand_in
             else:
                 parameter.data = read(parameter)
     for buffer in model.buffers():

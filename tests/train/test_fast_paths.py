@@ -199,11 +199,11 @@ def test_muon_in_float32_makes_pytorchs_update_without_its_rounding():
     def update(kind):
         weight = torch.nn.Parameter(torch.zeros(12, 20))
         weight.grad = torch.randn(12, 20, generator=torch.Generator().manual_seed(0))
-        kind([weight], lr=1.0, weight_decay=0.0).step()
+        kind([weight], lr=1.0, weight_decay=0.0, adjust_lr_fn="match_rms_adamw").step()
         return weight.detach()
 
     plain, fast = update(torch.optim.Muon), update(Float32Muon)
-    torch.testing.assert_close(fast, plain, rtol=0, atol=0.03)
+    torch.testing.assert_close(fast, plain, rtol=0, atol=0.026)
     assert not torch.equal(fast, fast.bfloat16().float())
 
 
