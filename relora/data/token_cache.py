@@ -186,10 +186,11 @@ def _check_has_rows(sources: list[Source], progress: _Progress) -> None:
 
 def _hash_rows(folder: Path, count: int | None) -> str:
     """Of the first `count` rows. Stored runs resume by this hash, so it must never change."""
-    tokens, totals = _load_arrays(folder)
+    _, totals = _load_arrays(folder)
     content = hashlib.sha256()
-    for before, after in islice(pairwise(totals), count):
-        content.update(after.tobytes() + tokens[before[0] : after[0]].tobytes())
+    with (folder / "tokens").open("rb") as tokens:  # through a mapping, all would become resident
+        for before, after in islice(pairwise(totals), count):
+            content.update(after.tobytes() + tokens.read(4 * (after[0] - before[0])))
     return content.hexdigest()
 
 
