@@ -176,10 +176,10 @@ def train_phase(
             monitor.log_step(row, progress, state.weights.model, skipped=not is_finite)
         evaluate_if_due()
         if progress.step == config.warm_start_steps:
-            progress.checkpoint = folder.save(state, progress, as_warm_start=True)
+            progress.checkpoint = folder.save(state, as_warm_start=True)
         has_diverged = progress.nonfinite_steps >= config.max_nonfinite_steps
         if schedule.is_due(progress.step, config.save_steps) or has_diverged:
-            progress.checkpoint = folder.save(state, progress)
+            progress.checkpoint = folder.save(state)
         if has_diverged:
             stopping.exit_after_skipped_steps(progress, accelerator)
 
@@ -213,10 +213,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             except stopping.Stopped:
                 if progress.has_unsaved_steps:
                     ends_warm_start = progress.step == plan.config.warm_start_steps
-                    folder.save(state, progress, as_warm_start=ends_warm_start)
+                    folder.save(state, as_warm_start=ends_warm_start)
                 stop.exit(progress.step)
             if phase == plan.phases[-1]:
-                export(state, progress, plan, folder, accelerator, monitor)
+                export(state, plan, folder, accelerator, monitor)
             del state
             accelerator.free_memory()  # before the next model loads
         report_result(plan, accelerator)

@@ -28,7 +28,6 @@ from relora.run.metrics import evaluation_row
 from relora.run.monitor import Monitor
 from relora.run.ownership import record_finish
 from relora.run.plan import Plan
-from relora.run.progress import Progress
 from relora.run.publish import upload
 from relora.run.sample import sample
 from relora.run.saving import OutputFolder
@@ -43,14 +42,14 @@ _REALLY_WORSE = 0.01  # in nats per token, which is 1% of perplexity
 @explain_out_of_memory("exporting the model")
 def export(
     state: TrainState,
-    progress: Progress,
     plan: Plan,
     output: OutputFolder,
     accelerator: Accelerator,
     monitor: Monitor,
 ) -> None:
     """Write final/, adapter/ and ema/. The optimizer in `state` is used up."""
-    config, weights, run = plan.config, state.weights, output.path
+    config, run = plan.config, output.path
+    weights, progress = state.weights, state.progress
     manifest = output.manifest(progress)
     auto_class = auto_class_for(weights.model.config).__name__
     state.optimizer.state.clear()  # room for measuring the exports

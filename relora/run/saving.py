@@ -67,11 +67,9 @@ class OutputFolder:
         on_main(self._accelerator, lambda: prepare_folder(self._plan.config, self._plan.checkpoint))
 
     @explain_out_of_memory("saving a checkpoint")
-    def save(
-        self, state: TrainState, progress: Progress, as_warm_start: bool = False
-    ) -> Checkpoint:
+    def save(self, state: TrainState, as_warm_start: bool = False) -> Checkpoint:
         """Write a checkpoint, and retire those beyond --save_total_limit."""
-        config = self._plan.config
+        config, progress = self._plan.config, state.progress
         self._refuse_broken_weights(state, progress.step)
         manifest = dataclasses.replace(self.manifest(progress), scaler=state.scaler.state_dict())
         target = self.path / (WARM_START if as_warm_start else f"checkpoint-{progress.step}")
