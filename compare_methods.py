@@ -1,6 +1,7 @@
-"""Run a ReLoRA recipe beside its baselines, all from one warm start.
+"""Run a ReLoRA recipe beside its baselines.
 
     python compare_methods.py paper_60m [--ablation] [--seeds 1 2 3] [--launcher COMMAND] [flags]
+    python compare_methods.py finetune --dataset chats.jsonl [--tune] [--rows lora relora] [flags]
 
 Other flags go to every run. After an interruption, the same command goes on where it stopped.
 """
@@ -22,6 +23,8 @@ import torch
 
 import plot_runs
 from relora.analysis.history import read_runs, shown
+from relora.analysis.tuning import RateSearch, tune
+from relora.config import Config
 from relora.formats.run_folder import is_run_folder
 from relora.run.cli import parse_config
 from relora.run.stopping import handling_stop_signals
@@ -44,6 +47,15 @@ ABLATION = {
     "restarts_dips": "--warm_start_steps 0 --optimizer_reset none",
     "restarts_reset_dips": "--warm_start_steps 0",
 }
+# In place of the baselines, for a pretrained model with no warm start.
+FINETUNING = {
+    "full": "--method full",
+    "stateless": "--method full --optim stateless",
+    "lora": "--method lora",
+    "relora": "",
+    "qlora": "--method lora --quantize nf4",
+    "qrelora": "--quantize nf4",
+}
 # The paper's perplexities on C4, with 130M parameters.
 _PAPER = {"full": "23.65", "relora": "25.04", "lora_warm_start": "25.46", "lora": "34.17"}
 _PAPER |= {"restarts": "34.25", "restarts_reset": "diverges", "restarts_dips": "34.29"}
@@ -56,6 +68,8 @@ def parse_arguments(argv: Sequence[str] | None) -> tuple[argparse.Namespace, lis
     )
     parser.add_argument("recipe", help="a YAML file or a shipped recipe's name")
     parser.add_argument("--ablation", action="store_true", help="add the ablation's four rows")
+    parser.add_argument("--rows", nargs="+", action="extend", help="run only these rows")
+    parser.add_argument("--tune", action="store_true", help="first find each row's learning rate")
     parser.add_argument(
         "--seeds", nargs="+", action="extend", type=int, help="run each row with each of these"
     )
@@ -127,7 +141,7 @@ def _shares(jobs: int | None, rows: int) -> list[dict[str, str]]:
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(gpus)).split(",")[: len(gpus)]
     cores = torch.get_num_threads()
     count = min(rows, jobs or len(gpus) or (1 if torch.accelerator.is_available() else cores))
-    if count == 1:
+    if count <= 1:
         return [{}]
     threads = {"OMP_NUM_THREADS": str(max(1, cores // count))}
     return [
@@ -159,8 +173,9 @@ def _run_rows(
         process, share = running.pop(folder)
         free.append(share)
         status = process.returncode
-        if status == 1 and folder.name != "full" and _has_diverged(folder):
-            say(f"{folder.name} has diverged, as one row of the ablation does in the paper.")
+        is_awaited = any(str(folder) in flags for flags in rows.values())
+        if status == 1 and not is_awaited and _has_diverged(folder):
+            say(f"{folder.name} has diverged.")
         elif status:
             failures.append(status)
             pointer = f" See {folder}.log" if share else ""
@@ -183,15 +198,34 @@ def _run_rows(
         sys.exit(128 + signals[0] if signals else failures[0])
 
 
-def _report(folders: list[Path], output_dir: Path) -> None:
-    labels = [folder.name for folder in folders]
-    plot_runs.main([*map(str, folders), "--labels", *labels, "--output_dir", str(output_dir)])
-    runs = read_runs(folders, labels)
-    table = [["row", "perplexity", "each seed", "the paper, 130M"]]
-    for label in dict.fromkeys(labels):
-        values = [run.final_perplexity for run in runs if run.label == label]
-        cells = [shown(value) for value in (fmean(values), *values)]
-        table.append([label, cells[0], ", ".join(cells[1:]), _PAPER.get(label, "")])
+def _is_finetuning(config: Config) -> bool:
+    return bool(config.model_name_or_path) and not config.warm_start_steps
+
+
+def _chosen_rows(args: argparse.Namespace, config: Config) -> dict[str, str]:
+    rows = FINETUNING if _is_finetuning(config) else BASELINES
+    if args.ablation:
+        rows = rows | ABLATION
+    for name in args.rows or []:
+        if name not in rows:
+            raise UserError(f"--rows {name} is none of this recipe's: {', '.join(rows)}.")
+    return {name: changes for name, changes in rows.items() if name in (args.rows or rows)}
+
+
+def _report(labels: dict[Path, str], config: Config, output_dir: Path) -> None:
+    runs = read_runs(list(labels), list(labels.values()))
+    plot_runs.main(
+        [*map(str, labels), "--labels", *labels.values(), "--output_dir", str(output_dir)]
+    )
+    table = [["row", "perplexity", "each seed", "learning rate", "the paper, 130M"]]
+    for label in dict.fromkeys(labels.values()):
+        seeds = [run for run in runs if run.label == label]
+        values = [run.final_perplexity for run in seeds]
+        each = ", ".join(map(shown, values))
+        rate = f"{seeds[0].last_peak_rate:.3g}"
+        table.append([label, shown(fmean(values)), each, rate, _PAPER.get(label, "")])
+    if _is_finetuning(config):  # the paper's figures are of pretraining
+        table = [cells[:-1] for cells in table]
     say("")
     plot_runs.print_table(table)
 
@@ -207,18 +241,36 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise UserError(f"{args.recipe} is a recipe for {config.method}; give one for relora.")
         if args.jobs is not None and args.jobs < 1:
             raise UserError("--jobs must be at least 1.")
-        rows = {}
-        for seed in args.seeds or [None]:
-            own = folder if seed is None else folder / f"seed_{seed}"
-            for name, changes in (BASELINES | ABLATION if args.ablation else BASELINES).items():
-                row = [*shared, *changes.split(), *([] if seed is None else ["--seed", str(seed)])]
-                if name != "full" and parse_config(row).warm_start_steps and not config.dry_run:
-                    row += ["--warm_start_from", str(own / "full")]
-                rows[own / name] = row
+        chosen = _chosen_rows(args, config)
         jobs = args.jobs or (1 if args.launcher or config.dry_run else None)
-        _run_rows(rows, launcher, _shares(jobs, len(rows)))
-        if begun := [row for row in rows if is_run_folder(row)]:
-            _report(begun, folder)
+        # With tuning, each row has a rate of its own, and so its own warm start.
+        shares_warm_start = "full" in chosen and not (args.tune or config.dry_run)
+
+        def row(name: str, seed: int | None) -> tuple[Path, list[str]]:
+            own = folder if seed is None else folder / f"seed_{seed}"
+            row_flags = [*shared, *chosen[name].split()]
+            if seed is not None:
+                row_flags += ["--seed", str(seed)]
+            if shares_warm_start and name != "full" and parse_config(row_flags).warm_start_steps:
+                row_flags += ["--warm_start_from", str(own / "full")]
+            return own / name, row_flags
+
+        def run(rows: dict[Path, list[str]]) -> None:
+            _run_rows(rows, launcher, _shares(jobs, len(rows)))
+
+        seeds = args.seeds or [None]
+        searches = {name: RateSearch(*row(name, seeds[0])) for name in chosen}
+        done = tune(searches, run) if args.tune and not config.dry_run else set()
+        rows, labels = {}, {}
+        for seed in seeds:
+            for name in chosen:
+                own, row_flags = searches[name].at_best_rate(*row(name, seed))
+                labels[own] = name
+                if own not in done:
+                    rows[own] = row_flags
+        run(rows)
+        if begun := {own: name for own, name in labels.items() if is_run_folder(own)}:
+            _report(begun, config, folder)
 
 
 if __name__ == "__main__":

@@ -165,9 +165,13 @@ class OptimizerOptions:
         "or stateless, which trains all weights in about LoRA's memory",
     )
     warm_start_optim: str | None = option(None, "the warm start's optimizer (default: --optim)")
-    learning_rate: float = option(3e-4, "peak learning rate", within=_FACTOR)
+    learning_rate: float | None = option(
+        None,
+        "peak learning rate (default: by the method, the optimizer and the model's width)",
+        within=_FACTOR,
+    )
     lora_learning_rate: float | None = option(
-        None, "peak rate of the adapters (default: --learning_rate)", within=_FACTOR
+        None, "peak rate of the adapters (default: --learning_rate, if given)", within=_FACTOR
     )
     embedding_learning_rate: float | None = option(
         None,

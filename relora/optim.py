@@ -148,7 +148,7 @@ def _parameter_groups(
     groups = defaultdict(list)
     for parameter in order:
         rate = own_rates.get(parameter)
-        rate = config.learning_rate if rate is None else rate
+        rate = (config.learning_rate or 0.0) if rate is None else rate
         if parameter in boosted:
             rate *= config.lora_plus_ratio
         # Shrinking factors that began away from zero would add their random start to the weight.

@@ -46,6 +46,14 @@ class History:
         recent = [row for row in self.rows if "loss" in row][-limit:]
         return math.inf if sum("skipped" in row for row in recent) == limit else math.nan
 
+    @property
+    def last_peak_rate(self) -> float:
+        """The adapters', or else that of the blocks' matrices."""
+        config = self.config
+        if method_named(config.method).adapters and config.lora_learning_rate is not None:
+            return config.lora_learning_rate
+        return config.learning_rate or 0.0
+
     def rates(self) -> dict[int, float]:
         """Of every step, as the log can miss a re-warmup; or as logged, if the schedule differs."""
         logged, config = self.series("lr"), self.config
@@ -54,10 +62,9 @@ class History:
         schedule = schedule_of(config, config.max_steps)
         steps = range(1, max(logged) + 1)
         factors = {step: schedule.lr_factor(step - 1) for step in steps}
-        adapters = config.lora_learning_rate if method_named(config.method).adapters else None
-        later = config.learning_rate if adapters is None else adapters
+        first, later = config.learning_rate or 0.0, self.last_peak_rate
         rates = {
-            step: factor * (later if step > config.warm_start_steps else config.learning_rate)
+            step: factor * (later if step > config.warm_start_steps else first)
             for step, factor in factors.items()
         }
         fits = all(math.isclose(rates[step], lr, rel_tol=1e-6) for step, lr in logged.items())

@@ -26,6 +26,7 @@ _FOUND_ANEW += ["cache_dir", "max_steps", "num_train_epochs"]
 # The defaults of these depend on the machine or the release, so a resume takes its run's.
 _KEPT_UNLESS_GIVEN = ["mixed_precision", "dtype", "total_batch_size", "max_length", "relora_steps"]
 _KEPT_UNLESS_GIVEN += ["rounding", "ema_steps", "llamapro_blocks"]
+_KEPT_UNLESS_GIVEN += ["learning_rate", "lora_learning_rate"]
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 

@@ -14,6 +14,7 @@ from relora.methods.llamapro import default_block_count
 from relora.methods.table import ignored_options, method_named
 from relora.run.distributed import runs_on_cpu
 from relora.run.estimate import Estimate, device_capacity, plans_for_cpu
+from relora.run.rates import default_rates
 from relora.schedule import Schedule, fitting_cycle, rewarmup_steps
 
 
@@ -40,6 +41,8 @@ def resolve_options(
         "ema_steps": given.ema_steps or _default_ema_steps(given.ema_decay or 0, on_cpu),
         "gradient_checkpointing": given.gradient_checkpointing or given.activation_offloading,
     }
+    if given.learning_rate is None:
+        resolved |= default_rates(given, model)
     if given.warmup_ratio is not None:
         steps = math.ceil(round(given.warmup_ratio * max_steps, 9))
         resolved["warmup_steps"] = min(steps, given.warmup_steps or steps)

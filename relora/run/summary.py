@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from relora.config import Config
 from relora.loss import router_weight, set_router_weight
-from relora.methods.table import method_named, storage_of
+from relora.methods.table import method_named, optimizers_of, storage_of
 from relora.methods.targets import without_layer_numbers
 from relora.run.estimate import count_trainable, plans_for_cpu, trainable_on_meta
 from relora.run.plan import Plan
@@ -65,10 +65,20 @@ def summarise(plan: Plan, world_size: int, device: str) -> str:
             f"batch: {batch} rows of up to {length} tokens a step, in {passes_text} on each "
             f"of {world_size} {device} process(es){' under FSDP' if config.fsdp else ''}",
             f"length: {schedule.max_steps:,} steps, {epochs:.2f} epochs, ~{tokens:,.0f} tokens",
+            f"optimizer: {' and then '.join(optimizers_of(config))}, {_peak_rates(config)}",
             f"precision: {_frozen_weights(model, config)}, autocast {config.mixed_precision}",
             f"output: {config.output_dir}",
         ]
     )
+
+
+def _peak_rates(config: Config) -> str:
+    text = f"peak rate {config.learning_rate:.3g}"
+    if config.lora_learning_rate is not None and method_named(config.method).adapters:
+        text += f", for the adapters {config.lora_learning_rate:.3g}"
+    if config.embedding_learning_rate is not None:
+        text += f", for the embeddings {config.embedding_learning_rate:.3g}"
+    return text
 
 
 def _frozen_weights(model: PreTrainedModel, config: Config) -> str:

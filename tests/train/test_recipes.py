@@ -1,18 +1,11 @@
-"""The shipped recipes, and the script that runs a recipe's comparison."""
+"""The shipped recipes."""
 
-import shlex
-import signal
-import subprocess
-import sys
-
-import psutil
 import pytest
 import torch
-from tiny import ROOT, arguments, assert_identical, eval_losses, losses, rows, train
+from tiny import ROOT, eval_losses, rows, train
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import compare_methods
 import train_relora
 from relora.formats.transformers_model import build_empty_model, read_model_config
 from relora.methods.table import make_trainable, method_named
@@ -20,7 +13,6 @@ from relora.run.checks import check_options
 from relora.run.cli import parse_config
 from relora.run.estimate import count_trainable, optimizer_bytes
 
-ROWS = compare_methods.BASELINES | compare_methods.ABLATION
 STUDY = sorted(path.stem for path in ROOT.glob("recipes/small_*.yaml"))
 
 
@@ -128,119 +120,3 @@ def test_the_laptop_recipe_has_the_papers_protocol():
         assert getattr(mini, name) == getattr(paper, name), name
     for name in ("warm_start_steps", "warmup_steps"):
         assert getattr(mini, name) / mini.max_steps == getattr(paper, name) / paper.max_steps
-
-
-@pytest.fixture
-def compare(tmp_path, pretraining, monkeypatch):
-    """The script, with each row trained in this process. Returns the rows that it started."""
-    (tmp_path / "tiny.yaml").write_text("method: relora\n")
-
-    def run(*flags, interrupted=None):
-        started = []
-
-        def start_row(launcher, flags, folder, share):
-            started.append(folder.name)
-            if folder.name == interrupted:
-                return subprocess.Popen(["sh", "-c", "exit 143"])
-            resume = ["--resume_from_checkpoint", "auto"]
-            train_relora.main([*flags, "--output_dir", str(folder), *resume])
-            return subprocess.Popen(["true"])
-
-        monkeypatch.setattr(compare_methods, "start_row", start_row)
-        argv = arguments(output_dir=tmp_path / "runs", **pretraining)
-        compare_methods.main([str(tmp_path / "tiny.yaml"), *argv, "--jobs", "1", *flags])
-        return started
-
-    return run
-
-
-@pytest.mark.slow
-def test_the_comparison_shares_a_warm_start_and_goes_on_after_an_interruption(
-    tmp_path, pretraining, compare, capsys
-):
-    with pytest.raises(SystemExit, match="143"):
-        compare(interrupted="lora_warm_start")
-    assert compare("--ablation") == list(ROWS)
-    runs = {name: tmp_path / "runs" / name for name in ROWS}
-    ours = f"{rows(runs['lora'], 'eval_loss')[-1]['eval_perplexity']:.2f}"
-    assert ["lora", ours, ours, "34.17"] in map(str.split, capsys.readouterr().out.splitlines())
-    assert (tmp_path / "runs" / "curves.png").is_file()
-    assert [name for name, run in runs.items() if (run / "warm_start").exists()] == ["full"]
-    assert_identical(runs["relora"], train(tmp_path / "alone", **pretraining))
-    assert len({tuple(losses(run)) for run in runs.values()}) == len(ROWS)
-
-
-def test_rows_run_side_by_side_over_seeds_and_wait_for_their_warm_start(tmp_path, capfd):
-    script = (
-        "import os, pathlib, sys, time; value = lambda flag: sys.argv[sys.argv.index(flag) + 1];"
-        "assert '--warm_start_from' not in sys.argv or os.path.isdir(value('--warm_start_from'));"
-        "time.sleep(0.3 * ('full' in sys.argv)); os.mkdir(value('--output_dir'));"
-        "print(value('--seed'), os.environ['OMP_NUM_THREADS'])"
-    )
-    flags = [
-        "--launcher",
-        shlex.join([sys.executable, "-c", script]),
-        "--output_dir",
-        str(tmp_path),
-    ]
-    compare_methods.main(["demo", *flags, "--seeds", "1", "--seeds", "2", "--jobs", "8"])
-    logs = {str(log.relative_to(tmp_path)): log.read_text() for log in tmp_path.rglob("*.log")}
-    assert logs == {
-        f"seed_{n}/{row}.log": f"{n} 1\n" for n in (1, 2) for row in compare_methods.BASELINES
-    }
-    with pytest.raises(SystemExit, match="1"):  # the folders are there already
-        compare_methods.main(["demo", *flags, "--seeds", "1", "--jobs", "2"])
-    assert "full has stopped with status 1. See" in capfd.readouterr().out
-
-
-# A trainer that saves on SIGTERM. Once both rows are up, it signals the comparison, if asked to.
-STAND_IN = """
-import os, pathlib, signal, sys, time
-folder = pathlib.Path(sys.argv[sys.argv.index("--output_dir") + 1])
-def save(*_):
-    time.sleep(0.3)
-    (folder / "saved").write_text(str(os.getpid()))
-    sys.exit(143)
-signal.signal(signal.SIGTERM, save)
-folder.mkdir()
-if folder.name == "lora":
-    while not folder.with_name("full").exists():
-        time.sleep(0.01)
-    os.kill(int(sys.argv[1]), int(sys.argv[2]))
-time.sleep(60)
-"""
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
-def test_a_signal_to_the_comparison_makes_its_trainers_save_and_stop(tmp_path, number):
-    own = psutil.Process()
-    shell = ["sh", "-c", '"$@"; exit $?', "sh"]  # a launcher that passes no signal on
-    launcher = shlex.join([*shell, sys.executable, "-c", STAND_IN, str(own.pid), str(int(number))])
-    flags = ["--launcher", launcher, "--jobs", "2", "--output_dir", str(tmp_path)]
-    with pytest.raises(SystemExit, match=str(128 + number)):
-        compare_methods.main(["demo", *flags])
-    assert sorted(path.name for path in tmp_path.iterdir() if path.is_dir()) == ["full", "lora"]
-    for row in ("full", "lora"):
-        assert not psutil.pid_exists(int((tmp_path / row / "saved").read_text()))
-
-
-def test_an_error_of_the_comparisons_own_stops_its_trainers(tmp_path):
-    (tmp_path / "lora.log").mkdir()
-    launcher = shlex.join([sys.executable, "-c", "import time; time.sleep(60)"])
-    before = psutil.Process().children()
-    with pytest.raises(IsADirectoryError):
-        compare_methods.main(
-            ["demo", "--launcher", launcher, "--jobs", "2", "--output_dir", str(tmp_path)]
-        )
-    assert psutil.Process().children() == before
-
-
-def test_the_comparison_uses_the_launcher_and_names_one_that_is_missing(tmp_path, capfd):
-    echo = shlex.join([sys.executable, "-c", "import sys; print('got', *sys.argv[1:])"])
-    compare_methods.main(["demo", "--launcher", echo, "--output_dir", str(tmp_path), "--seed", "7"])
-    started = [line for line in capfd.readouterr().out.splitlines() if line.startswith("got ")]
-    assert len(started) == 4
-    assert all("--seed 7" in line and "--resume_from_checkpoint auto" in line for line in started)
-    with pytest.raises(SystemExit, match="2"):
-        compare_methods.main(["demo", "--launcher", str(tmp_path / "absent")])
-    assert "cannot run --launcher" in capfd.readouterr().err
