@@ -21,7 +21,7 @@ from accelerate import Accelerator
 from relora.inits import start_cycle
 from relora.loss import autocast, predict
 from relora.methods.tuners import is_adalora, orthogonality_penalty
-from relora.optim import build_optimizer, clip_gradients, set_learning_rate
+from relora.optim import build_optimizer, clip_gradients, release_paged_state, set_learning_rate
 from relora.reset import reset_optimizer
 from relora.restart import merge_and_reinit, named_factors
 from relora.run import distributed, preparation, stopping
@@ -167,7 +167,7 @@ def train_phase(
         scaler.update()
         optimizer.zero_grad()
         progress.step, progress.eval_loss = step + 1, None
-        stopping.count_nonfinite(progress, sum(totals), grad_norm, scaler)
+        stopping.count_bad_step(state, sum(totals), grad_norm)
 
         restart_if_due()
 
@@ -181,7 +181,7 @@ def train_phase(
         if schedule.is_due(progress.step, config.save_steps) or has_diverged:
             progress.checkpoint = folder.save(state)
         if has_diverged:
-            stopping.exit_after_skipped_steps(progress, accelerator)
+            stopping.exit_after_bad_steps(state, accelerator)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -218,6 +218,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             if phase == plan.phases[-1]:
                 export(state, plan, folder, accelerator, monitor)
             del state
+            release_paged_state()
             accelerator.free_memory()  # before the next model loads
         report_result(plan, accelerator)
 

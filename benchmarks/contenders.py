@@ -141,8 +141,8 @@ def this_trainer(job: Job) -> None:
         turns.begin()
         real["train_phase"](end, state, *rest)
 
-    def count_nonfinite(*arguments: Any) -> None:  # the last thing in a step
-        real["count_nonfinite"](*arguments)
+    def count_bad_step(*arguments: Any) -> None:  # the last thing in a step
+        real["count_bad_step"](*arguments)
         turns.end_step()
 
     def restart_adapters(*arguments: Any) -> None:
@@ -152,7 +152,7 @@ def this_trainer(job: Job) -> None:
         turns.began = now()
 
     vars(train_relora).update(train_phase=train_phase, restart_adapters=restart_adapters)
-    vars(stopping).update(count_nonfinite=count_nonfinite)
+    vars(stopping).update(count_bad_step=count_bad_step)
     train_relora.main(argv.split() + job.flags)
 
 

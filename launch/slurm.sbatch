@@ -19,9 +19,11 @@ export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=540
 MAIN_HOST=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export MAIN_HOST
 
+# Some versions of srun do not inherit --cpus-per-task.
 # Single quotes, so that each node fills in its own rank.
 # shellcheck disable=SC2016
-srun --kill-on-bad-exit=1 bash -c 'exec accelerate launch --config_file launch/multi_node.yaml \
+srun --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+    bash -c 'exec accelerate launch --config_file launch/multi_node.yaml \
     --num_machines "$SLURM_NNODES" --num_processes $((SLURM_NNODES * SLURM_GPUS_ON_NODE)) \
     --machine_rank "$SLURM_NODEID" --main_process_ip "$MAIN_HOST" \
     --main_process_port $((20000 + SLURM_JOB_ID % 20000)) \

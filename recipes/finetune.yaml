@@ -6,7 +6,6 @@ method: relora
 lora_r: 16
 lora_alpha: 32
 
-learning_rate: 1e-3
 warmup_steps: 5
 num_train_epochs: 1
 per_device_train_batch_size: 2

@@ -27,6 +27,9 @@ class ModelOptions:
     tokenizer: str | None = option(
         None, "a folder or hub id (default: the model's, or else one trained on the data)"
     )
+    vocab_multiple: int = option(
+        1, "give the embedding the tokenizer's size rounded up to this, at least", within="[1, 1e5]"
+    )
     dtype: DType | None = option(
         None,
         "how frozen weights, and those of --optim stateless, are held "
@@ -77,6 +80,7 @@ class MethodOptions:
         "what to adapt: all-linear (default), all-experts, all-embedding, all-norm, "
         "names or a regex",
     )
+    exclude_modules: list[str] | None = option(None, "what not to adapt of those, named likewise")
     modules_to_save: list[str] | None = option(
         None,
         "what to train in full, named likewise, or none "
@@ -88,6 +92,7 @@ class MethodOptions:
         "(default: the model's, if its config has output_router_logits, and otherwise 0)",
         within=_FACTOR,
     )
+    output_router_logits: bool = option(False, "turn that loss on, with the model's own weight")
 
 
 @dataclass(frozen=True)
@@ -132,7 +137,7 @@ class CycleOptions:
     )
     relora_steps: int | None = option(
         None,
-        "steps between restarts (default: 200, or a quarter of a shorter run)",
+        "steps between restarts (default: 200, or half of a shorter run)",
         within=_POSITIVE,
     )
     relora_warmup_steps: int | None = option(
@@ -172,6 +177,9 @@ class OptimizerOptions:
     )
     lora_learning_rate: float | None = option(
         None, "peak rate of the adapters (default: --learning_rate, if given)", within=_FACTOR
+    )
+    lora_embedding_learning_rate: float | None = option(
+        None, "peak rate of the embeddings' adapters (default: the other adapters')", within=_FACTOR
     )
     embedding_learning_rate: float | None = option(
         None,
@@ -263,6 +271,9 @@ class RunOptions:
     max_nonfinite_steps: int = option(
         5, "stop after this many skipped updates in a row", harmless=True, within=_POSITIVE
     )
+    max_loss: float | None = option(
+        None, "stop also after so many with a loss above this", harmless=True, within=_POSITIVE
+    )
     report_to: list[Literal["none", "wandb", "tensorboard"]] | None = option(
         None, "trackers that mirror metrics.jsonl", harmless=True
     )
@@ -270,6 +281,10 @@ class RunOptions:
         None, "the run's name in wandb (default: the folder's)", harmless=True
     )
     wandb_project: str | None = option(None, "default: $WANDB_PROJECT, or relora", harmless=True)
+    wandb_entity: str | None = option(None, "the team (default: wandb's own)", harmless=True)
+    wandb_mode: Literal["online", "offline", "disabled"] | None = option(
+        None, "offline uploads nothing (default: $WANDB_MODE, or online)", harmless=True
+    )
     export_dtype: DType | None = option(
         None, "the type of final/ (default: the base's)", harmless=True
     )

@@ -76,9 +76,12 @@ def _send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 def router_weight(model: Any) -> float:
     """The weight of the loss that spreads tokens evenly over a mixture's experts, or 0."""
+    is_on = getattr(model.config.get_text_config(), "output_router_logits", False)
+    return configured_router_weight(model) if is_on else 0.0
+
+
+def configured_router_weight(model: Any) -> float:
     config = model.config.get_text_config()
-    if not getattr(config, "output_router_logits", False):
-        return 0.0
     parts = (config, getattr(config, "ffn_config", None))
     names = _ROUTER_WEIGHT_NAMES
     return next((getattr(part, n) for part in parts for n in names if hasattr(part, n)), 0.0)

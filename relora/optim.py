@@ -1,5 +1,6 @@
 """Parameter groups and optimizers."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from functools import partial
@@ -12,8 +13,10 @@ from transformers import PreTrainedModel
 
 from relora.config import Config
 from relora.fast.optimizers import Float32Muon, GaLore
+from relora.fast.owners import OnOwners
 from relora.fast.stateless import Stateless
 from relora.restart import factors, lora_layers
+from relora.sharded import whole
 from relora.weights.precision import can_be_narrow
 from relora.weights.token_rows import row_parameters
 
@@ -61,17 +64,32 @@ def build_optimizer(
     if name == "stateless":
         return OPTIMIZERS[name](_groups_by_rule(model, trained, config), config)
     if name != "muon" and not projected:
-        return OPTIMIZERS[name](_parameter_groups(model, trained, config), config)
+        return _for_shards(name, _parameter_groups(model, trained, config), config)
     special = set(map(model.get_parameter, projected)) or hidden_matrices(model)
     optimizers: list[torch.optim.Optimizer] = []
     if matrices := _parameter_groups(model, [p for p in trained if p in special], config):
         galore = config.galore_rank, config.galore_update_steps, config.galore_scale
         optimizers.append(
-            GaLore(matrices, *galore, **_adam(config)) if projected else _muon(matrices, config)
+            GaLore(matrices, *galore, **_adam(config))
+            if projected
+            else _for_shards("muon", matrices, config)
         )
     if rest := _parameter_groups(model, [p for p in trained if p not in special], config):
         optimizers.append(OPTIMIZERS["adamw"](rest, config))
     return _Together(optimizers) if len(optimizers) > 1 else optimizers[0]
+
+
+def _for_shards(name: str, groups: Groups, config: Config) -> torch.optim.Optimizer:
+    """AdamW and SGD treat each entry alone, so they work on a shard as it is."""
+    if config.fsdp and name not in ("adamw", "sgd"):
+        return OnOwners(groups, lambda groups: OPTIMIZERS[name](groups, config))
+    return OPTIMIZERS[name](groups, config)
+
+
+def state_owners(optimizer: torch.optim.Optimizer) -> dict[nn.Parameter, int]:
+    """The parameters whose state lies on one rank alone, each with that rank."""
+    parts = optimizer.parts if isinstance(optimizer, _Together) else [optimizer]
+    return next((part.owners for part in parts if isinstance(part, OnOwners)), {})
 
 
 class _Together(torch.optim.Optimizer):
@@ -79,13 +97,21 @@ class _Together(torch.optim.Optimizer):
 
     def __init__(self, optimizers: list[torch.optim.Optimizer]) -> None:
         super().__init__([group for part in optimizers for group in part.param_groups], {})
-        self._parts = optimizers
+        self.parts = optimizers
         for part in optimizers:
             part.state = self.state
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for part in self._parts:
+        for part in self.parts:
             part.step()
+
+
+def release_paged_state() -> None:
+    """bitsandbytes has no way to free paged state, so a finished phase's is moved off the GPU."""
+    if functional := sys.modules.get("bitsandbytes.functional"):
+        pages = functional.GlobalPageManager.get_instance()
+        pages.prefetch_all(to_cpu=True)
+        pages.paged_tensors.clear()
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, factor: float) -> float:
@@ -99,9 +125,9 @@ def clip_gradients(optimizer: torch.optim.Optimizer, max_norm: float) -> torch.T
     """Returns the norm of the step's whole gradient, which includes any part already applied."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     parts = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    if isinstance(optimizer, Stateless):
-        parts += optimizer.applied_norms
     norm = nn.utils.get_total_norm(parts)
+    if isinstance(optimizer, Stateless):
+        norm = nn.utils.get_total_norm([whole(norm), *optimizer.applied_norms])
     if max_norm:
         nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
     return norm
@@ -139,6 +165,11 @@ def _parameter_groups(
         ends = set(parameters) - adapters - hidden_matrices(model)
     own_rates = dict.fromkeys(adapters, config.lora_learning_rate)
     own_rates |= dict.fromkeys(ends, config.embedding_learning_rate)
+    if config.lora_embedding_learning_rate is not None:
+        embedding_factors = {p for n, p in model.named_parameters() if ".lora_embedding_" in n}
+        own_rates |= dict.fromkeys(embedding_factors, config.lora_embedding_learning_rate)
+        boosted -= embedding_factors
+        ends |= embedding_factors  # so that the first group stays that of the blocks
     is_offset = config.restart_init == "orthogonal"
     rows = row_parameters(model)
     # Checkpoints know the groups by number, so their order is fixed: adapters first, rows last.

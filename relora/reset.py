@@ -57,7 +57,7 @@ def reset_optimizer(
             scores = scores.where(allowed.to(scores.device), torch.inf) if masks else scores
             cleared = _lowest(scores, count)
         # One mask for all moments: momentum without variance would be divided by epsilon.
-        cleared = own_rows(cleared, parameter)
+        cleared = own_rows(cleared, state[moments[0]]) if moments else cleared
         for key in moments:
             moment = local(state[key])  # paged state counts as the CPU's, even for a GPU's weight
             moment.masked_fill_(cleared.to(moment.device), _stored_zero(state, key))

@@ -9,9 +9,8 @@ DIP_FLOOR = 0.001  # the share of the rate that a re-warmup starts from
 
 
 def fitting_cycle(steps: int, at_least: int = 0) -> int:
-    """The default cycle: 200 steps, or a quarter of a shorter run, or half of a tiny one."""
-    cycles = min(4, max(2, steps // 25))
-    return max(1, at_least, min(200, math.ceil(steps / cycles)))
+    """The default cycle: 200 steps, or half of a shorter run. Shorter cycles can lose to LoRA."""
+    return max(1, at_least, min(200, math.ceil(steps / 2)))
 
 
 def rewarmup_steps(relora_steps: int, given: int | None) -> int:

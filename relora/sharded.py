@@ -1,9 +1,11 @@
 """Tensors that FSDP has split by rows. On a plain tensor, each function changes nothing."""
 
 import math
+from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -48,3 +50,12 @@ def sharded_like(rows: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 def assign(tensor: torch.Tensor, value: torch.Tensor) -> None:
     """Copy a whole `value` into `tensor` in place."""
     local(tensor).copy_(own_rows(value, tensor))
+
+
+def row_split(shape: torch.Size, mesh: DeviceMesh | None) -> Any:
+    """A `like` with no data, for a weight that is no tensor, such as a quantized one."""
+    if mesh is None:
+        return None
+    placements = [*(Replicate() for _ in range(mesh.ndim - 1)), Shard(0)]
+    stride = torch.empty(shape, device="meta").stride()
+    return DTensor.from_local(torch.empty(0), mesh, placements, shape=shape, stride=stride)

@@ -4,7 +4,9 @@ import os
 import pytest
 import tiny
 import torch
+from huggingface_hub import constants, hf_api
 from hypothesis import settings
+from local_hub import WRITE_TOKEN, LocalHub
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -65,3 +67,30 @@ def refused(capsys):
         return errors[0]
 
     return run
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """The only hub that a test knows. The client has read its variables at import."""
+    with LocalHub() as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        monkeypatch.setenv("HF_TOKEN", WRITE_TOKEN)
+        for name, value in {
+            "ENDPOINT": server.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "hub_cache"),
+            "HF_TOKEN_PATH": str(tmp_path / "no_token"),
+            "HF_HUB_OFFLINE": False,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+        for name, value in {
+            "HF_ENDPOINT": server.url,
+            "HF_DATASETS_CACHE": tmp_path / "datasets_cache",
+            "HF_HUB_OFFLINE": False,
+            "HF_UPDATE_DOWNLOAD_COUNTS": False,
+            "USE_PARQUET_EXPORT": False,
+        }.items():
+            monkeypatch.setattr(f"datasets.config.{name}", value)
+        yield server
+        server.shutdown()

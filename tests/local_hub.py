@@ -7,11 +7,11 @@ import re
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 WRITE_TOKEN, READ_TOKEN = "hf_may_write", "hf_may_read"
 _ROLES = {f"Bearer {WRITE_TOKEN}": "write", f"Bearer {READ_TOKEN}": "read"}
-_COMMIT = "c" * 40
+_FILE_PATH = re.compile(r"(?:/api)?(?:/models|/datasets)?/([^/]+/[^/]+)/?([\w-]*)/?([^/]*)/?(.*)")
 
 
 @dataclass
@@ -26,13 +26,25 @@ class LocalHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos: dict[str, Repo] = {}
         self.refuses_commits = False
+        self.asked: list[str] = []
+        self._commits: dict[str, dict[str, bytes]] = {}
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def add(self, name, folder, private=False):
         self.repos[name] = Repo(private, {p.name: p.read_bytes() for p in folder.iterdir()})
 
+    def commit_of(self, name, revision="main"):
+        """A repository's files decide its commit. Those that were ever seen can be asked for."""
+        if revision in self._commits:
+            return revision
+        files = dict(self.repos[name].files)
+        commit = hashlib.sha1(repr([name, files]).encode()).hexdigest()
+        self._commits[commit] = files
+        return commit
+
     def answer(self, path, body, role):
         """A status, and bytes or what becomes JSON."""
+        self.asked.append(path)
         if path == "/api/whoami-v2":
             user = {
                 "name": "me",
@@ -44,19 +56,23 @@ class LocalHub(ThreadingHTTPServer):
             return 200, {}
         if path == "/api/repos/create":
             return self._create(json.loads(body), role)
-        found = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)/?([\w-]*)/?[^/]*/?(.*)", path)
+        found = _FILE_PATH.fullmatch(path)
         if not found or found[1] not in self.repos:
             return 404, {"error": "RepoNotFound"}
-        name, verb, file = found.groups()
-        repo = self.repos[name]
+        name, verb, revision, file = found.groups()
+        commit = self.commit_of(name, revision)
+        repo = Repo(self.repos[name].private, self._commits[commit])
         if verb in ("auth-check", "preupload", "commit") and not _may_write(name, role):
             return 403, {"error": "You have no write access"}
         if verb == "resolve":
             if file not in repo.files:
                 return 404, {"error": "EntryNotFound"}
             return 200, repo.files[file]
-        if verb == "tree":
-            sizes = {path: len(content) for path, content in repo.files.items()}
+        if verb in ("tree", "paths-info"):
+            if file:
+                return 404, {"error": "EntryNotFound"}
+            asked = parse_qs(body.decode()).get("paths", repo.files)
+            sizes = {path: len(content) for path, content in repo.files.items() if path in asked}
             return 200, [{"type": "file", "path": p, "size": sizes[p], "oid": p} for p in sizes]
         if verb == "preupload":
             mode = {"uploadMode": "regular", "shouldIgnore": False}
@@ -64,7 +80,7 @@ class LocalHub(ThreadingHTTPServer):
         if verb == "commit":
             return self._commit(name, map(json.loads, body.splitlines()))
         siblings = [{"rfilename": path} for path in repo.files]
-        return 200, {"id": name, "sha": _COMMIT, "private": repo.private, "siblings": siblings}
+        return 200, {"id": name, "sha": commit, "private": repo.private, "siblings": siblings}
 
     def _create(self, asked, role):
         name = f"{asked['organization'] or 'me'}/{asked['name']}"
@@ -83,7 +99,8 @@ class LocalHub(ThreadingHTTPServer):
                 files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
             elif line["key"] == "deletedFile":
                 del files[line["value"]["path"]]
-        return 200, {"commitUrl": f"{self.url}/{name}/commit/{_COMMIT}", "commitOid": _COMMIT}
+        commit = self.commit_of(name)
+        return 200, {"commitUrl": f"{self.url}/{name}/commit/{commit}", "commitOid": commit}
 
 
 def _may_write(name, role):
@@ -94,12 +111,16 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         role = _ROLES.get(self.headers.get("Authorization"))
-        status, answer = self.server.answer(unquote(urlsplit(self.path).path), body, role)
+        path = unquote(urlsplit(self.path).path)
+        status, answer = self.server.answer(path, body, role)
         content = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
+        if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            status, content = 206, content[int(part[1]) : int(part[2]) + 1]
         self.send_response(status)
         if status == 404:
             self.send_header("X-Error-Code", answer["error"])
-        self.send_header("X-Repo-Commit", _COMMIT)
+        if (found := _FILE_PATH.fullmatch(path)) and found[1] in self.server.repos:
+            self.send_header("X-Repo-Commit", self.server.commit_of(found[1], found[3]))
         self.send_header("ETag", hashlib.sha256(content).hexdigest())
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()

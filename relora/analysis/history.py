@@ -179,11 +179,18 @@ def _unlike_in(first: History, run: History) -> list[str]:
 
 def _evaluation_of(run: History) -> tuple[Any, str | None, dict[str, Any]]:
     """Its vocabulary and its data's fingerprint, where a checkpoint is left, and its options."""
-    names = ["eval_dataset", "eval_split", "max_eval_samples", "max_length", "packing"]
-    names += ["chat_template", "train_on_prompts"]
+    names = [
+        "eval_dataset",
+        "eval_split",
+        "eval_slice",
+        "max_eval_samples",
+        "max_length",
+        "packing",
+    ]
+    names += ["chat_template", "train_on_prompts", "separate_documents", "drop_system_messages"]
     names += ["text_column", "prompt_column", "response_column"]
     if not run.config.eval_dataset:
-        names += ["dataset", "dataset_config", "val_set_size"]
+        names += ["dataset", "dataset_config", "dataset_slice", "val_set_size"]
     last = [run.folder, *numbered_checkpoints(run.folder).values()][-1]
     data = read_json_or_empty(last / MANIFEST).get("data_fingerprint")
     vocabulary = read_json_or_empty(last / "tokenizer.json").get("model", {}).get("vocab")

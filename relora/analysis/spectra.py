@@ -26,9 +26,10 @@ from relora.formats.run_folder import (
 from relora.formats.transformers_model import build_empty_model, load_model, read_model_config
 from relora.formats.weight_files import copied
 from relora.methods.targets import decoder_blocks
+from relora.run.commits import at_commit, model_name
 from relora.run.export import write_random_model
 from relora.util.errors import UserError
-from relora.util.hub import at_revision, model_folder
+from relora.util.hub import model_folder
 
 _MOST_CHECKPOINTS = 16
 Spectra = dict[str, list[torch.Tensor]]  # by kind of layer, one tensor for each block
@@ -124,7 +125,7 @@ def _start_folder(run: History, scratch: Path) -> Path:
                 return folder
         raise UserError(f"its warm start is no longer in {config.warm_start_from or run.folder}.")
     if config.model_name_or_path:
-        start = find_model(at_revision(config.model_name_or_path, config.model_revision))
+        start = find_model(at_commit(model_name(config), config))
         if start.adapter:
             raise UserError("it began from an adapter, whose update would count as its own.")
         return model_folder(start.base)

@@ -7,18 +7,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from relora.data.options import DataOptions
 from relora.util.errors import UserError
 from relora.util.files import atomic_folder, atomic_write, remove_leftovers
+from relora.util.locks import file_lock
 
 # Raise this whenever the same input would be read, tokenised or stored differently.
 _VERSION = 3
 _QUICK_TO_HASH_BYTES = 2**20
 # Every other data option is part of the key of cached tokens, a newly added one too.
 _NOT_IN_KEYS = {
-    *("dataset", "eval_dataset", "eval_split"),  # the content of their files is
+    *("dataset", "eval_dataset", "eval_split", "hub_commits"),  # the content of their files is
     "max_length",  # the length that it comes to for this model is
     *("cache_dir", "dataset_weights", "val_set_size", "max_eval_samples"),  # change no token
 }
@@ -32,7 +31,7 @@ def options_key(options: DataOptions) -> dict[str, Any]:
     """The values of the options that may change the tokens."""
     names = {option.name for option in dataclasses.fields(DataOptions)} - _NOT_IN_KEYS
     values = {name: getattr(options, name) for name in names}
-    return values | {"chat_template": options.read_chat_template()}
+    return values | {"chat_template": options.read_chat_template() or options.chat_template}
 
 
 def cached(options: DataOptions, kind: str, key: Any, build: Callable[[Path], object]) -> Path:
@@ -43,7 +42,7 @@ def cached(options: DataOptions, kind: str, key: Any, build: Callable[[Path], ob
         return folder
     try:
         entry.mkdir(parents=True, exist_ok=True)
-        with FileLock(entry / "lock"):
+        with file_lock(entry / "lock", wait=True):
             if not _is_complete(folder):
                 remove_leftovers(entry)
                 with atomic_folder(folder) as staging:

@@ -46,6 +46,7 @@ class ChatFormat:
         """`opening` is what the tokenizer puts before every text. The template gains it."""
         self._tokenizer = tokenizer
         self.template: str = _with_opening(template_text(tokenizer, chosen), tokenizer, opening)
+        self.has_own = bool(_own_template(tokenizer))
         self.replaces_own = self.template != _own_template(tokenizer)
         self._template = Template(tokenizer, self.template)
         stops = tokenizer.convert_ids_to_tokens([i for i in stop_ids if 0 <= i < len(tokenizer)])

@@ -1,6 +1,8 @@
 """Data options that contradict each other or name missing files."""
 
-from relora.data.options import DataOptions
+import re
+
+from relora.data.options import SLICE, DataOptions
 from relora.data.paths import STDLIB, find_paths, has_dataset_card
 from relora.util.errors import UserError, warn
 
@@ -12,11 +14,18 @@ def check_data_options(options: DataOptions) -> None:
             "--text_column contradicts --prompt_column and --response_column: "
             "give the first for plain text, or the other two for examples."
         )
-    if options.eval_split == options.dataset_split and not options.eval_dataset:
+    if options.eval_split == options.dataset_split and not (
+        options.eval_dataset or options.eval_slice
+    ):
         raise UserError(
             f"--eval_split {options.eval_split} is the split that is trained on. "
             "Name another, or leave it out to hold out a share."
         )
+    for name in ("dataset_slice", "eval_slice"):
+        if (bounds := getattr(options, name)) is not None and not re.fullmatch(SLICE, bounds):
+            raise UserError(f"--{name} {bounds} is no slice. Write it as :1000, :20% or 95%:.")
+    if options.eval_slice and not (options.eval_dataset or options.eval_split):
+        raise UserError("--eval_slice needs --eval_dataset or --eval_split, to be a slice of.")
     found = [
         find_paths(name) for name in [*options.dataset, *options.eval_dataset] if name != STDLIB
     ]

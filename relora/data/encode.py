@@ -15,7 +15,7 @@ from relora.data.chat import ChatFormat, Span
 from relora.data.copies import RecordHashes, hash_record, hash_sentences
 from relora.data.options import DataOptions
 from relora.data.records import Chat, Located, Record, Text, Tokens, located
-from relora.data.rows import UNTRAINED
+from relora.data.rows import STARTS_EXAMPLE, UNTRAINED
 from relora.util.errors import UserError
 
 USUAL_LENGTH = 1024  # of a row of running text or packed examples, with no --max_length
@@ -127,6 +127,11 @@ class Encoder:
 
     def _render(self, record: Record) -> list[tuple[str, list[Span]]]:
         if isinstance(record, Chat) and record.responses:
+            if self._options.chat_template == "own" and not self.chat.has_own:
+                raise UserError(
+                    "the model has no chat template of its own. Give --chat_template a Jinja file "
+                    "or chatml, or --tokenizer that of the model's instruction-tuned version."
+                )
             return self.chat.render(record)
         if not isinstance(record, Text):
             return []
@@ -147,6 +152,8 @@ class Encoder:
         tokens = self.checked(ids)
         if isinstance(record, Text) and self.joins_text:
             result.tags.add("running text")
+            if record.starts and self._options.separate_documents:
+                tokens[0] |= STARTS_EXAMPLE | UNTRAINED
             result.examples.append(tokens)
             return
         if trained is not None and not self._options.train_on_prompts:

@@ -18,7 +18,10 @@ COMPARED_BY_TOKENS = (
     *("text_column", "prompt_column", "response_column", "label_means", "ignore_fields"),
     *("chat_template", "special_tokens", "train_on_prompts"),
     *("max_length", "drop_long_examples", "packing", "streaming", "shuffle_window"),
+    *("dataset_slice", "eval_slice", "draw_records", "drop_duplicates", "separate_documents"),
+    *("drop_system_messages", "hub_commits"),
 )
+SLICE = r"(-?\d{1,15}%?)?:(-?\d{1,15}%?)?"
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,16 @@ class DataOptions:
     dataset_config: str | None = option(None, "the configuration of a hub dataset, such as en")
     dataset_split: str = option("train", "the split to train on, where the dataset has splits")
     dataset_revision: str | None = option(None, "a branch, tag or commit of the hub datasets")
+    hub_commits: list[str] | None = option(
+        None, "what names on the hub stand for, as NAME=COMMIT (default: as at the first step)"
+    )
+    dataset_slice: str | None = option(
+        None, "the part of each source's records to train on, such as :20% or 100:600"
+    )
+    draw_records: int | None = option(
+        None, "draw so many of each source at random, repeating a smaller one", within="[1, 1e9]"
+    )
+    drop_duplicates: bool = option(False, "train only on the first of records that are equal")
     dataset_weights: list[float] | None = option(
         None, "each source's share of the training rows (default: as their sizes)"
     )
@@ -47,6 +60,7 @@ class DataOptions:
     eval_split: str | None = option(
         None, "the split to evaluate on, of --eval_dataset or else of --dataset"
     )
+    eval_slice: str | None = option(None, "the part of those records to evaluate on, such as 95%:")
     val_set_size: float | None = option(
         None,
         "the share of the rows to hold out, or from 1 on their number (default: 0.02, up to 1000)",
@@ -68,8 +82,10 @@ class DataOptions:
     )
     chat_template: str | None = option(
         None,
-        "a Jinja template, its file, plain, alpaca or chatml (default: the tokenizer's)",
+        "a Jinja template, its file, plain, alpaca, chatml, or own, which demands the "
+        "tokenizer's (default: the tokenizer's, or else plain)",
     )
+    drop_system_messages: bool = option(False, "leave the system messages out of chats")
     special_tokens: list[str] | None = option(
         None, "tokens for these roles, as eos_token=TOKEN; one that the vocabulary lacks is added"
     )
@@ -89,6 +105,9 @@ class DataOptions:
     packing: bool | None = option(
         None, "fill each row from several records (default: true for plain text, else false)"
     )
+    separate_documents: bool = option(
+        False, "keep the documents in a row of running text from attending to each other"
+    )
     streaming: bool | None = option(
         None, "read only as far as --max_steps needs (default: for hub datasets over 1 GB)"
     )
@@ -100,15 +119,19 @@ class DataOptions:
         "where tokens are kept (default: $RELORA_CACHE, else ~/.cache/relora)",
     )
 
+    def commit_of(self, name: str) -> str | None:
+        pairs = (entry.rpartition("=") for entry in self.hub_commits or [])
+        return next((commit for known, _, commit in pairs if known == name), None)
+
     def read_chat_template(self) -> str | None:
-        """`--chat_template`, with a file's name replaced by its text."""
-        template = self.chat_template
+        """`--chat_template`, with a file's name replaced by its text. None for the tokenizer's."""
+        template = None if self.chat_template == "own" else self.chat_template
         if template is None or template in ("plain", "alpaca", "chatml") or "{{" in template:
             return template
         path = Path(template).expanduser()
         if not path.is_file():
             raise UserError(
                 f"--chat_template {template} is not a file, a Jinja template, "
-                "plain, alpaca or chatml."
+                "plain, alpaca, chatml or own."
             )
         return read_text(path)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relora.data.rows import UNTRAINED
+from relora.data.rows import TOKEN, UNTRAINED
 
 _EXAMPLES_PACKED_TOGETHER = 1000
 
@@ -82,8 +82,9 @@ class Packer:
     def _missing_opening(self) -> list[int]:
         """A row that starts where a document does has its opening already, or the end of it."""
         opening = self._opening
+        first = (self._text[0].tokens[: len(opening)] & TOKEN).tolist()
         for count in range(len(opening)):
-            if self._text[0].tokens[: len(opening) - count].tolist() == opening[count:]:
+            if first[: len(opening) - count] == opening[count:]:
                 return opening[:count]
         return opening
 

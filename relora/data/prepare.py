@@ -17,7 +17,8 @@ from relora.data.held_out import Parts
 from relora.data.megatron import map_token_files
 from relora.data.mixture import AnyRows, join_rows, rows_by_group
 from relora.data.options import DataOptions
-from relora.data.sources import Source, first_records, open_sources
+from relora.data.sources import Source, open_sources
+from relora.data.subsets import sliced, training_subset, without_duplicates
 from relora.data.token_cache import tokenise
 from relora.util.errors import UserError
 from relora.util.terminal import printable
@@ -87,7 +88,7 @@ def prepare_data(
     needs_training = options.dataset and not (eval_names and rows_needed == 0)
     training = _training_parts(encoder, options, rows_needed) if needs_training else []
     every = training + evaluation
-    if (options.chat_template or _has_chats(every)) and encoder.chat.replaces_own:
+    if (options.read_chat_template() or _has_chats(every)) and encoder.chat.replaces_own:
         tokenizer.chat_template = encoder.chat.template
 
     eval_counts = [len(part.rows) for part in evaluation]
@@ -138,6 +139,7 @@ def _evaluation_parts(names: list[str], encoder: Encoder, options: DataOptions) 
     """Each source is a group, and has an even share of `--max_eval_samples`."""
     parts: Parts = []
     for group, source in enumerate(open_sources(names, options, options.eval_split)):
+        source = sliced(source, options.eval_slice)
         limit = options.max_eval_samples
         if limit:
             limit = max(1, math.ceil((limit - group) / len(names)))
@@ -186,12 +188,15 @@ def _group_parts(
     mapped: Parts = []
     to_read = []
     for source in sources:
+        source = training_subset(source, options)
         if source.token_files:
             mapped += map_token_files(source.token_files, encoder, options.max_train_samples)
         else:
-            to_read.append(first_records(source, options.max_train_samples))
+            to_read.append(source)
     if not any(source.shards for source in to_read):
         return mapped
+    if options.drop_duplicates:
+        to_read = [without_duplicates(to_read)]
     streaming = options.streaming
     if streaming is None:
         streaming = rows_needed is not None and any(source.is_large for source in to_read)

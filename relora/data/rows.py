@@ -11,6 +11,7 @@ import numpy as np
 # A stored token is its id with these two flags.
 UNTRAINED = np.uint32(1 << 31)
 STARTS_EXAMPLE = np.uint32(1 << 30)
+TOKEN = STARTS_EXAMPLE - 1  # the bits of the id
 
 # The cache also has an index of where each record lies, and one of the documents' sentences.
 INDEX_ENTRY = np.dtype(
@@ -46,7 +47,7 @@ class Rows:
 
     def __getitem__(self, index: int) -> Row:
         tokens = self._visible(self._stored_index(index))
-        ids = (tokens & (STARTS_EXAMPLE - 1)).astype(np.int64)
+        ids = (tokens & TOKEN).astype(np.int64)
         places = np.arange(len(ids))
         example_starts = np.maximum.accumulate(np.where(tokens & STARTS_EXAMPLE, places, 0))
         return Row(ids, np.where(tokens & UNTRAINED, -100, ids), places - example_starts)

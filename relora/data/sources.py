@@ -1,28 +1,24 @@
 """Every kind of source as a stream of records: files, `save_to_disk` folders and hub datasets."""
 
-import json
 import tokenize
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
-from functools import cache, partial
-from itertools import accumulate, islice
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from relora.data import paths
-from relora.data.cache import digest, file_digest
+from relora.data import hub, paths
+from relora.data.cache import file_digest
 from relora.data.fields import names_suffice, without_nulls
 from relora.data.megatron import TokenFile, open_token_file
 from relora.data.options import DataOptions
 from relora.data.readers import json_records, read_lines, table_records
 from relora.data.records import Located, Record, Text, located, parse_record, split_document
 from relora.data.splits import evaluation_files, training_files
-from relora.util.errors import UserError, warn
-from relora.util.files import atomic_write
+from relora.util.errors import UserError
 from relora.util.textfile import stream_text
 
-_LARGE_BYTES = 10**9
 _MOST_MIXED = 32  # each holds a file open
 
 
@@ -80,7 +76,7 @@ def read_sources(
         if item is None:
             del streams[at.turn], at.places[at.turn]
             continue
-        if _ends_record(item[1]):
+        if ends_record(item[1]):
             at.turn += 1
         yield item
 
@@ -96,22 +92,7 @@ def _read_from(place: list[int], sources: list[Source]) -> Iterator[Located]:
         place[2] = 0
 
 
-def first_records(source: Source, count: int | None) -> Source:
-    def read() -> Iterator[Located]:
-        taken = 0
-        for where, record in read_sources([source], mix=False):
-            yield where, record
-            if _ends_record(record):
-                taken += 1
-            if taken == count:
-                return
-
-    if count is None or not source.shards:
-        return source
-    return replace(source, shards=[read], version=[source.version, count], is_large=False)
-
-
-def _ends_record(record: Record) -> bool:
+def ends_record(record: Record) -> bool:
     """A long document comes in several pieces."""
     return not isinstance(record, Text) or record.ends
 
@@ -123,12 +104,10 @@ def _open(name: str, options: DataOptions, split: str | None, files: list[Path] 
     if not paths.is_plain(name):
         found = paths.find_paths(name)
         if not found:
-            return _open_on_hub(name, options, split)
+            return _from_shards(name, options, hub.open_on_hub(name, options, split))
         if paths.is_saved_dataset(found[0]):
             return _open_saved(found[0], options, split)
-        with _explain_failure(name):
-            resolved = _resolve(str(found[0]), options.dataset_config, split, None)
-        return _from_shards(name, options, *resolved)
+        return _from_shards(name, options, hub.open_clone(found[0], options, split))
     if files is None:
         if not options.eval_dataset and not Path(name).expanduser().is_dir():
             raise _no_split(name, split)
@@ -142,10 +121,10 @@ def _open_saved(folder: Path, options: DataOptions, split: str | None) -> Source
     import datasets
 
     name = str(folder)
-    with _explain_failure(name):
+    with hub.explain_failure(name):
         dataset = datasets.load_from_disk(name)
     if isinstance(dataset, datasets.DatasetDict):
-        dataset = dataset[_choose_split(name, list(dataset), split)]
+        dataset = dataset[hub.choose_split(name, list(dataset), split)]
     elif split == options.eval_split and not options.eval_dataset:
         raise _no_split(name, split)
     elif split == options.dataset_split != "train" and len(options.dataset) == 1:
@@ -154,76 +133,16 @@ def _open_saved(folder: Path, options: DataOptions, split: str | None) -> Source
     return Source(name, [partial(_read_dataset, name, dataset.with_format, options)], files)
 
 
-def _open_on_hub(name: str, options: DataOptions, split: str | None) -> Source:
-    """The version that was seen last is kept, to find its tokens when the hub does not answer."""
-    repository, _, config = name.partition(":")
-    key = repository, config or options.dataset_config, split, options.dataset_revision
-    last_seen = Path(options.cache_dir).expanduser() / "datasets" / f"{digest(key)}.json"
-    try:
-        with _explain_failure(name):
-            source = _from_shards(name, options, *_resolve_once(*key))
-    except UserError as error:
-        has_answered = error.__cause__ is None  # and the split is not there
-        if has_answered or not last_seen.is_file():
-            raise
-        warn(
-            f"the hub does not answer for {name}, so the tokens that were prepared before are used."
-        )
-        return Source(name, [partial(_fail_offline, error)], **json.loads(last_seen.read_bytes()))
-    with suppress(OSError):  # a cache may be read-only
-        last_seen.parent.mkdir(parents=True, exist_ok=True)
-        seen = {"version": source.version, "is_large": source.is_large}
-        atomic_write(last_seen, json.dumps(seen))
+def _from_shards(name: str, options: DataOptions, shards: hub.Shards) -> Source:
+    source = Source(name, [], version=shards.version, is_large=shards.is_large)
+    for number, load in enumerate(shards.loaders, 1):
+        label = f"{name}, shard {number}" if len(shards.loaders) > 1 else name
+        source.shards.append(partial(_read_dataset, label, load, options))
     return source
-
-
-def _resolve(
-    repository: str, config: str | None, split: str | None, revision: str | None
-) -> tuple[Any, str, bool]:
-    """The dataset as a stream, a name for its present content, and whether it is large."""
-    import datasets
-    import fsspec
-
-    builder = datasets.load_dataset_builder(repository, config, revision=revision)
-    split = _choose_split(repository, list(map(str, builder.config.data_files)), split)
-    files = builder.config.data_files[split]
-    sizes = (system.size(path) for system, path in map(fsspec.url_to_fs, files))
-    is_large = any(total > _LARGE_BYTES for total in accumulate(sizes))
-    # The metadata is the hub's commit, or a local file's time, so no file is read to name it.
-    return builder.as_streaming_dataset(split), digest([files, files.origin_metadata]), is_large
-
-
-_resolve_once = cache(_resolve)  # training a tokenizer asks too
-
-
-def _from_shards(
-    name: str, options: DataOptions, dataset: Any, version: str, is_large: bool
-) -> Source:
-    source = Source(name, [], version=version, is_large=is_large)
-    count = dataset.num_shards
-    for index in range(count):
-        label = f"{name}, shard {index + 1}" if count > 1 else name
-        open_shard = partial(dataset.shard, count, index)
-        source.shards.append(partial(_read_dataset, label, open_shard, options))
-    return source
-
-
-def _choose_split(name: str, splits: list[str], wanted: str | None) -> str:
-    for split in [wanted] if wanted else ["validation", "valid", "dev", "test"]:
-        if split in splits:
-            return split
-    raise UserError(
-        f"{name} has no split {wanted or 'validation or test'}, only: {', '.join(splits)}. "
-        "Choose one with --dataset_split or --eval_split."
-    )
 
 
 def _no_split(name: str, split: str | None) -> UserError:
     return UserError(f"{name} has no split {split}. Give --eval_dataset, or --eval_split none.")
-
-
-def _fail_offline(error: UserError) -> Iterator[Located]:
-    raise UserError(f"{error} To train offline, first run this command with --dry_run online.")
 
 
 def _read_file(path: Path, options: DataOptions) -> Iterator[Located]:
@@ -259,7 +178,7 @@ def _read_python(path: Path) -> Iterator[Located]:
 def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
     import pyarrow.parquet
 
-    with _explain_failure(str(path)):
+    with hub.explain_failure(str(path)):
         file = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
         decode = _from_arrow
         if "json" in str(file.schema_arrow.types):  # as `datasets` stores values of unlike shapes
@@ -271,7 +190,7 @@ def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _read_dataset(name: str, load: Callable[[], Any], options: DataOptions) -> Iterator[Located]:
-    with _explain_failure(name):
+    with hub.explain_failure(name):
         dataset = load()
         has_json = "Json" in repr(dataset.features)  # whose nulls are the record's own
         rows = dataset if has_json else map(_from_arrow, dataset)
@@ -293,17 +212,3 @@ def _parse(unit: str, rows: Iterable[tuple[Any, Any]], options: DataOptions) -> 
                 yield where, piece
         else:
             yield where, record
-
-
-@contextmanager
-def _explain_failure(name: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # the hub's client, datasets and Arrow share no base class
-        fix = "Check that its files are complete, and --dataset_config if it has several."
-        if not Path(name).exists():
-            fix = "No local file has this name; check it, --dataset_config and the connection."
-        cause = " ".join(str(error).split())[:400].rstrip(".")
-        raise UserError(f"cannot read the dataset {name}: {cause}. {fix}") from error

@@ -22,7 +22,7 @@ def training_files(options: DataOptions) -> dict[str, list[Path]]:
     found = _label(names)
     if options.dataset_split != "train":
         found = _choose_split(found, options.dataset_split, are_all_plain)
-    reserved = _reserved(options)
+    reserved = set() if options.eval_slice else _reserved(options)  # a slice takes no whole file
     kept = {name: _without(files, reserved) for name, files in found.items()}
     for name, files in kept.items():
         if not files and options.dataset_weights:

@@ -138,7 +138,7 @@ class _Writer(ExitStack):
         for segment in segments:
             if start == 0 or not segment.is_running_text:
                 row[start] |= STARTS_EXAMPLE | UNTRAINED
-                progress.packs_examples |= start > 0
+            progress.packs_examples |= bool(start and row[start] & STARTS_EXAMPLE)
             entries.append((*segment[1:], progress.rows, start, len(segment.tokens)))
             start += len(segment.tokens)
         progress.rows += 1

@@ -40,6 +40,8 @@ def read_turns(raw: list[Any], options: DataOptions) -> list[Turn]:
             raise _not_a_turn(item)
         for fields in _split_off_results(Fields(item, options.ignore_fields), options):
             turn = _read_turn(fields, options)
+            if options.drop_system_messages and turn.message["role"] == "system":
+                continue
             if turns and turn.is_trained and _only_reasons(turns[-1]):
                 # As a turn of its own, reasoning would teach the model to stop before it answers.
                 earlier = _take_thoughts(Fields(turns.pop().message))

@@ -1,17 +1,18 @@
 """Axolotl's lists of datasets. It sets options for each dataset, where ours hold for all."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
 
-from relora.dialects.rules import Options, Unsupported, is_off, listed, word
+from relora.dialects.rules import Options, Unsupported, applied, is_off, listed, sliced_split, word
 
 _TYPES: dict[str, Options] = {
     "alpaca": {"chat_template": "alpaca"},
     "chat_template": {"_is_chat": True},
     "sharegpt": {"_is_chat": True},
-    "completion": {"_is_text": True},
-    "pretrain": {"_is_text": True},
+    "completion": {"_has_text": True},
+    "pretrain": {"_has_text": True},
     "none": {},
 }
 _COLUMNS = ("field", "text_column", "field_messages")
@@ -30,40 +31,60 @@ _AS_READ = {
     "train_on_eot": "turn",
     "field_tools": "tools",
     "field_thinking": "reasoning_content|thinking|reasoning",
+    "template_thinking_key": "reasoning_content|thinking|reasoning",
+}
+_PROMPT_DEFAULTS = {
+    "field_instruction": "instruction",
+    "field_output": "output",
+    "field_system": "system",
+    "system_prompt": "",
+    "system_format": "{system}",
+    "no_input_format": "{instruction} ",
 }
 
 
-def template(value: Any) -> Options:
-    if word(value).startswith("tokenizer_default") or word(value) == "jinja":
+def _template(value: Any) -> Options:
+    name = word(value)
+    if name == "jinja":
         return {}
-    if word(value) in ("chatml", "alpaca") or "{{" in str(value) or Path(str(value)).is_file():
+    if name in ("chatml", "alpaca", "plain") or "{{" in name or Path(str(value)).is_file():
         return {"chat_template": value}
+    if name.isidentifier() and name != "metharme":  # every other name is that of a model's family
+        return {"chat_template": "own"}
     raise Unsupported(
-        f"Axolotl's template {value} is not shipped here; write tokenizer_default or give a file",
+        f"the template {value} is not shipped here; write tokenizer_default or give a file",
         unless="chat_template",
     )
 
 
+def fallback_template(value: Any) -> Options:
+    """The file's own `chat_template`. A dataset's comes before the model's."""
+    options = _template(value)
+    return {"_own_template": True} if options == {"chat_template": "own"} else options
+
+
 def training_sets(value: Any) -> Options:
-    return _sets(value, "dataset", "dataset_split")
+    return _sets(value, "dataset", "dataset_split", "dataset_slice")
 
 
 def evaluation_sets(value: Any) -> Options:
-    return _sets(value, "eval_dataset", "eval_split")
+    return _sets(value, "eval_dataset", "eval_split", "eval_slice")
 
 
 def pretraining_sets(value: Any) -> Options:
-    return training_sets(value) | {"_is_text": True, "streaming": "true"}
+    return training_sets(value) | {"_has_text": True, "_is_pretraining": True, "streaming": "true"}
 
 
-def _sets(value: Any, flag: str, split_flag: str) -> Options:
+def _sets(value: Any, flag: str, split_flag: str, slice_flag: str) -> Options:
     entries = [entry if isinstance(entry, dict) else {"path": entry} for entry in listed(value)]
     problems: list[str] = []
     names = [name for entry in entries for name in _names(entry, problems)]
-    each = [_options(entry, split_flag, problems) for entry in entries]
+    each = [_options(entry, split_flag, slice_flag, problems) for entry in entries]
     options: Options = {}
     for own in each:
         options |= own
+    if 0 < sum("prompt_column" in own for own in each) < len(each):
+        problems.append("a type with its own prompt beside other types")
     has_chats = any(own.get("_is_chat") and "chat_template" not in own for own in each)
     if has_chats and options.get("chat_template") == "alpaca":
         problems.append(
@@ -71,11 +92,14 @@ def _sets(value: Any, flag: str, split_flag: str) -> Options:
             "(remove that line, and its records take the chats' template)"
         )
     for name in options:
-        must_all_agree = name in (split_flag, "max_train_samples", "dataset_revision")
+        must_all_agree = name in (
+            split_flag,
+            slice_flag,
+            "dataset_revision",
+            "drop_system_messages",
+        )
         if len({own.get(name) for own in each if must_all_agree or name in own}) > 1:
             problems.append(f"different values of --{name} for its datasets")
-    if not all(own.get("_is_text") for own in each):
-        options.pop("_is_text", None)
     if problems:
         raise Unsupported(f"cannot honour {', '.join(dict.fromkeys(problems))}")
     return options | {flag: names}
@@ -94,33 +118,66 @@ def _names(entry: dict[str, Any], problems: list[str]) -> list[str]:
     return files
 
 
-def _options(entry: dict[str, Any], split_flag: str, problems: list[str]) -> Options:
+def _options(
+    entry: dict[str, Any], split_flag: str, slice_flag: str, problems: list[str]
+) -> Options:
     options: Options = {}
     for key, value in entry.items():
-        if key in ("path", "name", "data_files") or is_off(value):
+        is_unset = is_off(value) and not (key.startswith("train_on_") and value == "none")
+        if key in ("path", "name", "data_files") or is_unset:
             continue
-        if key == "type" and (known := _TYPES.get(word(value))) is not None:
+        if key == "type" and isinstance(value, dict):
+            options |= _own_prompt(value, problems)
+        elif key == "type" and (known := _TYPES.get(word(value))) is not None:
             options |= known
         elif key in _COLUMNS:
             if value not in ("text", "messages", "conversations"):
                 options["text_column"] = str(value)
-        elif key == "split" and (split := re.fullmatch(r"([\w.]+)(\[:(\d+)\])?", str(value))):
-            is_one_file = split[1] == "train" and Path(str(entry.get("path"))).is_file()
-            is_default = is_one_file or (split_flag, split[1]) == ("dataset_split", "train")
-            if not is_default:
-                options[split_flag] = split[1]
-            if split[3]:
-                cap = "max_train_samples" if split_flag == "dataset_split" else "max_eval_samples"
-                options[cap] = split[3]
+        elif key == "split" and re.fullmatch(r"[\w.]+(\[[^][]*\])?", str(value)):
+            options |= applied(sliced_split(split_flag, slice_flag), value)
+            is_one_file = Path(str(entry.get("path"))).is_file()
+            if options[split_flag] == "train" and (is_one_file or split_flag == "dataset_split"):
+                del options[split_flag]  # which is read anyway
+        elif key == "drop_system_message":
+            options["drop_system_messages"] = value
         elif key == "revision":
             options["dataset_revision"] = str(value)
         elif key == "chat_template_jinja":
             options["chat_template"] = str(value)
         elif key in ("chat_template", "conversation"):
             try:
-                options |= template(value)
+                options |= _template(value)
             except Unsupported:
                 problems.append(f"{key}: {value} (write tokenizer_default)")
         elif not re.fullmatch(_AS_READ.get(key, "(?!)"), word(value)):
             problems.append(f"{key}: {value!s:.40}")
     return options
+
+
+def _own_prompt(given: dict[str, Any], problems: list[str]) -> Options:
+    """A `type` that spells out its prompt becomes a chat template."""
+    spec = _PROMPT_DEFAULTS | {key: value for key, value in given.items() if value is not None}
+    prompt = str(spec["no_input_format"])
+    is_simple = spec.get("format", prompt) == prompt and spec["field_system"] == "system"
+    if not is_simple or spec.keys() - {"format", *_PROMPT_DEFAULTS}:
+        problems.append(
+            "a type with an input, or with a format other than its no_input_format "
+            "(use --chat_template, --prompt_column and --response_column)"
+        )
+    template = (
+        "{% set system = messages[0].content if messages[0].role == 'system' "
+        f"else {json.dumps(spec['system_prompt'], ensure_ascii=False)} %}}"
+        f"{{% if system %}}{_filled(spec['system_format'], '{system}', 'system')}{{% endif %}}"
+        "{% for message in messages %}{% if message.role == 'user' %}"
+        f"{_filled(prompt, '{instruction}', 'message.content')}"
+        "{% elif message.role == 'assistant' %}{{ message.content + eos_token }}"
+        "{% endif %}{% endfor %}"
+    )
+    columns = {"prompt_column": spec["field_instruction"], "response_column": spec["field_output"]}
+    return columns | {"chat_template": template, "ignore_fields": "input"}
+
+
+def _filled(text: str, placeholder: str, variable: str) -> str:
+    """In Jinja, `text` with a variable in the place of `placeholder`."""
+    parts = (json.dumps(part, ensure_ascii=False) for part in text.split(placeholder))
+    return "{{ " + f" + {variable} + ".join(parts) + " }}"

@@ -2,7 +2,7 @@
 
 import os
 
-from relora.dialects.rules import Options, Unsupported, count, number, word
+from relora.dialects.rules import Options, Unsupported, count, is_off, number, word
 from relora.dialects.tables import AUTHORS_TOOL, AXOLOTL_TOOL, DEFAULTS
 
 
@@ -11,12 +11,20 @@ def combine(options: Options, tool: str) -> None:
     _choose_method(options, tool)
     _choose_cycle(options, tool)
     _choose_batch(options, tool)
-    if "_start_from" in options:
-        options["model_name_or_path"] = options["_start_from"]
+    _choose_model(options)
+    _choose_rows(options)
     if "_jinja" in options and options.get("chat_template") != "alpaca":
         options["chat_template"] = options["_jinja"]
-    if "_packing" in options and not options.get("_is_text"):  # running text is always packed
-        options["packing"] = options["_packing"]
+    if options.get("_own_template"):
+        options.setdefault("chat_template", "own")
+    if options.get("_no_warmup"):  # transformers warms up only constant_with_warmup
+        options["warmup_steps"] = "0"
+        options.pop("warmup_ratio", None)
+    if "max_loss" in options and tool == AXOLOTL_TOOL:
+        options.setdefault("max_nonfinite_steps", options.get("_patience", "3"))
+    if "lora_plus_ratio" in options and tool == AXOLOTL_TOOL:
+        rate = options.get("_embedding_plus_rate", "1e-6")
+        options.setdefault("lora_embedding_learning_rate", rate)
     if options.get("quantize") == "nf4":
         options["quantize"] = options.get("_4bit_type", "nf4")
         if double := options.get("_double_if_4bit", options.get("_double")):
@@ -41,6 +49,8 @@ def take_defaults(options: Options, tool: str) -> list[str]:
         unused |= {"relora_warmup_steps", "prune_ratio"}
     if method not in ("relora", "lora"):
         unused |= {"lora_r", "lora_dropout"}
+    if word(options.get("optim")) != "sgd":
+        unused.add("momentum")
     if word(options.get("lr_scheduler_type")) == "constant":
         unused.add("min_lr_ratio")
     if options.keys() & {"eval_dataset", "eval_split"}:
@@ -56,6 +66,35 @@ def take_defaults(options: Options, tool: str) -> list[str]:
     taken = {name: value for name, value in defaults.items() if name not in unused}
     options |= taken
     return [f"--{name} {value}" for name, value in taken.items()]
+
+
+def _choose_model(options: Options) -> None:
+    base = options.get("model_name_or_path")
+    if options.get("_base_config", base) != base:
+        raise Unsupported("base_model_config must be base_model: copy that config.json into it")
+    if "_stored_as" in options and not options.get("_dequantized"):
+        raise Unsupported("model_quantization_config needs dequantize: true; see --quantize")
+    if options.get("_unfrozen") and options.get("method") != "full":
+        raise Unsupported("unfrozen_parameters beside an adapter, which it would freeze too")
+    if "_start_from" in options:
+        options["model_name_or_path"] = options["_start_from"]
+    if options.get("_random_init") and base:
+        options["model_config"] = options.pop("model_name_or_path")
+
+
+def _choose_rows(options: Options) -> None:
+    """Axolotl's documents never see each other, unless its pretraining is told to join them."""
+    packs = not is_off(options.get("_packing"))
+    if options.get("_is_pretraining") and not packs:
+        if is_off(options.get("_concatenates")):  # one document a row, cut to length
+            options.setdefault("packing", "false")
+            options.setdefault("drop_long_examples", "false")
+    elif options.get("_is_pretraining"):
+        options.setdefault("separate_documents", options.get("_keeps_apart", "true"))
+    elif options.get("_has_text"):
+        options.setdefault("separate_documents", "true")
+    if "_packing" in options and (packs or not options.get("_has_text")):  # or it would be cut
+        options["packing"] = options["_packing"]
 
 
 def _choose_method(options: Options, tool: str) -> None:
@@ -109,7 +148,11 @@ def _choose_batch(options: Options, tool: str) -> None:
         rows = count(size) * count(options["_accumulation"])
     if rows is None:
         return
-    total = count(rows) * int(os.environ.get("WORLD_SIZE", 1))
+    sharing = count(options.get("_sequence", 1)) * count(options.get("_tensor", 1))
+    processes = count(os.environ.get("WORLD_SIZE", 1))
+    if options.get("_uses_ray"):  # the step is as large as its workers would make it
+        processes = count(options.get("_ray_workers", 1))
+    total = count(rows) * max(1, processes // max(1, sharing))
     if count(options.setdefault("total_batch_size", f"{total:.12g}")) != total:
         raise Unsupported(
             f"gradient accumulation makes a step of {total:g} rows, not --total_batch_size"

@@ -1,6 +1,7 @@
 """What the tables are made of. A rule turns a setting's value, which is text, into our options.
 
 An option whose name starts with an underscore is an intermediate one, which combine.py resolves.
+One that starts with `_note` is a remark for the user.
 """
 
 import re
@@ -110,3 +111,40 @@ def each(patterns: str, rule: Rule) -> dict[str, Rule]:
 def steps_or_share(name: str, share: str) -> Rule:
     """transformers reads a number below 1 as a share of the run."""
     return lambda value: {share if re.fullmatch(r"0?\.\d*[1-9]\d*", word(value)) else name: value}
+
+
+def unless_off(rule: Rule) -> Rule:
+    """For a setting that 0 or false turns off."""
+    return lambda value: {} if is_off(value) else applied(rule, value)
+
+
+def nested(table: dict[str, Rule]) -> Rule:
+    """For a setting whose value is a mapping of further settings."""
+
+    def rule(value: Any) -> Options:
+        if not isinstance(value, dict):
+            raise Unsupported("it must be a mapping of settings")
+        options: Options = {}
+        for key, inner in value.items():
+            found = next((row for keys, row in table.items() if re.fullmatch(keys, key)), refused())
+            try:
+                options |= applied(found, inner)
+            except Unsupported as error:
+                raise Unsupported(f"{key}: {error.reason}") from None
+        return options
+
+    return rule
+
+
+def applied(rule: Rule, value: Any) -> Options:
+    return {rule: value} if isinstance(rule, str) else rule(value)
+
+
+def sliced_split(split: str, bounds: str) -> Rule:
+    """`datasets` writes a part of a split as train[:20%]."""
+
+    def rule(value: Any) -> Options:
+        found = re.fullmatch(r"([\w.]+)\[([^][]*)\]", str(value))
+        return {split: found[1], bounds: found[2]} if found else {split: value}
+
+    return rule

@@ -4,23 +4,32 @@ import re
 from pathlib import Path
 from typing import Any
 
-from relora.dialects.axolotl_data import evaluation_sets, pretraining_sets, template, training_sets
+from relora.dialects.axolotl_data import (
+    evaluation_sets,
+    fallback_template,
+    pretraining_sets,
+    training_sets,
+)
 from relora.dialects.rules import (
     Options,
     Rule,
     Unsupported,
+    applied,
     choice,
     count,
     each,
     is_off,
     is_on,
     listed,
+    nested,
     no_bearing,
     number,
     refused,
     required,
+    sliced_split,
     steps_or_share,
     switch,
+    unless_off,
     word,
 )
 from relora.formats.run_folder import MANIFEST
@@ -30,8 +39,12 @@ from relora.util.hub import read_json
 AXOLOTL_TOOL, AUTHORS_TOOL = "Axolotl", "the paper's authors"
 
 _OPTIMIZERS = {
-    "adam(_zero)?|adamw(_(torch|torch_fused|hf|apex_fused))?": "adamw",
-    "adamw_(bnb_|torch_)?8bit": "adamw_8bit",
+    "adam(_zero)?|(optimi_)?adamw(_(torch|torch_fused|hf|apex_fused))?": "adamw",
+    "(ao_)?adamw_(bnb_|torch_)?8bit": "adamw_8bit",
+    "adamw_torch_4bit|ao_adamw_(4bit|fp8)": {
+        "optim": "adamw_8bit",
+        "_note_optim": "AdamW's state is held in bitsandbytes' 8 bits, which is the least here.",
+    },
     "paged_adamw(_32bit)?": "paged_adamw",
 }
 _SCHEDULES = {"constant_with_warmup": "constant", "cosine_with_min_lr": "cosine"}
@@ -68,16 +81,16 @@ def _sharding(value: Any) -> Options:
 
 
 def _counted_datasets(value: Any) -> Options:
-    """ms-swift writes a cap on a dataset's records as NAME#500."""
+    """ms-swift writes a random sample of a dataset's records as NAME#500."""
     found = [
         None if Path(str(name)).exists() else re.fullmatch(r"(.+)#(\d+)", str(name))
         for name in listed(value)
     ]
     if not any(found):
         return {"dataset": value}
-    if len(caps := {match and match[2] for match in found}) > 1:
-        raise Unsupported("--max_train_samples is one cap for all sources; see --dataset_weights")
-    return {"dataset": [match[1] for match in found if match], "max_train_samples": caps.pop()}
+    if len(counts := {match and match[2] for match in found}) > 1:
+        raise Unsupported("--draw_records is one count for all sources; see --dataset_weights")
+    return {"dataset": [match[1] for match in found if match], "draw_records": counts.pop()}
 
 
 def _tuner(option: str) -> Rule:
@@ -123,9 +136,63 @@ def _new_tokens(value: Any) -> Options:
 
 
 def _anneal(value: Any) -> Options:
-    return {"relora_anneal_steps": "0" if count(value) == 1 else value}  # its 1 changes no rate
+    changes_no_rate = is_off(value) or count(value) == 1
+    return {"relora_anneal_steps": "0" if changes_no_rate else value}
 
 
+def _deepspeed(value: Any) -> Options:
+    """Its file may override the schedule, the optimizer or the batch."""
+    if is_off(value):
+        return {}
+    if not isinstance(value, dict):
+        if not Path(str(value)).is_file():
+            if re.fullmatch(r"(.*deepspeed_configs/)?zero\d\w*(\.json)?", str(value)):
+                return {}  # one that Axolotl or ms-swift ships, which only shards
+            raise Unsupported("there is no such file. DeepSpeed is not used here, so leave it out")
+        value = read_json(Path(str(value)))
+    overrides = [key for key in _DEEPSPEED_OVERRIDES.split() if value.get(key, "auto") != "auto"]
+    if overrides:
+        raise Unsupported(
+            f"it sets {', '.join(overrides)}. Give those as options, and leave it out"
+        )
+    return {}
+
+
+def _ranks_to_a_batch(kind: str) -> Rule:
+    """Ranks that split a row or a layer share their rows, so they make the step no larger."""
+    note = (
+        f"{kind} parallelism is not used here: the step has the same rows, spread over the ranks."
+    )
+    return lambda value: {} if word(value) == "1" else {f"_{kind}": value, f"_note_{kind}": note}
+
+
+def _unfrozen(value: Any) -> Options:
+    """Axolotl's patterns match the start of a parameter's name, and their dots are literal."""
+    patterns = [str(pattern) for pattern in listed(value)]
+    if any(re.search(r"\[\d*(:\d*)?\]$", pattern) for pattern in patterns):
+        raise Unsupported("it names some rows of a matrix; only those of new tokens train alone")
+    regex = "|".join(re.sub(r"\.(?!\+)", r"\\.", pattern) for pattern in patterns)
+    return {"freeze_modules": [".*"], "trainable_modules": [f"^(?:{regex}).*"], "_unfrozen": True}
+
+
+def _model_config(value: Any) -> Options:
+    """Axolotl's changes the model's config, and ours names one."""
+    if not isinstance(value, dict):
+        return {"model_config": value}
+    return applied(_CONFIG_CHANGES, value)
+
+
+_DEEPSPEED_OVERRIDES = """scheduler optimizer gradient_clipping gradient_accumulation_steps
+    train_batch_size train_micro_batch_size_per_gpu"""
+_CONFIG_CHANGES = nested(
+    {
+        "output_router_logits": "output_router_logits",
+        "router_aux_loss_coef": "router_aux_loss_coef",
+        "use_cache": no_bearing,
+    }
+)
+_SPEED_PLUGINS = "liger|cut_cross_entropy|kernels|expert_parallel"
+_NO_SUCH_TRACKER = refused("runs are tracked by wandb, TensorBoard and metrics.jsonl")
 _ROWS_IN_A_PASS = choice(
     "per_device_train_batch_size", {"auto": {"auto_find_batch_size": "true"}}, strict=False
 )
@@ -144,7 +211,11 @@ OWN: dict[str, Rule] = {
     "eval_steps": steps_or_share("eval_steps", "_eval_share"),
     "save_steps": steps_or_share("save_steps", "_save_share"),
     "per_device_train_batch_size": _ROWS_IN_A_PASS,
-    "activation_offloading": choice("activation_offloading", {"legacy|disk": "true"}, strict=False),
+    "activation_offloading": choice(
+        "activation_offloading", {"legacy|disk|hidden_states": "true"}, strict=False
+    ),
+    "dataset_split": sliced_split("dataset_split", "dataset_slice"),
+    "eval_split": sliced_split("eval_split", "eval_slice"),
     "fsdp": _sharding,
     "dataset": _counted_datasets,
     "special_tokens": _special_tokens,
@@ -164,7 +235,17 @@ TRANSFORMERS: dict[str, Rule] = {
     "validation_file|val_dataset": "eval_dataset",
     "tokenizer_name|tokenizer_config": "tokenizer",
     "block_size|max_seq_length|sequence_len": "max_length",
-    "deepspeed": no_bearing,
+    "deepspeed": _deepspeed,
+    "accelerator_config": unless_off(
+        nested(
+            {
+                "gradient_accumulation_kwargs": unless_off(nested({"sync_.*": no_bearing})),
+                "dispatch_batches|even_batches|use_seedable_sampler|non_blocking": no_bearing,
+            }
+        )
+    ),
+    "dataloader_drop_last": refused("the last step of an epoch is filled from the next one"),
+    "group_by_length": refused("rows are always shuffled; --packing saves the padding"),
     "hub_strategy": refused("only the result is uploaded, at the end", harmless="end|every_save"),
     "hub_revision": refused("the upload goes to the main branch", harmless="main"),
     "(push_to_)?hub_token": _token,
@@ -180,7 +261,7 @@ TRANSFORMERS: dict[str, Rule] = {
     **each(
         """do_(train|eval) overwrite_(output_dir|cache) per_device_eval_batch_size eval_batch_size
         eval_(accumulation_steps|on_start|delay) logging_(dir|strategy|first_step) log_level
-        dataloader_.* ddp(_.*)? local_rank disable_tqdm remove_unused_columns group_by_length
+        dataloader_.* ddp(_.*)? local_rank disable_tqdm remove_unused_columns
         gradient_checkpointing_kwargs save_(safetensors|only_model|first_step) hub_always_push
         metric_for_best_model greater_is_better torch_(compile_.*|empty_cache_steps) include_.*
         low_cpu_mem_usage preprocessing_num_workers fsdp_.*
@@ -238,9 +319,11 @@ SWIFT: dict[str, Rule] = {
         "adapters lisa_.* reft_.* galore_.* freeze_llm new_special_tokens columns rope_scaling",
         refused(),
     ),
-    **each("(sequence|context|tensor)_parallel_(size|degree)", refused(harmless="1")),
+    "(sequence|context)_parallel_(size|degree)": _ranks_to_a_batch("sequence"),
+    "tensor_parallel_size": _ranks_to_a_batch("tensor"),
+    "model_(author|name)": refused("it is not written into records; put it in the data"),
     **each(
-        """model_(type|author|name) use_hf dataset_num_proc load_from_cache_file lazy_tokenize
+        """model_type use_hf dataset_num_proc load_from_cache_file lazy_tokenize
         strict add_version check_model padding_(free|side) device_map max_memory swanlab_.*
         tuner_backend bnb_4bit_(compute_dtype|quant_storage)""",
         no_bearing,
@@ -280,18 +363,42 @@ AUTHORS: dict[str, Rule] = {
     "megatron_dataset_config": refused("give its .bin files as --dataset", unless="dataset"),
     "max_train_tokens": refused("give --max_steps", unless="max_steps"),
     **each("train_scaling adjust_step skip_batches continue_from_peft", refused()),
-    **each("tags comment workers profile force_keep_original train_ln use_hf_model", no_bearing),
+    "train_ln": required("name what to train in full with --modules_to_save"),
+    **each("tags comment workers profile force_keep_original use_hf_model", no_bearing),
 }
 
 AXOLOTL: dict[str, Rule] = {
     "base_model": "model_name_or_path",
     "revision_of_model": "model_revision",
     "lora_model_dir": "_start_from",
+    "base_model_config": "_base_config",
+    "reinit_weights": switch(_random_init=True),
+    "model_type|type_of_model": refused(
+        "only causal language models are trained",
+        harmless=r"\w*(causallm|conditionalgeneration|lmheadmodel|imagetexttotext)",
+    ),
+    "model_config|overrides_of_model_config": unless_off(_model_config),
+    "model_quantization_config": unless_off("_stored_as"),
+    "model_quantization_config_kwargs": nested({"dequantize": switch(_dequantized=True)}),
+    "bnb_config_kwargs": nested(
+        {
+            "bnb_4bit_use_double_quant": "_double_if_4bit",
+            "bnb_4bit_quant_type": "_4bit_type",
+            "bnb_4bit_(compute_dtype|quant_storage)": no_bearing,
+        }
+    ),
+    "resize_token_embeddings_to_32x": switch(vocab_multiple="32"),
+    "mean_resizing_embeddings": required("new tokens start from the mean of the old ones"),
+    "tokenizer_use_mistral_common": switch(_own_template=True),
+    "unfrozen_parameters": unless_off(_unfrozen),
+    "dataset_exact_deduplication": "drop_duplicates",
+    "pretrain_multipack_attn": "_keeps_apart",
+    "pretraining_sample_concatenation": "_concatenates",
     "hub_model_id": lambda value: {"hub_model_id": value, "_push": True} if value else {},
     "datasets": training_sets,
     "test_datasets": evaluation_sets,
     "pretraining_dataset": pretraining_sets,
-    "chat_template": template,
+    "chat_template": fallback_template,
     "chat_template_jinja": "_jinja",
     "tokens": _new_tokens,
     "eot_tokens": lambda value: {
@@ -303,6 +410,8 @@ AXOLOTL: dict[str, Rule] = {
     "lora_target_linear": switch(target_modules=["all-linear"]),
     "lora_target_parameters": "target_modules",
     "lora_modules_to_save": "modules_to_save",
+    "lora_exclude_modules": "exclude_modules",
+    "loraplus_lr_embedding": "_embedding_plus_rate",
     **{f"lora_{name}": name for name in ("rank_pattern", "alpha_pattern")},
     **{f"peft_{name}": name for name in ("use_dora", "use_rslora")},
     "relora_steps": lambda value: (
@@ -323,10 +432,17 @@ AXOLOTL: dict[str, Rule] = {
     "batch_size": "_rows_a_process",
     "num_epochs": "_epochs",
     "lr_scheduler": choice(
-        "lr_scheduler_type", _SCHEDULES | {s: s for s in ("cosine", "linear", "constant")}
+        "lr_scheduler_type",
+        _SCHEDULES
+        | {"cosine": "cosine", "linear": "linear"}
+        | {"constant": {"lr_scheduler_type": "constant", "_no_warmup": True}},
     ),
+    **{name: unless_off(name) for name in ("evals_per_epoch", "saves_per_epoch")},
+    "loss_watchdog_threshold": "max_loss",
+    "loss_watchdog_patience": unless_off("_patience"),
     "cosine_min_lr_ratio": "min_lr_ratio",
     "embedding_lr": "embedding_learning_rate",
+    "fp8": switch(_note_fp8="products are computed in bf16, since there is no FP8 here."),
     "float32": switch(mixed_precision="no"),
     "tf32": lambda value: {} if word(value) == "auto" else {"tf32": value},
     "gradient_checkpointing": choice(
@@ -343,43 +459,62 @@ AXOLOTL: dict[str, Rule] = {
     "use_wandb": switch(report_to=["wandb"]),
     "wandb_project": lambda value: {"wandb_project": value, "report_to": ["wandb"]},
     "wandb_name": "run_name",
-    "wandb_mode": lambda value: {"_no_wandb": True} if word(value) == "disabled" else {},
+    "wandb_mode": choice("wandb_mode", {"disabled": {"_no_wandb": True}}, strict=False),
+    "wandb_run_id": refused("a run has an id of its own, which a resume keeps"),
+    "wandb_log_model": refused("nothing but metrics goes to wandb; see --push_to_hub"),
+    "push_dataset_to_hub": refused("prepared tokens stay in --cache_dir"),
+    **each(
+        """use_(mlflow|comet|trackio|swanlab) mlflow_experiment_name
+        (comet|trackio)_project_name swanlab_project""",
+        _NO_SUCH_TRACKER,
+    ),
+    "ray_num_workers": "_ray_workers",
+    "use_ray": switch(_uses_ray=True),
+    "cls_model_config": refused("the model's own config is read", harmless=r"\w+textconfig"),
     "use_tensorboard": switch(report_to=["tensorboard"]),
     "shuffle_merged_datasets": required("rows are always shuffled"),
-    "plugins": refused(harmless=r"\[('[\w.]*(liger|cut_cross_entropy|kernels)[\w.]*',? ?)*\]"),
+    "plugins": refused(harmless=rf"\[('[\w.]*({_SPEED_PLUGINS})[\w.]*',? ?)*\]"),
     **each(
-        """rl trl vllm ebft qat quantization .*reward_model num_labels trainer_cls gptq fp8 peft
-        (dpo|kto|orpo|simpo|cpo|rl|rpo|eaft|pose|qgalore|dion|lr|scaling_softmax)_.*
-        use_(pose|eaft) scaling_softmax center_rewards_coefficient precompute_ref_log_probs
-        unfrozen_parameters (shrink|resize_token)_embeddings(_to_32x)? reinit_weights
-        added_tokens_overrides fix_untrained_tokens peft_(layers?_.*|trainable_token_indices)
-        bnb_config_kwargs overrides_of_model_.* model_(config|kwargs|quantization_config.*)
-        use_onebitllms dataset_(exact_deduplication|shard_.*) min_sample_len eval_sequence_len
-        curriculum_sampling chat_template_kwargs cosine_constant_lr_ratio embedding_lr_scale
-        adam_(beta3|epsilon2) optim_target_modules noisy_embedding_alpha s2_attention
-        max_packed_sequence_len tokenizer_use_mistral_common role_boundaries""",
+        """liger_use_token_scaling peft_ensure_weight_tying tokenizer_legacy
+        expert_parallel_token_capacity nonexpert_quantization gemma4_(fp8|nf4)_nonexpert
+        nvfp4_merge_aware""",
         refused(),
     ),
     **each(
-        """(tokenizer|processor)_(type|use_fast|legacy|save_jinja_files|kwargs) type_of_model
-        debug (base|cls)_model_config is_\\w+ .*_attention flash_.* attn_implementation .*_attn_.*
-        liger_.* sdpa_varlen experts_implementation use_kernels
+        """rl trl vllm ebft qat quantization .*reward_model num_labels trainer_cls gptq peft
+        (dpo|kto|orpo|simpo|cpo|rl|rpo|eaft|pose|qgalore|dion|lr|scaling_softmax)_.*
+        (kd|grokfast|spectrum|lm_eval|nemo_gym)_.* (use_)?mora diffusion hatchery llmcompressor
+        use_(pose|eaft) scaling_softmax center_rewards_coefficient precompute_ref_log_probs
+        shrink_embeddings dense_mixer added_tokens_overrides fix_untrained_tokens
+        peft_(layers?_.*|trainable_token_indices) (overrides_of_)?model_kwargs use_onebitllms
+        dataset_shard_.* min_sample_len eval_sequence_len curriculum_sampling chat_template_kwargs
+        cosine_constant_lr_ratio embedding_lr_scale adam_(beta3|epsilon2) optim_target_modules
+        noisy_embedding_alpha s2_attention max_packed_sequence_len role_boundaries""",
+        refused(),
+    ),
+    **each(
+        """(tokenizer|processor)_(type|use_fast|save_jinja_files|kwargs)
+        debug is_\\w+ .*_attention flash_.* attn_implementation .*_attn_.*
+        liger_.* sdpa_varlen experts_implementation use_(\\w+_)?kernels use_(scatter|sonic)moe
+        (moe|dsv4|expert_parallel|nvfp4)_.* expert_backend
         lora_(.*_kernel|fan_in_fan_out|on_cpu) (chunked|cut)_cross_entropy.* tiled_mlp.*
         layer_offloading selective_checkpointing
-        dataset_(prepared_path|processes|keep_in_memory) (skip_prepare|push)_dataset.* pad_to_.*
+        dataset_(prepared_path|processes|keep_in_memory) skip_prepare_dataset pad_to_.*
         (eval_)?sample_packing.* .*multipack.* batch_flattening shuffle_before_merging_datasets
         (wandb|mlflow|hf_mlflow|comet|trackio|otel|gradio|ray|bench|generation|profiler|gc)_.*
-        use_(mlflow|comet|trackio|ray|otel_metrics) do_\\w+_eval generate_samples loss_watchdog_.*
+        use_otel_metrics do_\\w+_eval generate_samples
         eval_(table_size|max_new_tokens|causal_lm_metrics) device world_size gpu_memory_limit
-        accelerator_config hf_use_auth_token dp_\\w+_size fp32_norm.* merge_(lora|method) image_.*
-        peft_(ensure_weight_tying|autocast_adapter_dtype) qlora_sharded_model_loading deepcompile
-        loraplus_lr_embedding embeddings_skip_upcast mean_resizing_embeddings freeze_mm_modules
+        hf_use_auth_token dp_\\w+_size fp32_norm.* merge_(lora|method) image_.*
+        peft_autocast_adapter_dtype qlora_sharded_model_loading deepcompile
+        embeddings_skip_upcast freeze_mm_modules
         quantize_moe_experts dynamic_checkpoint max_prompt_len fp8_.* heads_k_stride
         torchdistx_path num_(dataset_shards_to_save|generation_samples) experimental_.*
-        llama4_linearized_experts pretraining_sample_concatenation ple_cpu_offload
+        llama4_linearized_experts ple_cpu_offload
         preprocess_iterable resources_per_worker total_\\w+_tokens axolotl_config_path""",
         no_bearing,
     ),
+    # Its examples have these, and it reads none of them.
+    **each("adam_eps eta_min base_model_ignore_patterns gptq_disable_exllama", no_bearing),
 }
 
 # Where those tools' defaults differ from ours.
@@ -393,6 +528,7 @@ DEFAULTS: dict[str, dict[str, str]] = {
         "save_total_limit": "4",
         "relora_warmup_steps": "10",
         "prune_ratio": "0.9",
+        "momentum": "0",
     },
     AUTHORS_TOOL: {
         "max_length": "512",

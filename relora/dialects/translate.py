@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 from relora.dialects import tables
 from relora.dialects.combine import combine, take_defaults
-from relora.dialects.rules import Options, Rule, Unsupported, is_off, word
+from relora.dialects.rules import Options, Rule, Unsupported, applied, is_off, word
 from relora.util.errors import UserError, did_you_mean, warn
 
 # A flag for one of these replaces the file's value for the others.
 _ALTERNATIVES = [
     {"max_steps", "num_train_epochs", "_epochs"},
-    {"model_name_or_path", "model_config"},
-    {"warmup_steps", "warmup_ratio"},
+    {"model_name_or_path", "model_config", "_base_config"},
+    {"warmup_steps", "warmup_ratio", "_no_warmup"},
+    {"optim", "_note_optim"},
     {"eval_steps", "evals_per_epoch", "_eval_share", "_eval"},
     {"save_steps", "saves_per_epoch", "_save_share", "_save"},
     {"total_batch_size", "_accumulation", "_rows_a_process"},
@@ -58,8 +59,8 @@ class _Source:
 def translate(in_file: Settings, flags: Settings, own: Collection[str]) -> Settings:
     """Flags override the file. Warns once of what has no bearing, and raises once for all else."""
     tool = _tool_of(in_file, flags)
-    file = _read(in_file, own, is_axolotl=tool == tables.AXOLOTL_TOOL)
-    line = _read(flags, own, is_axolotl=False)
+    file = _read(in_file, own, in_axolotl_file=tool == tables.AXOLOTL_TOOL)
+    line = _read(flags, own, in_axolotl_file=False)
     messages = [text for text, unless in file.problems if unless not in line.settings]
     messages += [text for text, _ in line.problems]
     if "method" in file.settings and line.settings.keys() & {"_galore", "_restarts"}:
@@ -79,6 +80,9 @@ def translate(in_file: Settings, flags: Settings, own: Collection[str]) -> Setti
         messages.append(f"{error.reason}.")
     if messages:
         raise UserError(" ".join(messages))
+    for name, remark in options.items():
+        if name.startswith("_note"):
+            warn(remark)
     if taken := take_defaults(options, tool):
         warn(f"these are the defaults of {tool}, and not ours: {' '.join(taken)}.")
     if keys := file.without_effect + line.without_effect:
@@ -92,26 +96,30 @@ def translate(in_file: Settings, flags: Settings, own: Collection[str]) -> Setti
 
 def takes_list(key: str, own_lists: Collection[str]) -> bool:
     """Whether another tool's flag stands for a list option, and so adds up when it is repeated."""
-    return key in _LISTS or _rule(key, (), is_axolotl=False) in own_lists
+    return key in _LISTS or _rule(key, (), in_axolotl_file=False) in own_lists
+
+
+def is_axolotl(in_file: Settings) -> bool:
+    return bool(in_file.keys() & {"base_model", "datasets", "pretraining_dataset"})
 
 
 def _tool_of(in_file: Settings, flags: Settings) -> str:
     """The tool whose defaults apply; empty for ours."""
-    if in_file.keys() & {"base_model", "datasets", "pretraining_dataset"}:
+    if is_axolotl(in_file):
         return tables.AXOLOTL_TOOL
     return tables.AUTHORS_TOOL if "num_training_steps" in (in_file or flags) else ""
 
 
-def _read(given: Settings, own: Collection[str], is_axolotl: bool) -> _Source:
+def _read(given: Settings, own: Collection[str], in_axolotl_file: bool) -> _Source:
     source, joins_datasets = _Source(), False
     for key, (value, where) in given.items():
-        rule = _rule(key, own, is_axolotl)
-        if rule is None and not (is_axolotl and value is None):
+        rule = _rule(key, own, in_axolotl_file)
+        if rule is None and not (in_axolotl_file and value is None):
             source.problems.append((_unknown(key, where, own), ""))
         if rule is None or value is None:
             continue
         try:
-            options = {rule: value} if isinstance(rule, str) else rule(value)
+            options = applied(rule, value)
         except Unsupported as error:
             shown = "" if isinstance(value, list | dict) else f" {value:.40}"
             source.problems.append((f"{where}{shown}: {error.reason}.", error.unless))
@@ -122,7 +130,11 @@ def _read(given: Settings, own: Collection[str], is_axolotl: bool) -> _Source:
             joins_datasets = True
         for name, new in options.items():
             _add(source, name, Setting(new, where))
-    if joins_datasets and source.settings.keys() & {"dataset_weights", "max_train_samples"}:
+    if joins_datasets and source.settings.keys() & {
+        "dataset_weights",
+        "max_train_samples",
+        "draw_records",
+    }:
         source.problems.append(("with weights or a cap, name every source by --dataset.", ""))
     return source
 
@@ -168,20 +180,22 @@ def _against_method(settings: Settings) -> list[str]:
     ]
 
 
-def _rule(key: str, own: Collection[str], is_axolotl: bool) -> Rule | None:
+def _rule(key: str, own: Collection[str], in_axolotl_file: bool) -> Rule | None:
     def find(*searched: dict[str, Rule]) -> Rule | None:
         rows = (row for table in searched for row in table.items())
         return next((rule for pattern, rule in rows if re.fullmatch(pattern, key)), None)
 
     # Among Axolotl's keys, the exact names come before ours, and its wide patterns after.
-    if is_axolotl and (rule := find({p: r for p, r in tables.AXOLOTL.items() if ".*" not in p})):
+    if in_axolotl_file and (
+        rule := find({p: r for p, r in tables.AXOLOTL.items() if ".*" not in p})
+    ):
         return rule
     if key in own:
         return tables.OWN.get(key, key)
     if rule := find(tables.TRANSFORMERS, tables.SWIFT, tables.AUTHORS):
         return rule
     # Outside an Axolotl file, its patterns for what has no bearing would hide our users' typos.
-    return find(tables.AXOLOTL) if is_axolotl or key in _plain_keys() else None
+    return find(tables.AXOLOTL) if in_axolotl_file or key in _plain_keys() else None
 
 
 def _plain_keys() -> list[str]:

@@ -174,7 +174,10 @@ class _ChunkedLoss(torch.autograd.Function):
             if d_weight is not None and x.dtype == torch.float32:
                 d_weight.addmm_(d_logits.T, x)
             elif d_weight is not None:
-                d_weight += d_logits.T @ x
+                # A sum over thousands of rows may exceed fp16, whatever the loss scale.
+                bound = x.abs().sum(0, dtype=torch.float32).max()
+                shrink = (2 * bound / torch.finfo(x.dtype).max).clamp(min=1)
+                d_weight.addcmul_(d_logits.T @ (x / shrink), shrink[None])
         return loss
 
     @staticmethod

@@ -1,8 +1,12 @@
 """Other libraries' kernels, where the options ask for them."""
 
+import sys
+from types import ModuleType
 from typing import Any
 
 from relora.util.errors import UserError
+
+_BEFORE_LIGER: dict[ModuleType, dict[str, Any]] = {}
 
 
 def set_attention(model: Any, name: str) -> None:
@@ -25,4 +29,13 @@ def apply_liger(model: Any) -> None:
     unused = {"cross_entropy": False, "fused_linear_cross_entropy": False}
     if any("xpert" in type(module).__name__ for module in model.modules()):
         unused["swiglu"] = False
+    for source in {sys.modules[type(module).__module__] for module in model.modules()}:
+        _BEFORE_LIGER.setdefault(source, dict(vars(source)))
     monkey_patch._apply_liger_kernel_to_instance(model, **unused)
+
+
+def remove_liger() -> None:
+    """Liger patches transformers' own modules, so a later model on the CPU would call it too."""
+    while _BEFORE_LIGER:
+        source, names = _BEFORE_LIGER.popitem()
+        vars(source).update(names)

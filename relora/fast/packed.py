@@ -6,29 +6,28 @@ A mask is quadratic in the row and rules out the flash kernel.
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from relora.util.errors import UserError
 from relora.weights.precision import compute_dtype
 
 _NAME = "relora_packed"
 
 
 def attend_by_example(model: Any) -> None:
-    """Take the place of sdpa, unless the model then lets its examples see each other."""
-    if model.config._attn_implementation != "sdpa" or not model.is_backend_compatible():
-        return
-    AttentionInterface.register(_NAME, _attention)
-    AttentionMaskInterface.register(_NAME, _mask)
-    model.set_attn_implementation(_NAME)
-    try:
-        check_examples_are_isolated(model)
-    except UserError:
-        model.set_attn_implementation("sdpa")
+    """Take the place of sdpa, in a model that allows it."""
+    if model.config._attn_implementation == "sdpa" and model.is_backend_compatible():
+        AttentionInterface.register(_NAME, _attention)
+        AttentionMaskInterface.register(_NAME, _mask)
+        model.set_attn_implementation(_NAME)
+
+
+def attends_by_example(model: Any) -> bool:
+    return model.config._attn_implementation == _NAME
 
 
 def example_boundaries(model: Any, positions: torch.Tensor, send: Callable) -> dict[str, Any]:
@@ -39,7 +38,9 @@ def example_boundaries(model: Any, positions: torch.Tensor, send: Callable) -> d
     bounds, width = _bounds(positions), positions.shape[1]
     arguments = dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], send(bounds))
     arguments |= {"max_length_q": width, "max_length_k": width}
-    return arguments | ({"bounds_on_cpu": bounds} if implementation == _NAME else {})
+    if implementation == _NAME:  # as an array, since DDP and FSDP move tensors to the device
+        arguments["bounds_on_cpu"] = bounds.numpy()
+    return arguments
 
 
 def _bounds(positions: torch.Tensor) -> torch.Tensor:
@@ -69,7 +70,7 @@ def _attention(
     rows, heads, width, _ = query.shape
     bounds, positions = options.get("bounds_on_cpu"), options.get("position_ids")
     if bounds is None and positions is not None and positions.ndim == 2:
-        bounds = _bounds(positions.cpu().expand(rows, -1))
+        bounds = _bounds(positions.cpu().expand(rows, -1)).numpy()
     if mask is not None or bounds is None or options.get("position_bias") is not None:
         return sdpa_attention_forward(module, query, key, value, mask, **options)
 
@@ -80,7 +81,7 @@ def _attention(
         causal: Any = {"scale": options.get("scaling"), "window_size": (-1, 0)}
         output: Any = varlen_attn(q, k, v, on_device, on_device, width, width, **causal)
     else:
-        lengths = bounds.diff().tolist()
+        lengths = np.diff(bounds).tolist()
         pieces = (part.transpose(1, 2).flatten(0, 1).split(lengths) for part in (query, key, value))
         examples = ([p.transpose(0, 1)[None] for p in parts] for parts in zip(*pieces, strict=True))
         output = torch.cat(
@@ -95,33 +96,5 @@ def _has_varlen_kernel(
     size = query.shape[-1]
     fits = size == value.shape[-1] and size % 8 == 0 and size <= 128 and not dropout
     is_ampere = query.is_cuda and torch.version.cuda and torch.cuda.get_device_capability()[0] >= 8
-    return bool(fits and is_ampere and dtype.itemsize == 2)
-
-
-def check_examples_are_isolated(model: torch.nn.Module) -> None:
-    """Refuse a model whose output for a packed example depends on the example before it."""
-    device = next(model.parameters()).device
-    positions = torch.tensor([[0, 1, 2, 0, 1, 2]], device=device)
-    was_training = model.training
-    model.eval()
-    try:
-        with torch.no_grad():
-            first, second = (
-                model(
-                    input_ids=torch.tensor([[*earlier, 7, 8, 9]], device=device),
-                    position_ids=positions,
-                    use_cache=False,
-                ).logits.float()[0]
-                for earlier in ([1, 2, 3], [4, 5, 6])
-            )
-        # Experts round differently with other tokens beside them, so allow for a little noise.
-        change = (first - second).abs()
-        isolated = bool(change[3:].mean() <= 1e-3 * change[:3].mean())
-    except TypeError:  # the model takes no position_ids
-        isolated = False
-    finally:
-        model.train(was_training)
-    if not isolated:
-        raise UserError(
-            "this architecture lets packed examples attend to each other. Use --packing false."
-        )
+    is_built = torch.backends.cuda.is_flash_attention_available()  # not so on Windows
+    return bool(fits and is_ampere and is_built and dtype.itemsize == 2)

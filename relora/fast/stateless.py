@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 from torch import distributed, nn
+from torch.distributed.tensor import DTensor
 
 from relora.fast.optimizers import muon_gain, orthogonalised
 from relora.formats.rounding import round_to
+from relora.sharded import local, own_rows, whole
 
 _ENTRIES_AT_ONCE = 2**22  # of a matrix that are in float32 while it is updated
 
@@ -54,14 +56,15 @@ class Stateless(torch.optim.AdamW):
         super().step()
 
     def _on_gradient(self, group: dict[str, Any], parameter: Any) -> None:
-        if distributed.is_initialized():  # DDP would do this too, but it holds every gradient
+        # FSDP has averaged the gradient by now. DDP would too, but it holds every gradient.
+        if distributed.is_initialized() and not isinstance(parameter, DTensor):
             distributed.all_reduce(parameter.grad.div_(distributed.get_world_size()))
         if group.get("rule"):
             self._apply(group, parameter)
 
     @torch.no_grad()
     def _apply(self, group: dict[str, Any], weight: Any) -> None:
-        gradient, weight.grad = weight.grad, None
+        gradient, weight.grad = whole(weight.grad), None
         norm = torch.linalg.vector_norm(gradient, dtype=torch.float32)
         self.applied_norms.append(norm)
         # A gradient that is not finite counts as zero. Branching on it would wait for the device.
@@ -73,7 +76,7 @@ class Stateless(torch.optim.AdamW):
             direction = self._scaled_rows(group, weight, gradient)
         decay = 1 - group["lr"] * group["weight_decay"]
         if weight.dtype == torch.float32:
-            weight.mul_(decay).add_(direction, alpha=-rate)
+            local(weight).mul_(decay).add_(own_rows(direction, weight), alpha=-rate)
             return
         # Most updates are under half a step of bf16, so rounding to nearest would drop them.
         noise = f"update {self._seed} {group.get('steps', 0)} {self._numbers[weight]}"

@@ -56,6 +56,7 @@ def closest_factors(
     matrices: torch.Tensor, rank: int, share: Share
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """A and B for a dense update of shape (experts or 1, outputs, inputs)."""
+    matrices = matrices.cpu() if matrices.is_mps else matrices  # which has no eigh
     is_tall = matrices.shape[1] > matrices.shape[2]
     wide = matrices.mT if is_tall else matrices
     size = wide.norm().clamp(min=1e-30)  # so that no square underflows

@@ -192,7 +192,9 @@ def find_model(name: str) -> SavedModel:
         return checkpoint_model(open_checkpoint(folder))
     if not _holds_adapter(name):
         refuse_quantized(folder)
-        return SavedModel(str(folder.resolve()) if Path(name).expanduser().is_dir() else name)
+        if Path(name).expanduser().is_dir():
+            return SavedModel(str(folder.resolve()))
+        return SavedModel(f"{name.partition('@')[0]}@{folder.name}")  # the hub's commit
     check_is_last_step(folder, folder)
     config = read_json(folder / "adapter_config.json")
     base = config.get("base_model_name_or_path")

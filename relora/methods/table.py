@@ -34,11 +34,12 @@ class Method:
     keeps_optimizer: bool = False  # after a warm start, and so needs no new warm-up
 
 
-_ADAPTERS = ("target_modules", "modules_to_save", "lora_learning_rate")
+_ADAPTERS = ("target_modules", "exclude_modules", "modules_to_save", "lora_learning_rate")
 _LORA = (
     *_ADAPTERS,
     *("lora_r", "lora_alpha", "lora_dropout", "rank_pattern", "alpha_pattern", "use_rslora"),
     *("use_dora", "lora_plus_ratio", "train_bias", "lora_init", "gradient_batch_size"),
+    "lora_embedding_learning_rate",
 )
 _RESTARTS = (
     "relora_steps",
@@ -84,7 +85,8 @@ def optimizers_of(config: Config) -> list[str]:
 
 def storage_of(config: Config, method: Method, optim: str) -> Storage:
     """Adapters are always float32, since they are small and their updates are merged exactly."""
-    trains_in_dtype = optim == "stateless" and not method.adapters
+    # FSDP wants one type for all that a block trains, and norms are always float32.
+    trains_in_dtype = optim == "stateless" and not (method.adapters or config.fsdp)
     return Storage(str(config.dtype), config.quantize, config.double_quantization, trains_in_dtype)
 
 

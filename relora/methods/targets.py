@@ -1,7 +1,7 @@
 """Which modules get an adapter, and which are trained in full."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -36,7 +36,9 @@ class Selection:
 
 def select_adapted(model: PreTrainedModel, config: Config) -> Selection:
     from_scratch = config.model_config is not None
-    return select_targets(model, config.target_modules, config.modules_to_save, from_scratch)
+    excluded = matching_modules(model, config.exclude_modules or [], "--exclude_modules")
+    targets, saved = config.target_modules, config.modules_to_save
+    return select_targets(model, targets, saved, from_scratch, excluded)
 
 
 def select_unfrozen(model: PreTrainedModel, config: Config) -> Selection:
@@ -49,8 +51,11 @@ def select_unfrozen(model: PreTrainedModel, config: Config) -> Selection:
     for tie in tied_weights(model).items():
         if names.intersection(tie):
             names.update(tie)
-    exempt = matching_modules(model, config.trainable_modules or [], "--trainable_modules")
-    trained = (parameters_of(model, text_modules(model)) - names) | parameters_of(model, exempt)
+    trained = parameters_of(model, text_modules(model)) - names
+    flag, every = "--trainable_modules", parameters_of(model, list(_parameter_owners(model)))
+    for pattern in _split(config.trainable_modules or []):  # which may name single parameters too
+        named = set(filter(_regex(pattern, flag).fullmatch, every))
+        trained |= named or parameters_of(model, matching_modules(model, [pattern], flag))
     if not trained:
         raise UserError("--freeze_modules and --freeze_layers leave nothing to train.")
     return Selection([], trained)
@@ -67,6 +72,7 @@ def select_targets(
     target_modules: list[str] | None,
     modules_to_save: list[str] | None,
     from_scratch: bool,
+    excluded: Sequence[str] = (),
 ) -> Selection:
     """A module named by both flags is trained in full, and so is a norm among the targets."""
     saved = []
@@ -88,13 +94,14 @@ def select_targets(
             )
         saved += norms
         adapted += _trainable_by_peft(model, adaptable) if pattern == "all-linear" else adaptable
-    wanted = set(adapted) - set(saved) - parameters_of(model, saved)
+    left_out = [*saved, *excluded]
+    wanted = set(adapted) - set(left_out) - parameters_of(model, left_out)
     adapted = [
         name for name in [*dict(model.named_modules()), *stack_names(model)] if name in wanted
     ]
     if not adapted:
         raise UserError(
-            "nothing is left to adapt: every target is a norm or is in --modules_to_save. "
+            "nothing is left to adapt: every target is a norm, excluded or in --modules_to_save. "
             "Add a linear layer to --target_modules, or use --method full."
         )
     if modules_to_save is None and from_scratch:

@@ -9,14 +9,16 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from torch import nn
+from torch import distributed, nn
 from torch.distributed.tensor import DTensor
 
 from relora.config import Config
+from relora.fast.owners import OnOneRank, announced
 from relora.fast.stateless import Stateless
 from relora.formats.run_folder import DENSE_BASE, Checkpoint, SavedModel
 from relora.formats.weight_files import copied, map_file
 from relora.methods.tuners import is_adalora, load_tuner_state, tuner_state
+from relora.optim import state_owners
 from relora.restart import lora_layers, named_factors
 from relora.run.export import write_adapter, write_model, write_tensors
 from relora.run.plan import Phase
@@ -150,16 +152,22 @@ def _write_dense_history(weights: ExactWeights, folder: Path | None) -> None:
 
 
 def _write_optimizer(state: TrainState, folder: Path | None) -> None:
-    saved = {}
+    saved, owners = {}, state_owners(state.optimizer)
     for name, parameter in state.weights.model.named_parameters():
-        for key, value in state.optimizer.state.get(parameter, {}).items():
+        moments = state.optimizer.state.get(parameter, {})
+        if parameter in owners:
+            moments = announced(moments, owners[parameter])
+        for key, value in moments.items():
             saved[f"{name}/{key}"] = value
     for number, group in enumerate(state.optimizer.param_groups):  # some optimizers learn there
         for key in group.keys() - {"params"}:
             saved[f"{_GROUP}{number}/{key}"] = group[key]
     saved = dict(sorted(saved.items()))  # under FSDP, every rank must gather in the same order
-    tensors = {name: value for name, value in saved.items() if torch.is_tensor(value)}
-    _write_named(folder, tensors, "optimizer")
+    tensors = {name: v for name, v in saved.items() if isinstance(v, torch.Tensor | OnOneRank)}
+    specs = {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}
+    device = state.weights.model.device
+    values = (t.fetch(device) if isinstance(t, OnOneRank) else whole(t) for t in tensors.values())
+    write_tensors(folder, specs, values, "optimizer")
     _write_json(folder, _SCALARS, {n: value for n, value in saved.items() if n not in tensors})
 
 
@@ -181,7 +189,7 @@ def _read_named(folder: Path, stem: str) -> dict[str, torch.Tensor]:
 def _load_optimizer(state: TrainState, folder: Path, same_phase: bool) -> None:
     """State is matched by parameter name, so the number of processes may differ."""
     optimizer: Any = state.optimizer
-    parameters = dict(state.weights.model.named_parameters())
+    parameters, owners = dict(state.weights.model.named_parameters()), state_owners(optimizer)
     saved = read_json(folder / _SCALARS) | _read_named(folder, "optimizer")
     for path_of_value, value in saved.items():
         name, _, key = path_of_value.partition("/")
@@ -194,16 +202,17 @@ def _load_optimizer(state: TrainState, folder: Path, same_phase: bool) -> None:
         parameter = parameters[name]
         if not parameter.requires_grad:  # trained in the warm start, and frozen since
             continue
+        if parameter in owners and owners[parameter] != distributed.get_rank():
+            continue
         moments = optimizer.state[parameter]
-        if not moments and getattr(
-            optimizer, "is_paged", False
-        ):  # only it can allocate paged memory
+        if not moments and getattr(optimizer, "is_paged", False):  # only it can allocate that
             optimizer.init_state(optimizer.param_groups[0], parameter, 0, 0)
+        is_sharded = isinstance(parameter, DTensor) and parameter not in owners
         if not torch.is_tensor(value):
             moments[key] = value
         elif torch.is_tensor(moments.get(key)):
             assign(moments[key], copied(value))
-        elif isinstance(parameter, DTensor) and value.shape == parameter.shape:
+        elif is_sharded and value.shape == parameter.shape:
             moments[key] = torch.empty_like(parameter)
             assign(moments[key], copied(value))
         else:

@@ -114,7 +114,6 @@ def _check_ranges(config: CycleOptions) -> None:
 
 def _contradictions(config: Config) -> list[tuple[object, str]]:
     method, optimizers = method_named(config.method), optimizers_of(config)
-    unsharded = [name for name in optimizers if name not in ("adamw", "sgd")]
     return [
         (
             config.max_steps and config.num_train_epochs,
@@ -143,22 +142,12 @@ def _contradictions(config: Config) -> list[tuple[object, str]]:
             "--double_quantization needs --quantize nf4 or fp4.",
         ),
         (
-            config.fsdp and config.quantize,
-            "--quantize does not work with FSDP. Use --dtype bfloat16 to halve the frozen weights, "
-            "or DDP with --quantize.",
-        ),
-        (
             config.fsdp and not method.shards,
             f"--method {config.method} does not work with FSDP. Use DDP, or relora, lora or full.",
         ),
         (
             config.method == "galore" and config.optim != "adamw",
             "--method galore is a form of AdamW, and takes no other --optim.",
-        ),
-        (
-            config.fsdp and unsharded,
-            f"--optim {' and '.join(unsharded)} does not work on sharded tensors. "
-            "Use --optim adamw: FSDP shards its state.",
         ),
         (
             "stateless" in optimizers

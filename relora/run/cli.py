@@ -11,7 +11,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from relora.config import Config
 from relora.dialects.rules import thousands_hint
-from relora.dialects.translate import Setting, takes_list, translate
+from relora.dialects.translate import Setting, is_axolotl, takes_list, translate
 from relora.formats.run_folder import options_to_resume
 from relora.methods.table import ignored_options
 from relora.run.launcher import with_launcher_settings
@@ -26,7 +26,7 @@ _FOUND_ANEW += ["cache_dir", "max_steps", "num_train_epochs"]
 # The defaults of these depend on the machine or the release, so a resume takes its run's.
 _KEPT_UNLESS_GIVEN = ["mixed_precision", "dtype", "total_batch_size", "max_length", "relora_steps"]
 _KEPT_UNLESS_GIVEN += ["rounding", "ema_steps", "llamapro_blocks"]
-_KEPT_UNLESS_GIVEN += ["learning_rate", "lora_learning_rate"]
+_KEPT_UNLESS_GIVEN += ["learning_rate", "lora_learning_rate", "hub_commits"]
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
@@ -68,6 +68,9 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
     resumed = options_to_resume(config.output_dir, config.resume_from_checkpoint)
     if resumed and recipe and is_shipped(recipe):
         config = _as_it_began(config, resumed, given_by_flags)
+    elif resumed and is_axolotl(in_file) and _DEFAULTS.keys() - resumed.keys():  # an older release
+        typed = {setting.where for setting in given.values()}  # and not what the file implies
+        config = _as_it_began(config, resumed, {k for k in values if settings[k].where in typed})
     config = with_launcher_settings(config, is_resumed=bool(resumed))
     return _with_defaults_of_run(config, resumed) if resumed else config
 
@@ -81,7 +84,7 @@ def _with_paths(config: Config, recipe: Path | None) -> Config:
 
 
 def _as_it_began(config: Config, resumed: dict[str, Any], given_by_flags: set[str]) -> Config:
-    """A shipped recipe may have changed since the run that is resumed under its name."""
+    """A shipped recipe, or how an Axolotl file is read, may have changed since the run began."""
     saved = _DEFAULTS | resumed
     unset = [name for name in _KEPT_UNLESS_GIVEN if getattr(config, name) is None]
     may_differ = {*given_by_flags, *_FOUND_ANEW, *unset}

@@ -23,6 +23,7 @@ from relora.run.checks import check_options
 from relora.run.launcher import is_set
 from relora.sharded import whole
 from relora.util.errors import UserError, warn
+from relora.weights.placement import Sharding
 
 _Result = TypeVar("_Result")
 _WAITS, _DECISIONS = itertools.count(), itertools.count()
@@ -30,7 +31,9 @@ _LAST_DECISIONS: dict[int, str] = defaultdict(str)
 
 
 def runs_on_cpu() -> bool:
-    return is_set("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
+    # A Mac's GPU has no collectives, so several processes there use the CPU.
+    shares_a_mac = torch.backends.mps.is_available() and int(os.environ.get("WORLD_SIZE", 1)) > 1
+    return is_set("ACCELERATE_USE_CPU") or shares_a_mac or not torch.accelerator.is_available()
 
 
 @contextmanager
@@ -117,12 +120,12 @@ def sum_over_ranks(accelerator: Accelerator, *values: torch.Tensor | float) -> l
     return accelerator.reduce(torch.stack(parts), "sum").tolist()
 
 
-def sharder(
-    accelerator: Accelerator, within_node: bool, gather_as: torch.dtype | None = None
-) -> Callable[[nn.Module], object]:
-    """A function that makes a module one FSDP2 unit. Blocks' weights travel in `gather_as`."""
+def fsdp_sharding(accelerator: Accelerator, config: Config) -> Sharding:
+    """Under bf16, the blocks' weights travel in that type."""
+    is_bf16 = (config.mixed_precision, config.dtype) == ("bf16", "bfloat16")
+    gather_as = torch.bfloat16 if is_bf16 else None
     world = accelerator.num_processes
-    shards = int(os.environ.get("LOCAL_WORLD_SIZE", world)) if within_node else world
+    shards = int(os.environ.get("LOCAL_WORLD_SIZE", world)) if config.fsdp_within_node else world
     sizes = {"replicate": world // shards, "shard": shards} if shards < world else {"shard": world}
     mesh = init_device_mesh(
         accelerator.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes)
@@ -138,7 +141,7 @@ def sharder(
         # Resharding the root too means that between passes, the parameters are always the shards.
         return fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
 
-    return shard
+    return Sharding(mesh, shard)
 
 
 def _set_up_kernels(config: Config) -> None:

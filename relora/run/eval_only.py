@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from relora.formats.run_folder import (
     open_checkpoint,
 )
 from relora.methods.table import EVALUATION
+from relora.run.commits import with_hub_commits
 from relora.run.distributed import on_main
 from relora.run.evaluation import held_out_losses
 from relora.run.loading import load_weights
@@ -34,6 +36,7 @@ _DATA_OPTIONS = {option.name for option in dataclasses.fields(DataOptions)} - {"
 
 
 def evaluate_only(given: Config, accelerator: Accelerator) -> None:
+    given = on_main(accelerator, partial(with_hub_commits, given))
     source, checkpoint = on_main(accelerator, lambda: find_start(given))
     plan = _evaluation_plan(given, source, checkpoint, accelerator.num_processes)
     if source and source.fingerprint:

@@ -14,7 +14,7 @@ from relora.data.mixture import AnyRows
 from relora.fast.compiling import uncompiled
 from relora.fast.head import skip_logits_if_possible
 from relora.fast.kernels import set_attention
-from relora.fast.packed import attend_by_example
+from relora.fast.packed import attend_by_example, attends_by_example
 from relora.formats.transformers_model import blocks_of, load_model
 from relora.formats.weight_files import copied
 from relora.loss import autocast, predict
@@ -69,16 +69,17 @@ def held_out_losses(
 
 
 def export_losses(
-    folder: Path, plan: Plan, accelerator: Accelerator
+    folder: Path, live: nn.Module, plan: Plan, accelerator: Accelerator
 ) -> tuple[float, dict[str, float]]:
-    return held_out_losses(_streamed_model(folder, plan, accelerator.device), plan, accelerator)
+    model = _streamed_model(folder, live, plan, accelerator.device)
+    return held_out_losses(model, plan, accelerator)
 
 
 def loss_if_different(
     folder: Path, live: nn.Module, plan: Plan, accelerator: Accelerator
 ) -> float | None:
     """None if there is much held-out data, and on a sample the export predicts as `live` does."""
-    model = _streamed_model(folder, plan, accelerator.device)
+    model = _streamed_model(folder, live, plan, accelerator.device)
     batch_size = plan.config.per_device_train_batch_size * accelerator.num_processes
     if len(plan.data.eval) > 4 * _FEW_BATCHES * batch_size and not plan.config.quantize:
         exported = held_out_loss(model, plan, accelerator, _FEW_BATCHES)
@@ -88,7 +89,7 @@ def loss_if_different(
 
 
 @torch.no_grad()
-def _streamed_model(folder: Path, plan: Plan, device: torch.device) -> nn.Module:
+def _streamed_model(folder: Path, live: nn.Module, plan: Plan, device: torch.device) -> nn.Module:
     """A device that held the model quantized or sharded cannot hold all its blocks at once."""
     config = plan.config
     loaded = load_model(folder, config.trust_remote_code, read_experts=False)
@@ -112,9 +113,9 @@ def _streamed_model(folder: Path, plan: Plan, device: torch.device) -> nn.Module
     if config.attn_implementation:
         set_attention(model, config.attn_implementation)
     if config.fast_paths:
+        if attends_by_example(live):
+            attend_by_example(model)
         with autocast(config, device):
-            if plan.data.packs_examples and not config.attn_implementation:
-                attend_by_example(model)
             skip_logits_if_possible(model, device)
     return model
 

@@ -8,11 +8,11 @@ import re
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from relora.config import Config
 from relora.formats.run_folder import (
@@ -36,6 +36,7 @@ from relora.util.files import (
     remove_leftovers,
 )
 from relora.util.hub import holds_weights
+from relora.util.locks import file_lock
 
 _LOCK = ".lock"
 # Format 1 did not mark its temporary names, so what has one may be a user's.
@@ -45,24 +46,22 @@ _UNMARKED_LEFTOVER = re.compile(rf"\.({_NAMES})\.[0-9a-f]{{8}}\.partial")
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system releases the lock when the process dies, so a kill leaves none behind."""
     is_new = not folder.exists()
-    lock = FileLock(_lock_file(folder), blocking=False)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise _in_use(folder) from None
-    except OSError as error:
-        raise UserError(
-            f"cannot write to {folder} ({error.strerror}). Choose another --output_dir."
-        ) from error
-    try:
-        yield
-    finally:
-        if is_new and all(path.name == _LOCK for path in folder.iterdir()):
-            shutil.rmtree(folder, ignore_errors=True)
-        lock.release()
+    with ExitStack() as held:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            held.enter_context(file_lock(_lock_file(folder), wait=False))
+        except Timeout:
+            raise _in_use(folder) from None
+        except OSError as error:
+            raise UserError(
+                f"cannot write to {folder} ({error.strerror}). Choose another --output_dir."
+            ) from error
+        try:
+            yield
+        finally:
+            if is_new and all(path.name.startswith(_LOCK) for path in folder.iterdir()):
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 def check_can_lock(folder: Path) -> None:
@@ -74,7 +73,8 @@ def check_can_lock(folder: Path) -> None:
         return
     import fcntl
 
-    with suppress(FileNotFoundError), _lock_file(folder).open("rb") as file:
+    # There may be no lock file yet, or no flock on this file system.
+    with suppress(OSError), _lock_file(folder).open("rb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)  # FileLock would write the file
         except BlockingIOError:

@@ -31,7 +31,7 @@ from relora.methods.targets import Selection
 from relora.methods.tokens import add_token_rows
 from relora.restart import factors, is_transposed, lora_layers, magnitude, reinit
 from relora.run.checkpoint import read_cycle_ranks, read_dense_history, read_trained_tokens
-from relora.run.distributed import on_main, sharder
+from relora.run.distributed import fsdp_sharding, on_main
 from relora.run.export import write_random_model
 from relora.run.inherited import (
     Rows,
@@ -107,11 +107,9 @@ def load_weights(
     weights.wrapper = make_trainable(model, method, selection, config)
     for layers, own in trained_rows.items():
         add_token_rows(model, list(layers), own)
-    is_bf16 = (config.mixed_precision, config.dtype) == ("bf16", "bfloat16")
-    gather_as = torch.bfloat16 if is_bf16 else None
-    shard = sharder(accelerator, config.fsdp_within_node, gather_as) if config.fsdp else None
+    sharding = fsdp_sharding(accelerator, config) if config.fsdp else None
     storage = storage_of(config, method, phase.optim)
-    place(weights, storage, device, shard, loaded.unread_experts)
+    place(weights, storage, device, sharding, loaded.unread_experts)
     for own_rows in set(token_rows(model).values()):
         own_rows.connect(model)
     if not _base_lasts(source) and not config.eval_only:

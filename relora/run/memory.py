@@ -93,9 +93,9 @@ def _costly_savings(plan: Plan) -> list[Flags]:
         savings.append({"dtype": "bfloat16"})
     elif config.dtype == "float32":
         savings.append({"dtype": "bfloat16", "mixed_precision": "bf16"})
-    if config.optim == "adamw" and config.method != "galore" and not config.fsdp:
+    if config.optim == "adamw" and config.method != "galore":
         savings.append({"optim": "adamw_8bit"})
-    if method_named(config.method).adapters and not config.fsdp:
+    if method_named(config.method).adapters:
         if not config.quantize:
             savings.append({"quantize": "int8"})
         four_bits = {"quantize": "fp4" if config.quantize == "fp4" else "nf4"}

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from relora.methods.targets import decoder_blocks
 from relora.util.files import explain_full_disk
+from relora.weights.codes import Codes
 from relora.weights.experts import QuantizedStack
 from relora.weights.precision import QuantizedLinear
 
@@ -64,7 +65,7 @@ def flops_per_token(model: PreTrainedModel, length: int) -> float:
     experts_visited = getattr(config, "num_experts_per_tok", 1)
     total = 6.0 * len(decoder_blocks(model)) * config.hidden_size * length  # causal attention
     for module in {*model.get_decoder().modules(), *model.get_output_embeddings().modules()}:
-        if isinstance(module, nn.Embedding):
+        if isinstance(module, nn.Embedding | Codes):
             continue
         if isinstance(module, QuantizedLinear):
             total += 4 * module.in_features * module.out_features

@@ -54,10 +54,10 @@ class Monitor:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error_type: object, *_: object) -> None:
         self._bar.close()
         for mirror in self._mirrors:
-            mirror.close()
+            mirror.close(has_finished=error_type is None)
 
     def log(self, row: dict[str, Any]) -> None:
         """A row has `step` first, and then numbers or tensors of one number."""

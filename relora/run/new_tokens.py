@@ -1,5 +1,6 @@
 """Which tokens a run adds to its base, and how many rows the embedding then has."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,14 +29,19 @@ def plan_new_tokens(
     added: list[int],
     source: SavedModel | None,
     checkpoint: Checkpoint | None,
+    multiple: int,
 ) -> NewTokens:
     """`model` is that of the base's config, and `added` are the ids that the tokenizer gained."""
     base_rows = saved_rows = vocabulary_size(model)
-    if source and source.adapter and len(tokenizer) > base_rows:
+    needed_rows = math.ceil(len(tokenizer) / multiple) * multiple
+    if source and source.adapter and needed_rows > base_rows:
         saved_rows = _rows_of_adapter(model, source.adapter)
     earlier = checkpoint.manifest.new_tokens if checkpoint else []
     unstarted = [token for token in added if token not in earlier]
     size = max([saved_rows, *(token + 1 for token in unstarted)])
+    if multiple > 1 and not checkpoint:
+        padding = range(size, needed_rows)
+        unstarted, size = [*unstarted, *padding], size + len(padding)
     grown_to = checkpoint.manifest.grown_to if checkpoint else None
     if size > base_rows:
         grown_to = size
@@ -45,7 +51,7 @@ def plan_new_tokens(
 
 
 def token_names(tokenizer: PreTrainedTokenizerBase, ids: Iterable[int]) -> str:
-    names = [str(name) for name in tokenizer.convert_ids_to_tokens(sorted(ids))]
+    names = [name or "(unused)" for name in tokenizer.convert_ids_to_tokens(sorted(ids))]
     if len(names) > _MOST_SHOWN:
         names[_MOST_SHOWN:] = [f"and {len(names) - _MOST_SHOWN:,} more"]
     return " ".join(names)

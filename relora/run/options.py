@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from relora.config import AUTOCAST_TYPES, Config
 from relora.data.prepare import Data
+from relora.loss import configured_router_weight
 from relora.methods.llamapro import default_block_count
 from relora.methods.table import ignored_options, method_named
 from relora.run.distributed import runs_on_cpu
@@ -43,6 +44,8 @@ def resolve_options(
     }
     if given.learning_rate is None:
         resolved |= default_rates(given, model)
+    if given.output_router_logits and given.router_aux_loss_coef is None:
+        resolved["router_aux_loss_coef"] = configured_router_weight(model)
     if given.warmup_ratio is not None:
         steps = math.ceil(round(given.warmup_ratio * max_steps, 9))
         resolved["warmup_steps"] = min(steps, given.warmup_steps or steps)

@@ -23,12 +23,13 @@ from relora.formats.transformers_model import build_empty_model, read_model_conf
 from relora.formats.vocabulary import grow_vocabulary, vocabulary_size
 from relora.methods.table import FULL_RANK, Method, method_named, optimizers_of
 from relora.run.checks import check_length, check_ranks_agree
+from relora.run.commits import at_commit, model_name
 from relora.run.estimate import plans_for_cpu
 from relora.run.new_tokens import NewTokens, plan_new_tokens
 from relora.run.options import resolve_options, rows_in_a_step, schedule_of
 from relora.schedule import Schedule
 from relora.util.errors import UserError, explain_out_of_memory
-from relora.util.hub import at_revision, model_folder, read_json
+from relora.util.hub import model_folder, read_json
 from relora.util.textfile import read_text
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
@@ -142,7 +143,7 @@ def make_plan(
 
     # What does not fit the model is refused now, since tokenising may take long.
     model = build_empty_model(model_config, given.trust_remote_code)
-    new_tokens = plan_new_tokens(model, tokenizer, added, source, checkpoint)
+    new_tokens = plan_new_tokens(model, tokenizer, added, source, checkpoint, given.vocab_multiple)
     grow_vocabulary(model, new_tokens.grown_to or 0)
     vocab_size = vocabulary_size(model)
     needs_gpu = "flash" in str(given.attn_implementation) or "/" in str(given.attn_implementation)
@@ -177,7 +178,7 @@ def shape_file(config: Config) -> Path:
     name = str(config.model_config)
     if Path(name).is_file():
         return Path(name)
-    return model_folder(at_revision(name, config.model_revision), weights=False)
+    return model_folder(at_commit(model_name(config), config), weights=False)
 
 
 def _model_files(config: Config, source: SavedModel | None) -> Path:
@@ -212,7 +213,7 @@ def _tokenizer_folder(
     if checkpoint and config.tokenizer in (None, checkpoint.manifest.options["tokenizer"]):
         return checkpoint.folder
     if config.tokenizer:
-        return model_folder(config.tokenizer, weights=False)
+        return model_folder(at_commit(config.tokenizer, config), weights=False)
     for folder in filter(None, [source.adapter if source else None, model_files]):
         if any((folder / name).is_file() for name in _TOKENIZER_FILES):
             return folder

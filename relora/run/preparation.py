@@ -19,7 +19,7 @@ from relora.fast.cpu import is_short_of_memory, reuse_freed_memory
 from relora.fast.head import skip_logits_if_possible
 from relora.fast.kernels import apply_liger, set_attention
 from relora.fast.lora import speed_up_lora
-from relora.fast.packed import attend_by_example, check_examples_are_isolated
+from relora.fast.packed import attend_by_example, attends_by_example
 from relora.inits import start_adapters, start_cycle
 from relora.loss import autocast, predict
 from relora.methods.targets import Selection, has_single_experts, may_leave_gradients_out
@@ -28,7 +28,7 @@ from relora.restart import lora_layers
 from relora.run.estimate import optimizer_bytes
 from relora.run.options import rows_in_a_step
 from relora.run.plan import Phase, Plan
-from relora.run.probe import discarding_gradients, probe
+from relora.run.probe import discarding_gradients, keeps_examples_apart, probe
 from relora.seeds import seed_dropout
 from relora.util.errors import UserError, explain_out_of_memory
 from relora.weights.exact import ExactWeights
@@ -51,9 +51,16 @@ def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> l
         unreached = probe(model, config, device)
     if plan.data.packs_examples:
         with probing():
-            check_examples_are_isolated(model)
+            if not keeps_examples_apart(model):
+                flag = "separate_documents" if config.separate_documents else "packing"
+                raise UserError(
+                    "this architecture lets packed examples attend to each other. "
+                    f"Use --{flag} false."
+                )
             if config.fast_paths and not config.attn_implementation:
                 attend_by_example(model)
+            if attends_by_example(model) and not keeps_examples_apart(model):
+                model.set_attn_implementation("sdpa")
     if config.gradient_checkpointing:
         enable = getattr(
             model, "activation_checkpointing_enable", model.gradient_checkpointing_enable

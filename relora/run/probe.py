@@ -18,30 +18,19 @@ _LENGTH = 8
 @explain_out_of_memory("training")
 def probe(model: Any, config: Config, device: torch.device) -> list[str]:
     """Returns the trained parameters that text does not reach."""
-    kind, gradients = model.config.model_type, list[torch.Tensor]()
-
-    def watch(module: Any, args: Any, embedded: torch.Tensor) -> torch.Tensor:
-        embedded = embedded if embedded.requires_grad else embedded.detach().requires_grad_()
-        embedded.register_hook(gradients.append)
-        return embedded.clone()
-
+    kind = model.config.model_type
     ids = torch.arange(3, 3 + _LENGTH, device=device)[None]
     asked = {"output_router_logits": True} if router_weight(model) else {}
-    hook = model.get_input_embeddings().register_forward_hook(watch)
     try:
-        output = model.eval()(input_ids=ids, use_cache=False, **asked)
-        with discarding_gradients(model) as reached:
+        with _influence_of_tokens(model) as sizes, discarding_gradients(model) as reached:
+            output = model.eval()(input_ids=ids, use_cache=False, **asked)
             output.logits[:, : _LENGTH // 2].float().square().mean().backward()
     except Exception as error:  # whatever the architecture's own code raises
         cause = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
         raise UserError(f"this {kind} model fails on a few tokens of text ({cause}).") from error
-    finally:
-        hook.remove()
     if config.router_aux_loss_coef and not torch.is_tensor(getattr(output, "aux_loss", None)):
         raise no_router_loss(model)
 
-    rows = (gradient.flatten(0, -2)[-_LENGTH:] for gradient in gradients)  # after any prompt
-    sizes = [part.float().norm(dim=1) for part in rows if len(part) == _LENGTH]
     looks_ahead = any(size[_LENGTH // 2 :].sum() > 1e-4 * size.sum() for size in sizes)
     if looks_ahead or output.logits.shape[:2] != ids.shape:
         raise UserError(
@@ -51,6 +40,45 @@ def probe(model: Any, config: Config, device: torch.device) -> list[str]:
     unreached = [n for n, p in model.named_parameters() if p.requires_grad and p not in reached]
     _check_reach(model, config, unreached)
     return unreached
+
+
+def keeps_examples_apart(model: Any) -> bool:
+    """Whether a packed example's output is free of the example before it.
+
+    The gradient shows that exactly. Two outputs would differ where rounding picks other experts.
+    """
+    device, half = next(model.parameters()).device, _LENGTH // 2
+    ids = torch.arange(3, 3 + _LENGTH, device=device)[None]
+    positions = torch.arange(half, device=device).repeat(2)[None]
+    was_training = model.training
+    try:
+        with _influence_of_tokens(model) as sizes, discarding_gradients(model):
+            output = model.eval()(input_ids=ids, position_ids=positions, use_cache=False)
+            output.logits[:, half:].float().square().mean().backward()
+    except TypeError:  # the model takes no position_ids
+        return False
+    finally:
+        model.train(was_training)
+    return bool(sizes) and all(size[:half].sum() <= 1e-5 * size.sum() for size in sizes)
+
+
+@contextmanager
+def _influence_of_tokens(model: Any) -> Iterator[list[torch.Tensor]]:
+    """Yields a list that a backward pass fills with the gradient's norm at each token."""
+    sizes = []
+
+    def note(gradient: torch.Tensor) -> None:
+        rows = gradient.flatten(0, -2)[-_LENGTH:]  # after any prompt
+        if len(rows) == _LENGTH:
+            sizes.append(rows.float().norm(dim=1))
+
+    def watch(module: Any, args: Any, embedded: torch.Tensor) -> torch.Tensor:
+        embedded = embedded if embedded.requires_grad else embedded.detach().requires_grad_()
+        embedded.register_hook(note)
+        return embedded.clone()
+
+    with model.get_input_embeddings().register_forward_hook(watch):
+        yield sizes
 
 
 @contextmanager

@@ -78,7 +78,8 @@ def export(
         with output.writing(run / "ema") as folder:
             if folder or config.fsdp:
                 _write_export(weights, state.average.tensor, config, manifest, folder)
-        row = evaluation_row(progress.step, *export_losses(run / "ema", plan, accelerator))
+        averaged = export_losses(run / "ema", weights.model, plan, accelerator)
+        row = evaluation_row(progress.step, *averaged)
         monitor.log({key.replace("eval_", "ema_", 1): value for key, value in row.items()})
         monitor.say(f"moving average, in {run / 'ema'}: perplexity {row['eval_perplexity']:.2f}")
     if accelerator.is_main_process:

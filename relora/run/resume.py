@@ -21,10 +21,11 @@ from relora.formats.run_folder import (
 )
 from relora.formats.transformers_model import stored_dtype
 from relora.methods.table import ignored_options
+from relora.run.commits import at_commit, model_name
 from relora.run.migration import migrate
 from relora.run.plan import Plan, shape_file
 from relora.util.errors import UserError, did_you_mean, warn
-from relora.util.hub import at_revision, model_folder
+from relora.util.hub import base_entries, model_folder
 
 _MODEL_PATHS = ["model_name_or_path", "model_config"]
 _SHAPE_A_WARM_START = [
@@ -42,7 +43,8 @@ def find_start(config: Config) -> tuple[SavedModel | None, Checkpoint | None]:
     source = checkpoint_model(checkpoint)
     if source.fingerprint and config.model_name_or_path:
         renamed = config.model_name_or_path != checkpoint.manifest.options["model_name_or_path"]
-        if renamed or not Path(source.base).exists():  # the base may have moved
+        if renamed or not ("revision" in base_entries(source.base) or Path(source.base).exists()):
+            # The base may have moved. One on the hub stays at its commit.
             source = dataclasses.replace(source, base=_named_model(config).base)
     return source, checkpoint
 
@@ -163,7 +165,7 @@ def _check_same_run(folder: Path, saved: Manifest, config: Config, other_data: l
 
 
 def _named_model(config: Config) -> SavedModel:
-    return find_model(at_revision(str(config.model_name_or_path), config.model_revision))
+    return find_model(at_commit(model_name(config), config))
 
 
 def _model_differences(config: Config, saved: Manifest) -> list[str]:

@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from relora.data.templates import Template
+from relora.fast.kernels import remove_liger
 from relora.formats.side_files import stop_ids
 from relora.formats.transformers_model import load_model, stored_dtype
 from relora.run.plan import Plan
@@ -19,6 +20,7 @@ def sample(folder: Path, plan: Plan, device: torch.device) -> str:
     config, tokenizer = plan.config, plan.tokenizer
     if config.fsdp or config.quantize:  # the whole model may not fit the device
         device = torch.device("cpu")
+    remove_liger()
     model = load_model(folder, config.trust_remote_code).model
     model = model.to(device, torch.float32 if device.type == "cpu" else stored_dtype(folder))
     prompt = _prompt_ids(plan)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 from accelerate import Accelerator
@@ -10,6 +11,7 @@ from relora.config import Config
 from relora.data.new_tokens import missing_markers
 from relora.formats.run_folder import SavedModel
 from relora.methods.table import method_named
+from relora.run.commits import with_hub_commits
 from relora.run.distributed import on_main
 from relora.run.dry_run import is_on_disk, rehearse_loading
 from relora.run.folder import (
@@ -79,7 +81,9 @@ def _token_lines(plan: Plan) -> list[str]:
     if new.ids:
         rows = f"grows to {new.grown_to:,} rows" if new.grown_to else "has spare rows for them"
         lines.append(f"new tokens: {token_names(plan.tokenizer, new.ids)}; the embedding {rows}")
-    has_other_template = plan.config.chat_template and plan.data.end_token
+    if plan.config.chat_template == "own" and plan.data.end_token:
+        lines.append("chat template: the model's own, which stands for any named after a model")
+    has_other_template = plan.config.read_chat_template() and plan.data.end_token
     if has_other_template and (markers := missing_markers(plan.tokenizer, plan.config)):
         lines.append(
             f"chat markers that are spelled in pieces: {' '.join(markers)}; "
@@ -90,6 +94,7 @@ def _token_lines(plan: Plan) -> list[str]:
 
 def _checked_plan(given: Config, accelerator: Accelerator) -> Plan:
     check_trackers(given)
+    given = on_main(accelerator, partial(with_hub_commits, given))
     source, checkpoint = on_main(accelerator, lambda: find_start(given))
     on_main(accelerator, lambda: check_folder_is_free(given, checkpoint))
     if given.push_to_hub:

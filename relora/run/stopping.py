@@ -13,13 +13,12 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import psutil
-import torch
 from accelerate import Accelerator
 from torch import distributed, nn
 
+from relora.run.checkpoint import TrainState
 from relora.run.distributed import first_rank_decides
 from relora.run.launcher import launcher_process
-from relora.run.progress import Progress
 from relora.util.terminal import discard_blocked_output, say
 
 _SECONDS_BEFORE_PAUSE = 3  # `accelerate launch` kills a single process 5 seconds after a signal
@@ -143,22 +142,28 @@ def _pausing_after_signal(launcher: psutil.Process) -> Iterator[None]:
             thread.join()
 
 
-def count_nonfinite(
-    progress: Progress, loss: float, grad_norm: float, scaler: torch.amp.GradScaler
-) -> None:
-    """Skipped steps in a row. Those of an fp16 scaler that is finding its range do not count."""
+def count_bad_step(state: TrainState, loss: float, grad_norm: float) -> None:
+    """Steps in a row that were skipped, or above --max_loss."""
+    progress = state.progress
     if math.isfinite(loss + grad_norm):
-        progress.nonfinite_steps = 0
-    elif not (math.isfinite(loss) and scaler.get_scale() > 1):
+        is_too_high = loss > (state.config.max_loss or math.inf)
+        progress.nonfinite_steps = progress.nonfinite_steps + 1 if is_too_high else 0
+    elif not (math.isfinite(loss) and state.scaler.get_scale() > 1):  # fp16 is finding its range
         progress.nonfinite_steps += 1
 
 
-def exit_after_skipped_steps(progress: Progress, accelerator: Accelerator) -> NoReturn:
-    exit_diverged(
-        f"{progress.nonfinite_steps} steps in a row had a non-finite loss or gradient. Their "
-        f"updates were skipped, and checkpoint-{progress.step} holds the state before them",
-        accelerator,
+def exit_after_bad_steps(state: TrainState, accelerator: Accelerator) -> NoReturn:
+    count, step, limit = state.progress.nonfinite_steps, state.progress.step, state.config.max_loss
+    cause = (
+        f"{count} steps in a row had a non-finite loss or gradient. Their "
+        f"updates were skipped, and checkpoint-{step} holds the state before them"
     )
+    if limit:
+        cause = (
+            f"{count} steps in a row had a loss above --max_loss {limit:g}, or a non-finite loss "
+            f"or gradient. The run is saved as checkpoint-{step}"
+        )
+    exit_diverged(cause, accelerator)
 
 
 def exit_diverged(cause: str, accelerator: Accelerator) -> NoReturn:

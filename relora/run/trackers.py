@@ -25,6 +25,21 @@ def check_trackers(config: Config) -> None:
             raise UserError(f"--report_to {name} needs that package: pip install {name}")
 
 
+class _Wandb(WandBTracker):
+    exit_code = 0
+
+    def start(self) -> None:
+        super().start()
+        self.run.define_metric("*", step_metric="step")
+
+    def log(self, values: dict[str, Any], step: int) -> None:
+        """wandb drops a row below its own highest step, as after a resume, so ours is a value."""
+        self.run.log(values | {"step": step})
+
+    def finish(self) -> None:
+        self.run.finish(exit_code=self.exit_code)
+
+
 class Mirror:
     """Feeds a tracker from a thread of its own, so that the run goes on if it fails or hangs."""
 
@@ -34,7 +49,9 @@ class Mirror:
         self._thread = threading.Thread(target=self._feed, daemon=True)
         self._thread.start()
 
-    def close(self) -> None:
+    def close(self, has_finished: bool) -> None:
+        if isinstance(self._tracker, _Wandb) and not has_finished:
+            self._tracker.exit_code = 1
         self.rows.put(None)
         self._thread.join(_SECONDS_TO_FINISH)
         if self._thread.is_alive():
@@ -72,8 +89,10 @@ def start_trackers(config: Config, folder: Path, step: int, run_id: str) -> list
         trackers.append(TensorBoardTracker("tensorboard", folder, purge_step=purge_step))
     if "wandb" in (config.report_to or []):
         trackers.append(
-            WandBTracker(
+            _Wandb(
                 config.wandb_project or os.environ.get("WANDB_PROJECT", "relora"),
+                entity=config.wandb_entity,
+                mode=config.wandb_mode,
                 id=run_id,
                 resume="allow",
                 name=config.run_name or folder.resolve().name,

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ TRAINED_IN_FULL = ("non_lora_trainables.bin", "trainable_params.bin", "vit.safet
 _HUB_ID = r"\w[\w.-]*(/\w[\w.-]*)?"
 _SIDE_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken", "*.spm", "*.codes"]
 _SIDE_FILES += ["*.model.v*", "LICEN[CS]E*", "NOTICE*"]
+_MAIN_FILES = ("config.json", "adapter_config.json", "tokenizer_config.json")
 _OTHER_EXPORTS = ["onnx/*", "openvino/*", "coreml/*", "original/*"]
 # The files that transformers or PEFT would take for a part of the model in their folder.
 _MODEL_FILE = re.compile(
@@ -66,6 +68,14 @@ def at_revision(name: str, revision: Any) -> str:
     """A local folder has no revisions."""
     is_remote = re.fullmatch(_HUB_ID, name) and not Path(name).exists()
     return f"{name}@{revision}" if revision and is_remote else name
+
+
+def hub_commit(name: str) -> str | None:
+    """That which a model's name on the hub stands for now. None for anything else."""
+    with suppress(UserError):  # whoever reads the model will say what is wrong
+        if not Path(name).expanduser().exists():
+            return model_folder(name, weights=False).name
+    return None
 
 
 def base_entries(name: Any) -> dict[str, Any]:
@@ -154,14 +164,24 @@ def _shard_names(index: Path) -> list[str]:
 
 
 def _download(repo: str, weights: bool) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub.errors import LocalEntryNotFoundError
 
     repo, _, revision = repo.partition("@")
 
     def fetch(*names: str) -> Path:
         wanted = [*_SIDE_FILES, *names, *TRAINED_IN_FULL] if names else _SIDE_FILES
         patterns: Any = {"allow_patterns": wanted, "ignore_patterns": _OTHER_EXPORTS}
-        return Path(snapshot_download(repo, revision=revision or None, **patterns))
+        try:
+            return Path(snapshot_download(repo, revision=revision or None, **patterns))
+        except LocalEntryNotFoundError:
+            # Offline, what transformers has cached will do, though that is not every side file.
+            found = (
+                try_to_load_from_cache(repo, n, revision=revision or None) for n in _MAIN_FILES
+            )
+            if file := next((file for file in found if isinstance(file, str)), None):
+                return Path(file).parent
+            raise
 
     if not weights:
         return fetch()

@@ -41,9 +41,9 @@ class MovingAverage:
     def load(self, tensors: dict[str, torch.Tensor]) -> None:
         for name, rows in self._rows.items():
             if name in tensors:  # else it was frozen so far, and is its own average
-                rows.copy_(own_rows(tensors[name], self._weights.live(name)))
+                rows.copy_(own_rows(tensors[name], self._weights.split_of(name)))
 
     def _current(self, name: str) -> torch.Tensor:
         return own_rows(
-            self._weights.tensor(name, with_adapter=True), self._weights.live(name)
+            self._weights.tensor(name, with_adapter=True), self._weights.split_of(name)
         ).cpu()

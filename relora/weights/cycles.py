@@ -16,7 +16,7 @@ from torch import nn
 from relora.formats.factors import as_factors, full_rank, product
 from relora.formats.rounding import round_to
 from relora.restart import adapter_name, add_update, factors, is_lora, is_transposed
-from relora.sharded import first_row, local, own_rows
+from relora.sharded import first_row, local, own_rows, sharded_like, whole
 
 
 class MergedCycles:
@@ -72,7 +72,7 @@ class MergedCycles:
         """Make the live weight from this rank's exact rows."""
         live = self.live(name)
         if live is None:
-            self.base_layer(name.removesuffix(".weight")).store(rows)
+            self.base_layer(name.removesuffix(".weight")).store(self.gather(name, rows))
         else:
             offset = first_row(live) * live.shape[1:].numel()
             local(live.data).copy_(round_to(rows, live.dtype, self.rounding, name, offset))
@@ -106,6 +106,15 @@ class MergedCycles:
         module, _, leaf = name.rpartition(".")
         layer = self.base_layer(module)
         return layer._parameters.get(leaf, layer._buffers.get(leaf))
+
+    def split_of(self, name: str) -> Any:
+        """A tensor that FSDP has split as this one's exact rows are, if they are."""
+        live = self.live(name)
+        return self.base_layer(name.rpartition(".")[0]).split if live is None else live
+
+    def gather(self, name: str, rows: torch.Tensor) -> torch.Tensor:
+        """The whole of a tensor that is split as `name` is, on the model's device."""
+        return whole(sharded_like(rows.to(self.model.device), self.split_of(name)))
 
     def _dense_factors(
         self, module: str, live: Sequence[torch.Tensor]
@@ -147,7 +156,7 @@ class MergedCycles:
         if name not in self.originals:
             return local(self.live(name)).to(self._device, copy=True)
         original = self.originals[name].to(None)  # which joins experts that were stored apart
-        original = own_rows(original, self.live(name))
+        original = own_rows(original, self.split_of(name))
         rows = self._copy(original, torch.promote_types(original.dtype, torch.float32))
         module = name.removesuffix(".weight")
         if module in self.cycles:
@@ -178,12 +187,12 @@ class MergedCycles:
         ranks: Sequence[int],
     ) -> torch.Tensor:
         """Cycle by cycle, so that a resume repeats the arithmetic of the restarts bit for bit."""
-        live, transposed = self.live(f"{module}.weight"), is_transposed(self.base_layer(module))
+        like, transposed = self.split_of(f"{module}.weight"), is_transposed(self.base_layer(module))
         experts = self.experts(module)
         a, b = a.to(rows.device), b.to(rows.device)  # once, and not a cycle at a time
         with _without_tf32():
             for cycle_a, cycle_b in zip(a.split(list(ranks)), b.split(list(ranks), 1), strict=True):
-                add_update(rows, live, cycle_a, cycle_b, self.scale(module), transposed, experts)
+                add_update(rows, like, cycle_a, cycle_b, self.scale(module), transposed, experts)
         return rows
 
 
@@ -191,8 +200,12 @@ class MergedCycles:
 def _without_tf32() -> Iterator[None]:
     """It would round the factors to 10 bits."""
     matmul = torch.backends.cuda.matmul
-    chosen, matmul.fp32_precision = matmul.fp32_precision, "ieee"
+    if matmul.fp32_precision != "tf32":
+        yield
+        return
+    # PyTorch raises if its old and new switches disagree. The old one sets both.
+    matmul.allow_tf32 = False
     try:
         yield
     finally:
-        matmul.fp32_precision = chosen
+        matmul.allow_tf32 = True

@@ -16,8 +16,9 @@ from torch.utils.checkpoint import checkpoint
 
 from relora.formats.peft import rank_and_scale
 from relora.formats.weight_files import copied
+from relora.sharded import row_split
+from relora.weights.codes import Quantization
 from relora.weights.precision import compute_dtype
-from relora.weights.quantize import dequantize, quantize
 
 _PIECE = 2**28  # numbers that are quantized at once, which bounds the float32 copy
 
@@ -36,22 +37,21 @@ class Stack(nn.Module):
 
 
 class QuantizedStack(Stack):
-    def __init__(
-        self, stack: Stack, weight: Any, kind: str, double: bool, device: torch.device
-    ) -> None:
+    def __init__(self, stack: Stack, weight: Any, quantization: Quantization) -> None:
         nn.Module.__init__(self)
         self.transposed, self.shape = stack.transposed, stack.shape
-        self.kind, self.double_quantization = kind, double
-        self.device = device
-        self.store(copied(weight, device))
+        self.split = row_split(self.shape, quantization.mesh)
+        self._experts_in_a_piece = max(1, _PIECE // self.shape[1:].numel())
+        starts = range(0, self.shape[0], self._experts_in_a_piece)
+        self.pieces: Any = nn.ModuleList(quantization.new_codes() for _ in starts)
+        self.store(copied(weight, quantization.device))
 
     def store(self, weight: torch.Tensor) -> None:
-        pieces = weight.split(max(1, _PIECE // weight[0].numel()))
-        options = self.kind, self.double_quantization
-        self.pieces = [quantize(piece.to(self.device).flatten(0, 1), *options) for piece in pieces]
+        for codes, piece in zip(self.pieces, weight.split(self._experts_in_a_piece), strict=True):
+            codes.store(piece.flatten(0, 1))
 
     def forward(self, dtype: torch.dtype) -> torch.Tensor:
-        pieces = [dequantize(*piece, dtype) for piece in self.pieces]
+        pieces = [codes.decode(dtype) for codes in self.pieces]
         return (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).view(self.shape)
 
 

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
 from relora.formats.rounding import round_to
 from relora.formats.transformers_model import blocks_of
 from relora.formats.weight_files import Unfused, copied
+from relora.weights.codes import Quantization
 from relora.weights.exact import ExactWeights
 from relora.weights.experts import QuantizedStack, Stack
 from relora.weights.precision import (
@@ -31,6 +33,11 @@ class Storage:
     quantize: str | None
     double_quantization: bool
     trains_in_dtype: bool = False  # whether trained matrices are held in `dtype` too
+
+
+class Sharding(NamedTuple):
+    mesh: DeviceMesh
+    shard: Callable[[nn.Module], object]  # makes a module one FSDP unit
 
 
 def storage_types(model: PreTrainedModel, storage: Storage) -> dict[str, str]:
@@ -55,7 +62,7 @@ def place(
     weights: ExactWeights,
     storage: Storage,
     device: torch.device,
-    shard: Callable[[nn.Module], object] | None,
+    sharding: Sharding | None,
     unread: dict[nn.Parameter, Unfused],
 ) -> None:
     """Copy, round or quantize every tensor. `weights` is told where the exact ones remain."""
@@ -63,6 +70,8 @@ def place(
     types = storage_types(model, storage)
     pending = {parameter: (name, types[name]) for name, parameter in model.named_parameters()}
     paths = {module: name for name, module in model.named_modules()}
+    mesh = sharding.mesh if sharding else None
+    quantization = Quantization(str(storage.quantize), storage.double_quantization, device, mesh)
     for unit in [*blocks_of(model), model]:
         for module in list(unit.modules()):
             if module not in paths:
@@ -86,22 +95,19 @@ def place(
                 setattr(
                     module, name, buffer.to(device, torch.float32 if is_float else None, copy=True)
                 )
-            _adapt_module(model, paths.pop(module), quantized, storage, device)
-        if shard:
-            shard(unit)
+            _adapt_module(model, paths.pop(module), quantized, quantization)
+        if sharding:
+            sharding.shard(unit)
 
 
-def _adapt_module(
-    model: nn.Module, path: str, quantized: Any, storage: Storage, device: torch.device
-) -> None:
+def _adapt_module(model: nn.Module, path: str, quantized: Any, quantization: Quantization) -> None:
     module = model.get_submodule(path)
     narrow = {parameter.dtype for parameter in module.parameters(recurse=False)} - {torch.float32}
-    options = str(storage.quantize), storage.double_quantization, device
     if isinstance(module, Stack):
         if quantized is not None:
-            model.set_submodule(path, QuantizedStack(module, quantized, *options))
+            model.set_submodule(path, QuantizedStack(module, quantized, quantization))
     elif quantized is not None:
-        model.set_submodule(path, QuantizedLinear(module, *options))
+        model.set_submodule(path, QuantizedLinear(module, quantization))
     elif narrow and is_plain_linear(module):
         model.set_submodule(path, NarrowLinear(module))
     elif narrow:

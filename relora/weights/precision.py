@@ -9,7 +9,8 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from relora.formats.weight_files import copied
-from relora.weights.quantize import dequantize, quantize
+from relora.sharded import row_split
+from relora.weights.codes import Quantization
 
 
 def compute_dtype(x: torch.Tensor) -> torch.dtype:
@@ -60,24 +61,24 @@ class QuantizedLinear(NarrowLinear):
     forward pass, and keep activations that checkpointing should free.
     """
 
-    def __init__(self, layer: nn.Module, kind: str, double: bool, device: torch.device) -> None:
+    def __init__(self, layer: nn.Module, quantization: Quantization) -> None:
         super().__init__(layer)
-        self.kind, self.double_quantization = kind, double
-        self.device = device
-        self.store(copied(self._parameters.pop("weight"), device))  # type: ignore[arg-type]
+        weight: Any = self._parameters.pop("weight")
+        self.split = row_split(weight.shape, quantization.mesh)
+        self.codes = quantization.new_codes()
+        self.store(copied(weight, quantization.device))
 
     def __getattr__(self, name: str) -> Any:
-        if name == "weight" and "codes" in self.__dict__:
+        if name == "weight" and "codes" in self._modules:
             matrix = self.matrix(torch.float32)
             return matrix.T if self.transposed else matrix
         return super().__getattr__(name)
 
     def store(self, weight: torch.Tensor) -> None:
-        matrix = (weight.T if self.transposed else weight).detach().to(self.device)
-        self.codes, self.scales = quantize(matrix, self.kind, self.double_quantization)
+        self.codes.store(weight.T if self.transposed else weight)
 
     def matrix(self, dtype: torch.dtype) -> torch.Tensor:
-        return dequantize(self.codes, self.scales, dtype)
+        return self.codes.decode(dtype)
 
 
 class _NarrowProduct(torch.autograd.Function):

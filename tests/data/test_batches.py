@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy
 
 from relora.data.batches import eval_batches, step_batch
-from relora.fast.packed import check_examples_are_isolated
-from relora.util.errors import UserError
+from relora.run.probe import keeps_examples_apart
 
 ROWS = 37
 SHAPE = {"vocab_size": 330, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -104,7 +103,7 @@ def test_evaluation_covers_each_row_once(rows, micro, world, monkeypatch):
 )
 def test_packing_and_padding_leave_the_loss_of_each_example(tmp_path, tokenizer, name, settings):
     model = build(name, initializer_range=0.5, **settings)
-    check_examples_are_isolated(model)
+    assert keeps_examples_apart(model)
     assert model.training
     model.eval()
     path = write_jsonl(tmp_path / "a.jsonl", pairs(12))
@@ -121,6 +120,5 @@ def test_packing_and_padding_leave_the_loss_of_each_example(tmp_path, tokenizer,
 
 
 @pytest.mark.parametrize("name", ["bloom", "mamba"])
-def test_a_model_that_lets_examples_meet_is_refused(name):
-    with pytest.raises(UserError, match="--packing false"):
-        check_examples_are_isolated(build(name))
+def test_a_model_that_lets_examples_meet_is_found_out(name):
+    assert not keeps_examples_apart(build(name))

@@ -7,7 +7,6 @@ from data.support import documents, pairs, prepare, token_lists, write_jsonl
 
 from relora.data import encode, parallel, sources, token_cache
 from relora.data.records import Text
-from relora.util.errors import UserError
 
 
 @pytest.mark.parametrize(
@@ -55,27 +54,3 @@ def test_the_saved_position_does_not_grow_with_the_sources():
     position = sources.ReadPosition()
     sizes = [len(position.places) for _ in sources.read_sources(many, True, position)]
     assert (len(sizes), max(sizes)) == (1500, 32)
-
-
-def test_a_hub_dataset_that_was_prepared_online_trains_offline(
-    tmp_path, tokenizer, monkeypatch, capsys
-):
-    clone = write_jsonl(tmp_path / "clone" / "train.jsonl", documents(300)).parent
-    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "hf")
-    monkeypatch.setattr(
-        sources, "_resolve_once", lambda _, *key: sources._resolve(str(clone), *key)
-    )
-    online = prepare("someone/corpus", tokenizer, cache_dir=tmp_path / "cache")
-
-    def offline(*_):
-        raise ConnectionError("offline mode is enabled")
-
-    monkeypatch.setattr(sources, "_resolve_once", offline)
-    found = prepare("someone/corpus", tokenizer, cache_dir=tmp_path / "cache")
-    assert (token_lists(found.train), found.fingerprint) == (
-        token_lists(online.train),
-        online.fingerprint,
-    )
-    assert "prepared before" in capsys.readouterr().err
-    with pytest.raises(UserError, match="--dry_run online"):
-        prepare("someone/corpus", tokenizer, cache_dir=tmp_path / "cache", max_length=32)

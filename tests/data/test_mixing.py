@@ -1,7 +1,6 @@
 """Several sources: their weights, their caps, and a held-out loss for each."""
 
 from collections import Counter
-from pathlib import Path
 
 import pytest
 from data.support import documents, prepare, write_jsonl
@@ -9,12 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny import assert_identical, rows, train, write_corpus
 
-import merge_lora
-from relora.data import sources
 from relora.data.batches import step_batch
 from relora.data.mixture import Mixture
 from relora.util.errors import UserError
-from relora.util.hub import read_json
 
 
 @pytest.fixture
@@ -114,28 +110,3 @@ def test_each_evaluation_source_has_the_loss_that_it_has_alone(tmp_path, fine_tu
         assert last[f"eval_loss/{file.stem}"] == pytest.approx(row["eval_loss"], abs=1e-5)
     low, high = sorted(last[f"eval_loss/{file.stem}"] for file in files)
     assert low < last["eval_loss"] < high
-
-
-def test_revisions_reach_the_hub_and_the_adapter(tmp_path, base, corpus, monkeypatch):
-    asked, real = set(), sources._resolve
-
-    def download(repository, revision, **_):
-        asked.add((repository, revision))
-        return base
-
-    def resolve(repository, config, split, revision):
-        asked.add((repository, revision))
-        return real(str(corpus.parent), config, split, None)
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    monkeypatch.setattr("huggingface_hub.ModelCard.load", lambda name: Path("absent").read_text())
-    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "hf")
-    monkeypatch.setattr(sources, "_resolve_once", resolve)
-    options = {"model_name_or_path": "someone/model", "model_revision": "step1000"}
-    options |= {"dataset": "someone/corpus", "dataset_revision": "v2", "save_steps": 4}
-    run = train(tmp_path / "run", **options)
-    train(tmp_path / "again", **options, resume_from_checkpoint=run / "checkpoint-4")
-    merge_lora.main(["--adapter", str(run / "adapter"), "--output_dir", str(tmp_path / "merged")])
-    assert asked == {("someone/model", "step1000"), ("someone/corpus", "v2")}
-    config = read_json(run / "adapter" / "adapter_config.json")
-    assert (config["base_model_name_or_path"], config["revision"]) == ("someone/model", "step1000")

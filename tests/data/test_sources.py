@@ -38,7 +38,7 @@ def texts(*values):
 @pytest.fixture
 def c4(tmp_path, monkeypatch):
     """Local shards laid out like allenai/c4, read by the same code as a hub dataset."""
-    monkeypatch.setattr(sources, "_LARGE_BYTES", 1000)
+    monkeypatch.setattr("relora.data.hub._LARGE_BYTES", 1000)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "hf")
     folder = tmp_path / "c4"
     (folder / "en").mkdir(parents=True)

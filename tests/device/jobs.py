@@ -33,9 +33,9 @@ def set_learning_rate(*arguments):
     return real["set_learning_rate"](*arguments)
 
 
-def count_nonfinite(*arguments):
+def count_bad_step(*arguments):
     report["steps"].append(counts())
-    real["count_nonfinite"](*arguments)
+    real["count_bad_step"](*arguments)
 
 
 def restart_adapters(*arguments):
@@ -49,7 +49,7 @@ def compute_losses(state, batch):
     return real["compute_losses"](state, batch)
 
 
-stopping.count_nonfinite = count_nonfinite
+stopping.count_bad_step = count_bad_step
 for function in (set_learning_rate, restart_adapters, compute_losses):
     setattr(train_relora, function.__name__, function)
 for argv in json.loads(Path(sys.argv[1]).read_text()):

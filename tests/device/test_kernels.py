@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from functools import partial
 from itertools import pairwise
 from types import ModuleType, SimpleNamespace
 
@@ -9,14 +10,19 @@ import pytest
 import torch
 import yaml
 from tiny import assert_alike, rows, save_base, tiny_model, train
+from torch.distributed.utils import _recursive_to
 from torch.nn import functional
+from transformers.models.llama import modeling_llama
 
 import train_relora
 from relora.config import Config
 from relora.fast import packed
+from relora.fast.head import chunked_loss
 from relora.loss import predict
 from relora.run import distributed
+from relora.run.probe import keeps_examples_apart
 from relora.util.errors import UserError
+from relora.weights.cycles import _without_tf32
 
 LENGTHS = [[5, 3, 4], [2, 10]]
 
@@ -88,6 +94,72 @@ def test_the_variable_length_kernel_gets_what_its_signature_asks_for(monkeypatch
     assert calls == [([0, 5, 8, 12, 14, 24], torch.int32, (-1, 0))] * 2
 
 
+def test_a_build_without_flash_attention_does_without_that_kernel(monkeypatch):
+    query = SimpleNamespace(shape=(1, 2, 8, 64), is_cuda=True)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    for is_built in (True, False):
+        monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", is_built.__bool__)
+        assert packed._has_varlen_kernel(query, query, torch.bfloat16, 0) == is_built
+
+
+def test_the_bounds_that_are_read_on_the_cpu_are_not_moved_by_ddp():
+    packed.attend_by_example(model := tiny_model())
+    arguments = packed.example_boundaries(model, packed_batch()["position_ids"], lambda x: x)
+    (moved,) = _recursive_to(arguments, torch.device("meta"), False)
+    assert moved["cu_seq_lens_q"].is_meta
+    assert moved["bounds_on_cpu"].tolist() == [0, 5, 8, 12, 14, 24]
+
+
+def test_rounding_that_depends_on_other_tokens_is_not_taken_for_a_leak():
+    """As in a mixture of experts in bf16, whose routing it can flip."""
+
+    def add_noise(module, args, output):
+        return output + 0.05 * output.detach().roll(4, 1)
+
+    model = tiny_model("mixtral")
+    model.model.layers[0].input_layernorm.register_forward_hook(add_noise)
+    assert keeps_examples_apart(model)
+
+
+def test_the_heads_gradient_does_not_overflow_in_fp16():
+    head, count = torch.nn.Linear(4, 8, bias=False), 2048
+    torch.nn.init.zeros_(head.weight)
+    hidden, targets = torch.full((1, count, 4), 100.0), torch.zeros(count, dtype=torch.long)
+    with torch.autocast("cpu", torch.float16):
+        chunked_loss(head, torch.arange(count), targets, hidden).backward()
+    assert head.weight.grad[0, 0].item() == pytest.approx(-count * 100 * 7 / 8, rel=2e-3)
+
+
+def test_a_merge_leaves_pytorchs_two_switches_for_tf32_in_agreement():
+    matmul = torch.backends.cuda.matmul
+    matmul.allow_tf32 = True
+    try:
+        with _without_tf32():
+            assert (matmul.allow_tf32, matmul.fp32_precision) == (False, "ieee")
+        assert (matmul.allow_tf32, matmul.fp32_precision) == (True, "tf32")
+    finally:
+        matmul.allow_tf32 = False
+
+
+def test_several_processes_on_a_mac_use_the_cpu(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    assert not distributed.runs_on_cpu()
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert distributed.runs_on_cpu()
+
+
+def test_a_warm_starts_paged_state_is_moved_off_the_gpu(tmp_path, pretraining, monkeypatch):
+    import bitsandbytes.functional as bnb
+
+    moved = []
+    monkeypatch.setattr(bnb, "prefetch_tensor", lambda page, to_cpu: moved.append((page, to_cpu)))
+    monkeypatch.setattr(bnb.GlobalPageManager.get_instance(), "paged_tensors", ["page"])
+    train(tmp_path, **pretraining | {"max_steps": 3})
+    assert moved == [("page", True)]
+
+
 def test_the_chosen_attention_is_used_and_not_exported(tmp_path, fine_tuning, monkeypatch):
     usual = train(tmp_path / "usual", **fine_tuning)
     monkeypatch.delattr(functional, "scaled_dot_product_attention")
@@ -119,11 +191,13 @@ def test_a_missing_liger_is_named(monkeypatch):
 
 
 def test_our_fast_paths_leave_what_liger_has_patched(tmp_path, fine_tuning, monkeypatch):
-    """Liger needs Triton. Like it, this stand-in replaces the `forward` of a model's own MLPs."""
+    """Liger needs Triton. Like it, this stand-in patches a model's MLPs and their module."""
     asked, passes = {}, []
 
     def apply(model, **options):
         asked.update(options)
+        rotate = modeling_llama.apply_rotary_pos_emb
+        monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", partial(rotate))
         for block in model.model.layers:
             own = block.mlp.forward
             block.mlp.forward = lambda x, own=own: passes.append(x.requires_grad) or own(x)
@@ -134,7 +208,8 @@ def test_our_fast_paths_leave_what_liger_has_patched(tmp_path, fine_tuning, monk
     )
     monkeypatch.setitem(sys.modules, module.__name__, module)
     monkeypatch.setattr("relora.run.distributed._set_up_kernels", lambda config: None)
-    run = train(tmp_path / "liger", **fine_tuning, use_liger_kernel=True)
+    run = train(tmp_path / "liger", **fine_tuning, use_liger_kernel=True, sample_prompt="a")
+    assert not isinstance(modeling_llama.apply_rotary_pos_emb, partial)  # a CPU could sample
     assert sum(passes) == 2 * (1 + 7)  # the probe and the steps
     assert asked == {"cross_entropy": False, "fused_linear_cross_entropy": False}
     assert_alike(run, train(tmp_path / "usual", **fine_tuning))

@@ -480,3 +480,25 @@ def test_the_history_stops_growing_at_full_rank_and_loses_nothing(base, monkeypa
     assert [m.peft_config["default"].r for m in (bounded, whole)] == [16, 40]
     tolerance = 1e-5 if kind == "float32" else 1e-3
     torch.testing.assert_close(updates(bounded), updates(whole), rtol=0, atol=tolerance)
+
+
+def replica_of(model):
+    """As DataParallel makes one for each GPU: new modules, whose weights are plain tensors."""
+    copies = {module: module._replicate_for_data_parallel() for module in model.modules()}
+    for module, replica in copies.items():
+        replica._modules = {name: copies[child] for name, child in module._modules.items()}
+        for name, parameter in module._parameters.items():
+            setattr(replica, name, None if parameter is None else parameter.clone())
+    return copies[model]
+
+
+def test_a_replica_under_data_parallel_has_the_finished_cycles():
+    model = adapted(tiny_model("qwen2"), target_modules=["q_proj", "lm_head"])
+    restarts = ReLoRA(model, optimizer := adam(model), relora_steps=2, relora_warmup_steps=0)
+    start = logits(model)
+    for _ in range(3):
+        model(input_ids=IDS, labels=IDS).loss.backward()
+        optimizer.step()
+        restarts.step()
+    assert not torch.allclose(logits(model), start, atol=1e-3)
+    torch.testing.assert_close(logits(replica_of(model)), logits(model))

@@ -26,7 +26,7 @@ gc.freeze()
 
 def held_share(tensors):
     held = sum((t.to_local() if isinstance(t, DTensor) else t).numel() for t in tensors)
-    return held / sum(tensor.numel() for tensor in tensors)
+    return held / max(1, sum(tensor.numel() for tensor in tensors))
 
 
 def restart(state, plan, step):
@@ -38,8 +38,16 @@ def restart(state, plan, step):
     real_restart(state, plan, step)
     DTensor.full_tensor = real_full_tensor
     report["weights"] = held_share(list(state.weights.model.parameters()))
+    if codes := [p for p in state.weights.model.parameters() if p.dtype == torch.uint8]:
+        report["codes"] = held_share(codes)
+    report["parameters_with_state"] = sum(map(bool, state.optimizer.state.values()))
     report["state"] = held_share(
-        [t for kept in state.optimizer.state.values() for t in kept.values() if t.ndim]
+        [
+            t
+            for kept in state.optimizer.state.values()
+            for t in kept.values()
+            if getattr(t, "ndim", 0)
+        ]
     )
 
 

@@ -55,7 +55,7 @@ def test_a_run_that_is_short_of_memory_ends_before_its_first_step(tmp_path, unev
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(("steps", "cycle"), [(1, 1), (2, 1), (7, 4), (125, 32), (10_000, 200)])
+@pytest.mark.parametrize(("steps", "cycle"), [(1, 1), (2, 1), (7, 4), (125, 63), (10_000, 200)])
 def test_the_default_cycle_fits_the_run(steps, cycle):
     assert fitting_cycle(steps) == cycle
 

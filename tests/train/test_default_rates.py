@@ -45,6 +45,6 @@ def test_a_resumed_run_keeps_its_rates_when_the_defaults_change(
     saved = yaml.safe_load((whole / "config.yaml").read_text())
     assert rows(whole)[1]["lr"] == saved["learning_rate"] < saved["lora_learning_rate"]
     assert f"for the adapters {saved['lora_learning_rate']:.3g}" in capsys.readouterr().out
-    monkeypatch.setattr(rates, "_NARROWEST", 1000)
+    monkeypatch.setattr(rates, "_WIDTH", 8)
     resumed = train(tmp_path / "resumed", **options, resume_from_checkpoint=whole / "checkpoint-4")
     assert_identical(whole, resumed)

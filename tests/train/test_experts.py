@@ -180,5 +180,7 @@ def test_the_balancing_loss_has_a_weight_and_a_column_of_its_own(tmp_path, moe, 
     turned_on = moe(kind, output_router_logits=True)
     own = getattr(tiny_model(kind).config, "aux_loss_coef", 0.001)
     assert run("own", turned_on)[0]["router_loss"] == pytest.approx(own * one["router_loss"])
+    asked = run("asked", moe(kind), output_router_logits=True)[0]
+    assert asked["router_loss"] == pytest.approx(own * one["router_loss"])
     assert run("zero", turned_on, router_aux_loss_coef=0)[0] == off
     assert "change the gradient" in run("split", turned_on, per_device_train_batch_size=2)[2].err

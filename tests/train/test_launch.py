@@ -89,8 +89,7 @@ def test_two_launchers_train_together_as_two_nodes(tmp_path, pretraining, alone)
     ("environment", "options", "advice"),
     [
         ({"ACCELERATE_USE_DEEPSPEED": "true"}, {}, "Use FSDP instead"),
-        ({"ACCELERATE_USE_FSDP": "true"}, {"quantize": "nf4"}, "--dtype bfloat16"),
-        ({}, {"fsdp": True, "optim": "adamw_8bit"}, "Use --optim adamw"),
+        ({"ACCELERATE_USE_FSDP": "true"}, {"method": "galore"}, "does not work with FSDP"),
         ({"ACCELERATE_USE_PARALLELISM_CONFIG": "true"}, {}, "Use FSDP instead"),
         ({ACCUMULATION: "3"}, {}, "a step of 12 rows, and the run's own options one of 4"),
         ({ACCUMULATION: "1.000"}, {}, "must be a whole number"),
@@ -150,7 +149,7 @@ def test_the_launcher_lets_a_slow_save_finish_and_its_own_flag_sets_the_batch(
 
 
 SLURM_STAND_INS = {
-    "srun": 'shift; echo $$ > "$STATE/task"; exec "$@"',
+    "srun": 'echo "$2" > "$STATE/cpus"; shift 2; echo $$ > "$STATE/task"; exec "$@"',
     "scancel": 'kill -TERM "$(cat "$STATE/task")"',
     "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else touch "$STATE/requeued"; fi',
 }
@@ -168,6 +167,7 @@ def test_the_slurm_script_saves_on_a_signal_requeues_and_resumes(tmp_path, fine_
         "SLURM_JOB_ID": str(os.getpid()),
         "SLURM_JOB_NODELIST": "here",
         "SLURM_NNODES": "1",
+        "SLURM_CPUS_PER_TASK": "2",
         "SLURM_NODEID": "0",
         "SLURM_GPUS_ON_NODE": "2",
     }
@@ -185,3 +185,4 @@ def test_the_slurm_script_saves_on_a_signal_requeues_and_resumes(tmp_path, fine_
 
     subprocess.run(command, cwd=ROOT, env=environment, check=True)
     assert len(losses(run)) == 200 and not (tmp_path / "requeued").exists()
+    assert (tmp_path / "cpus").read_text() == "--cpus-per-task=2\n"

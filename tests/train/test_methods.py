@@ -206,7 +206,6 @@ def test_biases_are_trained_beside_quantized_weights(tmp_path, corpus):
         ),
         ({"method": "vera", "fsdp": True}, "does not work with FSDP"),
         ({"method": "galore", "fsdp": True}, "does not work with FSDP"),
-        ({"optim": "muon", "fsdp": True}, "does not work on sharded tensors"),
         ({"method": "galore", "optim": "sgd"}, "no other --optim"),
         ({"method": "galore", "quantize": "nf4"}, "has none"),
         ({"method": "full", "quantize": "nf4"}, "has none"),

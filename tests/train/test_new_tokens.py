@@ -149,6 +149,17 @@ def test_new_tokens_resume_and_are_in_every_export(tmp_path, adding, kind, spare
         assert_merge_is_final(run)
 
 
+def test_the_embedding_can_be_padded_to_a_multiple(tmp_path, base, fine_tuning):
+    options = fine_tuning | {"vocab_multiple": 32, "save_steps": 4}
+    run = train(tmp_path / "run", **options)
+    assert [len(matrix) for matrix in matrices(run / "final")] == [320, 320]
+    assert_card_loads_final(base, run)
+    resumed = train(tmp_path / "resumed", **options, resume_from_checkpoint=run / "checkpoint-4")
+    assert_identical(resumed, run)
+    merge_lora.main(["--adapter", str(run / "adapter"), "--output_dir", str(tmp_path / "merged")])
+    torch.testing.assert_close(weights(tmp_path / "merged"), weights(run / "final"))
+
+
 def test_a_random_init_gets_the_rows(tmp_path, adding):
     settings = adding() | {"model_name_or_path": None, "warm_start_steps": 2, "save_steps": 4}
     settings["model_config"] = adding()["model_name_or_path"]

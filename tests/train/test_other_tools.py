@@ -5,9 +5,10 @@ import json
 
 import pytest
 import yaml
-from tiny import assert_identical, eval_losses, rows
+from tiny import assert_identical, eval_losses, rows, tiny_model
 
 import train_relora
+from relora.methods.targets import select_unfrozen
 from relora.run.cli import parse_config
 from relora.util.errors import UserError
 
@@ -115,7 +116,8 @@ def test_an_axolotl_file_has_its_meanings_and_its_defaults(axolotl, keys, capsys
                 ],
                 "sample_packing": False,
             },
-            "--dataset a/b:en --max_train_samples 50 --text_column body --packing none",
+            """--dataset a/b:en --dataset_slice :50 --text_column body --packing none
+            --separate_documents""",
         ),
         (
             {
@@ -139,6 +141,113 @@ def test_an_axolotl_file_has_its_meanings_and_its_defaults(axolotl, keys, capsys
 )
 def test_more_of_axolotls_settings(axolotl, changes, flags):
     assert_means(axolotl(**changes, strict=False), flags)
+
+
+CHATS = {"path": "a/b", "type": "chat_template"}
+TEXT = {"datasets": None, "pretraining_dataset": "a/b"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "flags"),
+    [
+        ({"datasets": [CHATS], "chat_template": "llama3"}, "--chat_template own"),
+        ({"datasets": [CHATS], "tokenizer_use_mistral_common": True}, "--chat_template own"),
+        ({"chat_template": "gemma3"}, "--chat_template alpaca"),
+        ({"datasets": [CHATS | {"drop_system_message": True}]}, "--drop_system_messages"),
+        (
+            {"test_datasets": [CHATS | {"split": "train[95%:]"}]},
+            "--eval_dataset a/b --eval_split train --eval_slice 95%:",
+        ),
+        ({"optimizer": "adamw_torch_4bit"}, "--optim adamw_8bit"),
+        ({"optimizer": "sgd"}, "--optim sgd --momentum 0"),
+        ({"lr_scheduler": "constant", "warmup_ratio": 0.1}, "--warmup_ratio none --warmup_steps 0"),
+        ({"lr_scheduler": "constant_with_warmup", "warmup_steps": 4}, "--warmup_steps 4"),
+        ({"relora_steps": 9, "jagged_restart_anneal_steps": False}, "--relora_anneal_steps 0"),
+        ({"evals_per_epoch": 0}, "--evals_per_epoch none"),
+        ({"loss_watchdog_threshold": 5.0}, "--max_loss 5 --max_nonfinite_steps 3"),
+        ({"loraplus_lr_ratio": 4}, "--lora_plus_ratio 4 --lora_embedding_learning_rate 1e-6"),
+        (
+            {"wandb_mode": "offline", "wandb_entity": "lab"},
+            "--wandb_mode offline --wandb_entity lab",
+        ),
+        (
+            {"bnb_config_kwargs": {"bnb_4bit_use_double_quant": False}},
+            "--double_quantization false",
+        ),
+        ({"model_config": {"output_router_logits": True}}, "--output_router_logits"),
+        ({"reinit_weights": True}, "--model_config someone/model --model_name_or_path none"),
+        ({"use_ray": True, "ray_num_workers": 4}, "--total_batch_size 8"),
+        ({"deepspeed": "deepspeed_configs/zero3_bf16.json"}, "--total_batch_size 2"),
+        (TEXT, "--packing --separate_documents"),
+        (TEXT | {"pretrain_multipack_attn": False}, "--packing --separate_documents false"),
+        (TEXT | {"sample_packing": False}, "--packing false --drop_long_examples false"),
+    ],
+    ids=str,
+)
+def test_axolotls_settings_keep_their_meaning(axolotl, changes, flags):
+    assert_means(axolotl(**changes), flags)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("accelerator_config", {"gradient_accumulation_kwargs": {"num_steps": 4}}),
+        ("deepspeed", {"scheduler": {"type": "WarmupLR"}}),
+        ("deepspeed", "absent.json"),
+        ("dataloader_drop_last", True),
+        ("group_by_length", True),
+        ("liger_use_token_scaling", True),
+        ("model_type", "AutoModelForSequenceClassification"),
+        ("model_config", {"rope_theta": 1e6}),
+        ("model_quantization_config", "Mxfp4Config"),
+        ("base_model_config", "someone/else"),
+        ("unfrozen_parameters", ["lm_head"]),
+        ("datasets", [CHATS | {"train_on_eos": "none"}]),
+        ("use_mlflow", True),
+        ("push_dataset_to_hub", "me/tokens"),
+        ("wandb_run_id", "abc"),
+    ],
+    ids=str,
+)
+def test_a_setting_that_would_change_the_model_or_where_data_goes_is_refused(axolotl, key, value):
+    with pytest.raises(UserError, match=key):
+        axolotl(**{key: value})
+
+
+def test_ranks_that_share_their_rows_make_the_step_no_larger(axolotl, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    assert axolotl(tensor_parallel_size=2, context_parallel_size=2).total_batch_size == 4
+
+
+def test_unfrozen_parameters_are_matched_as_axolotl_does(axolotl):
+    patterns = ["model.layers.1.mlp.*up", "model.layers.0.self_attn.[qk]_", "^lm_head.weight$"]
+    config = axolotl(adapter=None, load_in_4bit=False, unfrozen_parameters=patterns)
+    assert select_unfrozen(tiny_model(), config).trained == {
+        "model.layers.1.mlp.up_proj.weight",
+        "model.layers.0.self_attn.q_proj.weight",
+        "model.layers.0.self_attn.k_proj.weight",
+        "lm_head.weight",
+    }
+
+
+def test_a_type_with_its_own_prompt_is_rendered_as_in_axolotl(tmp_path, base, capsys):
+    records = [{"q": f"Say {n}", "a": "the red fox"} for n in range(3)]
+    (data := tmp_path / "data.json").write_text(json.dumps(records))
+    kind = {"field_instruction": "q", "field_output": "a", "system_prompt": 'Be "brief".\n'}
+    kind |= dict.fromkeys(["format", "no_input_format"], "[INST] {instruction} [/INST]")
+    settings = {"base_model": str(base), "datasets": [{"path": str(data), "type": kind}]}
+    (tmp_path / "config.yml").write_text(yaml.safe_dump(settings))
+    train_relora.main(["--config", str(tmp_path / "config.yml"), "--dry_run"])
+    row = 'Be "brief".\n[INST] Say 0 [/INST]«the red fox<|endoftext|>»'
+    assert row in capsys.readouterr().out
+
+
+def test_a_run_of_an_earlier_release_keeps_how_its_file_was_read(axolotl, monkeypatch):
+    began = dataclasses.asdict(axolotl(optimizer="sgd")) | {"momentum": None}
+    monkeypatch.setattr("relora.run.cli.options_to_resume", lambda *_: began)
+    assert axolotl(optimizer="sgd").momentum == 0
+    del began["separate_documents"]
+    assert axolotl(optimizer="sgd").momentum is None
 
 
 def test_flags_override_the_file_and_its_batch_grows_with_the_processes(axolotl, monkeypatch):
@@ -258,7 +367,7 @@ def test_an_axolotl_file_trains_and_its_config_yaml_repeats_the_run(tmp_path, ba
             --quant_method bnb --bnb_4bit_quant_type fp4 --torch_dtype bfloat16
             --lorap_lr_ratio 16""",
             """--model_name_or_path m --method lora --lora_r 8 --dataset a/b c/d --quantize fp4
-            --max_train_samples 500 --double_quantization --dtype bfloat16 --lora_plus_ratio 16""",
+            --draw_records 500 --double_quantization --dtype bfloat16 --lora_plus_ratio 16""",
         ),
         ("--tuner_type lora --relora_steps 7", "--method relora"),
         ("--config demo --use_galore true", "--method galore"),

@@ -20,6 +20,7 @@ from transformers.pytorch_utils import Conv1D
 import train_relora
 from relora.formats.rounding import round_to
 from relora.restart import factors, lora_layers
+from relora.weights.codes import Quantization
 from relora.weights.precision import QuantizedLinear
 
 PRECISIONS = [
@@ -67,7 +68,8 @@ def test_twenty_tiny_updates_all_reach_the_export(
     layer = torch.nn.Linear(32, 52, bias=False)
     layer.weight.data = (start + sum(updates)).float()
     if kind := precision.get("quantize"):
-        expected = QuantizedLinear(layer, kind, "double_quantization" in precision, CPU).weight
+        quantization = Quantization(kind, "double_quantization" in precision, CPU)
+        expected = QuantizedLinear(layer, quantization).weight
     else:
         expected = round_to(layer.weight.detach(), live[-1].dtype, "stochastic", f"{LAYER}.weight")
     assert (live[-1] - expected).norm() < 0.3 * (live[-1] - live[0]).norm()
@@ -124,14 +126,14 @@ def test_the_quantized_layer_computes_what_bitsandbytes_own_does(kind, conv1d):
     if conv1d:
         original, linear = linear, Conv1D(64, 128)
         linear.load_state_dict({"weight": original.weight.T, "bias": original.bias})
-    ours = QuantizedLinear(linear, kind, False, CPU)
+    ours = QuantizedLinear(linear, Quantization(kind, False, CPU))
     outputs = [layer(x) for layer in (ours, theirs.to("cpu"))]
     torch.testing.assert_close(*outputs)
     torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in outputs))
     before = ours.weight
     with torch.no_grad():
         ours.eval()(x.detach())
-    assert torch.equal(ours.weight, before) and ours.codes.nbytes == 128 * 64 // 2
+    assert torch.equal(ours.weight, before) and ours.codes.codes.nbytes == 128 * 64 // 2
 
 
 def test_the_loss_is_logged_on_both_sides_of_a_quantized_restart(tmp_path, fine_tuning):

@@ -1,30 +1,21 @@
 """Real processes on loopback. All the runs of one process count share a launch."""
 
-import json
 import shutil
 import signal
-from pathlib import Path
 
 import pytest
+from launching import FSDP, UNEVEN, launch, reports
 from tiny import (
-    arguments,
     assert_alike,
     assert_identical,
     losses,
     rows,
-    run_process,
     save_base,
     tiny_model,
-    torchrun,
     train,
 )
 
 pytestmark = pytest.mark.slow
-
-JOBS = Path(__file__).with_name("jobs.py")
-# Rows of unequal length, and a batch that neither the ranks nor their micro-batches divide.
-UNEVEN = {"packing": False, "total_batch_size": 5, "per_device_train_batch_size": 2}
-FSDP = {"fsdp": True}
 
 
 @pytest.fixture(scope="module")
@@ -57,19 +48,6 @@ def recipes(folder, pretraining, fine_tuning, corpus):
 @pytest.fixture(scope="module")
 def alone(folder, recipes):
     return {name: train(folder / f"alone_{name}", **recipe) for name, recipe in recipes.items()}
-
-
-def launch(folder, processes, jobs, **extras):
-    listed = [
-        {"argv": arguments(output_dir=folder / name, **options), **extras.get(name, {})}
-        for name, options in jobs
-    ]
-    (folder / "jobs.json").write_text(json.dumps(listed))
-    return run_process(torchrun(processes, JOBS, folder / "jobs.json"))
-
-
-def reports(folder, name):
-    return [json.loads(path.read_text()) for path in sorted(folder.glob(f"{name}.rank*.json"))]
 
 
 @pytest.fixture(scope="module")

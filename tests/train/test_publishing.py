@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 import torch
-from huggingface_hub import ModelCard, constants, hf_api
-from local_hub import READ_TOKEN, WRITE_TOKEN, LocalHub, Repo
+from huggingface_hub import ModelCard
+from local_hub import READ_TOKEN, WRITE_TOKEN, Repo
 from peft import AutoPeftModelForCausalLM
 from tiny import load, logits, snapshot, train
 
@@ -15,26 +15,9 @@ import merge_lora
 from relora.run import publish
 from relora.run.cli import parse_config
 
+pytestmark = pytest.mark.usefixtures("hub")
+
 PUSH = {"push_to_hub": True, "hub_model_id": "me/tuned", "max_steps": 2}
-
-
-@pytest.fixture(autouse=True)
-def hub(monkeypatch, tmp_path):
-    """The only hub that these tests know. The client has read its variables at import."""
-    with LocalHub() as server:
-        monkeypatch.setenv("HF_ENDPOINT", server.url)
-        monkeypatch.setenv("HF_TOKEN", WRITE_TOKEN)
-        for name, value in {
-            "ENDPOINT": server.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "hub_cache"),
-            "HF_TOKEN_PATH": str(tmp_path / "no_token"),
-            "HF_HUB_OFFLINE": False,
-        }.items():
-            monkeypatch.setattr(constants, name, value)
-        monkeypatch.setattr(hf_api.api, "endpoint", server.url)
-        yield server
-        server.shutdown()
 
 
 @pytest.fixture(scope="module")

@@ -27,7 +27,8 @@ def on_meta(recipe):
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/*.yaml")), ids=lambda path: path.stem)
 def test_each_recipe_is_found_by_name_and_has_no_idle_option(path, capsys):
-    check_options(parse_config(["--config", path.stem, "--dataset", "python-stdlib"]))
+    data = ["--dataset", "python-stdlib", "--eval_dataset", "python-stdlib"]
+    check_options(parse_config(["--config", path.stem, *data]))
     assert "no effect" not in capsys.readouterr().err
 
 

@@ -182,8 +182,6 @@ def test_the_warm_start_alone_may_be_stateless(tmp_path, pretraining, method):
     ("options", "cause"),
     [
         (STATELESS | {"mixed_precision": "fp16"}, "bf16 or float32"),
-        (STATELESS | {"fsdp": True}, "sharded"),
-        ({"warm_start_steps": 2, "warm_start_optim": "stateless", "fsdp": True}, "sharded"),
         ({"warm_start_steps": 2, "warm_start_optim": "stateles"}, "Did you mean stateless"),
     ],
 )

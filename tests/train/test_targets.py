@@ -121,3 +121,18 @@ def test_adapters_that_the_model_bypasses_are_refused(
     monkeypatch.setattr(OPTAttention, "forward", reading_the_weight)
     base = save_base(tmp_path / "base", corpus, tiny_model("opt"))
     assert cause in refused(tmp_path / "run", model_name_or_path=base, dataset=corpus, **options)
+
+
+def test_excluded_modules_get_no_adapter(tmp_path, base, fine_tuning):
+    run = train(tmp_path, **fine_tuning, exclude_modules=["mlp", "layers.0"])
+    before, after = weights(base), weights(run / "final")
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert changed == {f"model.layers.1.self_attn.{letter}_proj.weight" for letter in "qkvo"}
+
+
+def test_the_embeddings_adapters_can_have_a_rate_of_their_own(tmp_path, base, fine_tuning):
+    targets = {"target_modules": ["q_proj", "embed_tokens"], "lora_plus_ratio": 4}
+    run = train(tmp_path, **fine_tuning, **targets, lora_embedding_learning_rate=0)
+    before, after = weights(base), weights(run / "final")
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert changed == {f"model.layers.{n}.self_attn.q_proj.weight" for n in (0, 1)}

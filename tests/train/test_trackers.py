@@ -8,11 +8,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tiny import losses, train
 
 
-def wandb_history(path):
+def wandb_records(path):
     """A .wandb file is a LevelDB log: blocks of 32 KiB, with 7 bytes before each fragment."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    data, position, payload, history = path.read_bytes(), 7, b"", []
+    data, position, payload = path.read_bytes(), 7, b""
     while position + 7 <= len(data):
         if (room := -position % 32768) in range(1, 7):
             position += room
@@ -20,19 +20,40 @@ def wandb_history(path):
         payload += data[position + 7 : position + 7 + size]
         position += 7 + size
         if kind in (1, 4):  # a whole record, or the end of one
-            items, payload = Record.FromString(payload).history.item, b""
-            history.append({i.key or i.nested_key[0]: json.loads(i.value_json) for i in items})
-    return [row for row in history if "loss" in row]
+            yield Record.FromString(payload)
+            payload = b""
+
+
+def wandb_history(path):
+    history = (record.history.item for record in wandb_records(path))
+    rows = [{i.key or i.nested_key[0]: json.loads(i.value_json) for i in row} for row in history]
+    return [row for row in rows if "loss" in row]
+
+
+def exit_codes(path):
+    return [record.exit.exit_code for record in wandb_records(path) if record.HasField("exit")]
+
+
+@pytest.mark.slow
+def test_a_run_that_fails_is_shown_as_failed(tmp_path, fine_tuning, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    with pytest.raises(SystemExit, match="5 steps in a row had a loss above --max_loss"):
+        train(tmp_path, **fine_tuning, report_to="wandb", wandb_entity="lab", max_loss=0.5)
+    (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert exit_codes(log) == [1] and len(losses(tmp_path)) == 5
+    assert "lab" in [record.run.entity for record in wandb_records(log)]
 
 
 @pytest.mark.slow
 def test_trackers_mirror_the_metrics_and_continue_after_a_resume(
     tmp_path, fine_tuning, monkeypatch
 ):
-    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_MODE", "disabled")  # which the option overrides
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     settings = fine_tuning | {
         "report_to": ["wandb", "tensorboard"],
+        "wandb_mode": "offline",
         "resume_from_checkpoint": "auto",
     }
     train(tmp_path, **settings, max_steps=4)
@@ -40,8 +61,9 @@ def test_trackers_mirror_the_metrics_and_continue_after_a_resume(
 
     attempts = sorted(run.glob("wandb/offline-run-*/*.wandb"))
     assert len(attempts) == 2 and attempts[0].name == attempts[1].name
+    assert [exit_codes(path) for path in attempts] == [[0], [0]]
     history = [row for path in attempts for row in wandb_history(path)]
-    assert [(row["_step"], row["loss"]) for row in history] == list(enumerate(losses(run), 1))
+    assert [(row["step"], row["loss"]) for row in history] == list(enumerate(losses(run), 1))
     events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss")
     assert [event.value for event in events] == pytest.approx(losses(run))
 

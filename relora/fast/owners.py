@@ -1,0 +1,85 @@
+"""Under FSDP, an optimizer that needs whole tensors, as Muon and the 8-bit ones do."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import distributed, nn
+
+from relora.sharded import assign, whole
+
+
+class OnOwners(torch.optim.Optimizer):
+    """Each parameter has one rank as its owner, which holds all of its state and computes its step.
+
+    The result and the saved state are then those of one process, whatever the optimizer.
+    """
+
+    def __init__(self, groups: Any, build: Callable[[Any], torch.optim.Optimizer]) -> None:
+        self._inner = build(groups)
+        super().__init__(self._inner.param_groups, {})
+        self.is_paged = getattr(self._inner, "is_paged", False)
+        self._group_of = {p: group for group in self.param_groups for p in group["params"]}
+        # In a round every rank steps one parameter. Those of a round are about equally large.
+        by_size, ranks = sorted(self._group_of, key=torch.numel), distributed.get_world_size()
+        self._rounds = [by_size[start : start + ranks] for start in range(0, len(by_size), ranks)]
+        self.owners = {p: rank for members in self._rounds for rank, p in enumerate(members)}
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for members in self._rounds:
+            learning = [parameter for parameter in members if parameter.grad is not None]
+            copies: dict[nn.Parameter, Any] = {}
+            for parameter in learning:
+                copy = nn.Parameter(whole(parameter))
+                copy.grad = whole(parameter.grad)
+                if self.owners[parameter] == distributed.get_rank():
+                    copies[parameter] = copy
+            for parameter, copy in copies.items():
+                self._as_only_parameter(parameter, copy, self._inner.step)
+            for parameter in learning:
+                updated = copies.get(parameter)
+                if updated is None:
+                    updated = torch.empty(parameter.shape, device=parameter.device)
+                distributed.broadcast(updated, self.owners[parameter])
+                assign(parameter, updated)
+
+    def init_state(self, group: dict[str, Any], parameter: nn.Parameter, *indices: int) -> None:
+        """As in bitsandbytes, which alone can allocate paged memory."""
+        inner: Any = self._inner
+        copy = nn.Parameter(torch.empty(parameter.shape, device=parameter.device))
+        self._as_only_parameter(parameter, copy, lambda: inner.init_state(group, copy, *indices))
+
+    def _as_only_parameter(
+        self, parameter: nn.Parameter, copy: nn.Parameter, action: Callable[[], object]
+    ) -> None:
+        self._inner.param_groups = [self._group_of[parameter] | {"params": [copy]}]
+        self._inner.state[copy] = self.state[parameter]
+        action()
+        self._inner.param_groups = []
+        del self._inner.state[copy]
+
+
+class OnOneRank(NamedTuple):
+    """A tensor of a parameter's state, of which the other ranks know only the form."""
+
+    owner: int
+    dtype: torch.dtype
+    shape: torch.Size
+    value: torch.Tensor | None = None
+
+    def fetch(self, device: torch.device) -> torch.Tensor:
+        """All ranks must ask together."""
+        tensor = torch.empty(self.shape, dtype=self.dtype, device=device)
+        if self.value is not None:
+            tensor.copy_(self.value)
+        distributed.broadcast(tensor, self.owner)
+        return tensor
+
+
+def announced(state: dict[str, Any], owner: int) -> dict[str, Any]:
+    """Tell every rank what `owner` has as a parameter's state, with no tensor sent yet."""
+    tensors = {key: value for key, value in state.items() if torch.is_tensor(value)}
+    message = [state | {key: OnOneRank(owner, t.dtype, t.shape) for key, t in tensors.items()}]
+    distributed.broadcast_object_list(message, owner)
+    return message[0] | {key: OnOneRank(owner, t.dtype, t.shape, t) for key, t in tensors.items()}

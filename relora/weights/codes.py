@@ -1,0 +1,70 @@
+"""A matrix in bitsandbytes' codes, on one device or sharded by FSDP."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from relora.sharded import assign, whole
+from relora.weights.quantize import dequantize, quantize
+
+
+@dataclass(frozen=True)
+class Quantization:
+    kind: str
+    double: bool
+    device: torch.device
+    mesh: DeviceMesh | None = None  # under FSDP
+
+    def new_codes(self) -> "Codes":
+        return ShardedCodes(self) if self.mesh else Codes(self)
+
+
+class Codes(nn.Module):
+    def __init__(self, quantization: Quantization) -> None:
+        super().__init__()
+        self.quantization = quantization
+
+    def store(self, matrix: torch.Tensor) -> None:
+        """`matrix` is all of it, of shape (outputs, inputs)."""
+        how = self.quantization
+        self._keep(*quantize(matrix.detach().to(how.device), how.kind, how.double))
+
+    def decode(self, dtype: torch.dtype) -> torch.Tensor:
+        return dequantize(self.codes, self.scales, dtype)
+
+    def _keep(self, codes: torch.Tensor, scales: Any) -> None:
+        self.codes, self.scales = codes, scales
+
+
+class ShardedCodes(Codes):
+    """The codes and the blocks' scales are frozen parameters, which FSDP shards like any other.
+
+    Each rank quantizes the whole matrix, so that the codes are those of one process.
+    """
+
+    scale_bytes: torch.Tensor
+
+    def decode(self, dtype: torch.dtype) -> torch.Tensor:
+        scales = whole(self.scale_bytes).view(self._scale_dtype)
+        if self._state:
+            state = copy.copy(self._state)
+            state.absmax = scales
+            return dequantize(whole(self.codes), state, dtype)
+        return dequantize(whole(self.codes), scales, dtype)
+
+    def _keep(self, codes: torch.Tensor, scales: Any) -> None:
+        self._state = None
+        if not torch.is_tensor(scales):  # 4-bit scales are part of a state, whose rest is small
+            self._state, scales = scales, scales.absmax
+            self._state.absmax = None
+        self._scale_dtype = scales.dtype
+        # As bytes, since FSDP would gather float32 scales in bf16.
+        for name, value in {"codes": codes, "scale_bytes": scales.view(torch.uint8)}.items():
+            if name in self._parameters:
+                assign(self.get_parameter(name), value)
+            else:
+                self.register_parameter(name, nn.Parameter(value, requires_grad=False))
