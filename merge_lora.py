@@ -20,7 +20,7 @@ from relora.merge.qlora import Quantization, recorded_quantization
 from relora.run.card import write_merged_card
 from relora.run.publish import add_hub_flags, check_access, upload
 from relora.util.errors import ArgumentParser, UserError, exit_on_user_error, explain_out_of_memory
-from relora.util.hub import model_folder
+from relora.util.hub import model_folder, weight_files
 from relora.util.terminal import say
 
 
@@ -72,9 +72,17 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     return args
 
 
+def _are_one_hub_model(names: set[str]) -> bool:
+    """Commits of one repository that differ only in files such as the README."""
+    if len({name.partition("@")[0] for name in names}) != 1:
+        return False
+    files = ([folder / "config.json", *weight_files(folder)] for folder in map(model_folder, names))
+    return len({tuple(map(Path.resolve, own)) for own in files}) == 1  # the cache links to one copy
+
+
 def _find_base(given: str | None, named: list[SavedModel]) -> Path:
     names = {given} if given else {saved.base for saved in named}
-    if len(names) != 1:
+    if len(names) != 1 and not _are_one_hub_model(names):
         bases = " and ".join(sorted(names)) or "no base, or lie beside a whole model"
         raise UserError(f"the adapter files name {bases}. Pass --base.")
     try:

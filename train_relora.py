@@ -138,7 +138,7 @@ def train_phase(
         losses: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(()))
         for number, micro_batch in enumerate(batch.micro_batches, 1):
             stop.check(number)  # nothing has changed yet, so a stop drops the step under way
-            seed_dropout(config.seed, step, rank, number)
+            seed_dropout(config.seed, step, rank // config.tensor_parallel_size, number)
             with state.accumulating(accelerator, is_last=number == len(batch.micro_batches)):
                 with autocast(config, accelerator.device):
                     terms = compute_losses(state, micro_batch)
@@ -172,7 +172,11 @@ def train_phase(
         restart_if_due()
 
         monitor.count_step(time.perf_counter() - began)
-        if schedule.is_due(progress.step, config.logging_steps) or not is_finite:
+        if (
+            schedule.is_due(progress.step, config.logging_steps)
+            or progress.nonfinite_steps
+            or not is_finite
+        ):
             monitor.log_step(row, progress, state.weights.model, skipped=not is_finite)
         evaluate_if_due()
         if progress.step == config.warm_start_steps:

@@ -1,6 +1,6 @@
-"""Peak memory per process with and without FSDP, beside the estimate of --dry_run.
+"""Peak memory per process in each layout, beside the estimate of --dry_run.
 
-    python benchmarks/sharding.py [--processes 1 2 4] [--methods relora full]
+    python benchmarks/sharding.py [--layouts one fsdp ...] [--methods relora full] [-- flags]
 
 A whole run of the paper's 350M model is measured: init, steps, a restart, a checkpoint and the
 export. Its batch is tiny, so that the weights make the peak.
@@ -17,7 +17,13 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 FLAGS = """--model_config llama_350m --dataset python-stdlib --max_length 16 --max_eval_samples 4
-    --total_batch_size 4 --max_steps 3 --relora_steps 2 --lora_r 128 --fsdp"""
+    --total_batch_size 4 --max_steps 3 --relora_steps 2 --lora_r 128"""
+LAYOUTS = {
+    "one": "",
+    "fsdp": "--fsdp",
+    "tensor": "--tensor_parallel_size {}",
+    "sequence": "--sequence_parallel_size {}",
+}
 
 
 def one_rank(argv: list[str]) -> None:
@@ -42,16 +48,20 @@ def main() -> None:
     if "LOCAL_RANK" in os.environ:
         return one_rank(sys.argv[1:])
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--processes", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
+    parser.add_argument("--processes", type=int, default=2, help="of each layout but `one`")
     parser.add_argument("--methods", nargs="+", default=["relora"])
+    parser.add_argument("flags", nargs="*", help="for every run, such as --quantize nf4")
     args = parser.parse_args()
-    print("method  processes  GiB on the fullest rank: peak, before loading, growth, estimate")
+    print("method  layout    GiB on the fullest rank: peak, before loading, growth, estimate")
     for method in args.methods:
-        for count in args.processes:
+        for layout in args.layouts:
+            count = 1 if layout == "one" else args.processes
+            flags = [*FLAGS.split(), *LAYOUTS[layout].format(count).split(), *args.flags]
             with tempfile.TemporaryDirectory() as folder:
                 command = [sys.executable, "-m", "torch.distributed.run"]
                 command += ["--master_addr=127.0.0.1", f"--nproc_per_node={count}"]
-                command += [__file__, *FLAGS.split(), "--method", method, "--output_dir", folder]
+                command += [__file__, *flags, "--method", method, "--output_dir", folder]
                 done = subprocess.run(command, capture_output=True, text=True)
             if done.returncode:
                 sys.exit(done.stderr)
@@ -61,7 +71,7 @@ def main() -> None:
             ranks = [[float(word) / 2**30 for word in words] for words in lines]
             before, peak, estimate = max(ranks, key=lambda figures: figures[1])
             figures = (f"{value:.2f}" for value in (peak, before, peak - before, estimate))
-            print(f"{method:8}{count:9}", *figures, sep="  ", flush=True)
+            print(f"{method:8}{layout:8}", *figures, sep="  ", flush=True)
 
 
 if __name__ == "__main__":

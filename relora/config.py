@@ -66,6 +66,12 @@ class ModelOptions:
     fsdp_within_node: bool = option(
         False, "shard within each node and replicate between nodes", harmless=True
     )
+    tensor_parallel_size: int = option(
+        1, "split each layer over this many processes; implies --fsdp", harmless=True, within=_RANK
+    )
+    sequence_parallel_size: int = option(
+        1, "split each row over this many processes", harmless=True, within=_RANK
+    )
     trust_remote_code: bool = option(False, "run the model's own Python files", harmless=True)
 
 
@@ -326,3 +332,8 @@ class Config(
     ModelOptions,
 ):
     """All options. Each is a flag and a recipe key of the same name."""
+
+    @property
+    def processes_a_row(self) -> int:
+        """How many processes work on the same rows."""
+        return self.tensor_parallel_size * self.sequence_parallel_size

@@ -18,6 +18,8 @@ from relora.fast.packed import example_boundaries
 from relora.util.errors import UserError
 
 IGNORED = -100
+# Under sequence parallelism, a micro-batch has the last two in place of the first.
+_NO_INPUTS = ("labels", "shifted_labels", "row_positions")
 _ROUTER_WEIGHT_NAMES = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
 
 
@@ -39,14 +41,15 @@ def predict(
     """One forward pass. Without the logits it takes much less memory, as they never all exist."""
     plain: Any = getattr(model, "module", model)  # inside DDP
     # Found while the labels are on the CPU, so that nothing waits for the device.
-    shifted = functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED).flatten()
+    shifted = _next_tokens(batch).flatten()
     positions = (shifted != IGNORED).nonzero().flatten()
     device = plain.device
     inputs: dict[str, Any] = {
-        name: _send(tensor, device) for name, tensor in batch.items() if name != "labels"
+        name: _send(tensor, device) for name, tensor in batch.items() if name not in _NO_INPUTS
     }
     if "position_ids" in batch:
-        inputs |= example_boundaries(plain, batch["position_ids"], partial(_send, device=device))
+        in_rows = batch.get("row_positions", batch["position_ids"])
+        inputs |= example_boundaries(plain, in_rows, partial(_send, device=device))
     targets, positions = _send(shifted[positions], device), _send(positions, device)
     router = router_weight(plain)
     if router and plain.training:
@@ -66,6 +69,12 @@ def predict(
 def autocast(config: Config, device: torch.device) -> AbstractContextManager:
     name = AUTOCAST_TYPES.get(config.mixed_precision or "no")
     return torch.autocast(device.type, getattr(torch, name) if name else None, enabled=bool(name))
+
+
+def _next_tokens(batch: dict[str, torch.Tensor]) -> torch.Tensor:
+    if "shifted_labels" in batch:
+        return batch["shifted_labels"]
+    return functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
 
 
 def _send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -123,13 +123,18 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, factor: float) -> float:
 
 def clip_gradients(optimizer: torch.optim.Optimizer, max_norm: float) -> torch.Tensor:
     """Returns the norm of the step's whole gradient, which includes any part already applied."""
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    parts = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    norm = nn.utils.get_total_norm(parts)
+    by_mesh = defaultdict(list)  # under tensor parallelism there are two, which no operation mixes
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if parameter.grad is not None:
+                by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
+    norms = [whole(nn.utils.get_total_norm([p.grad for p in own])) for own in by_mesh.values()]
     if isinstance(optimizer, Stateless):
-        norm = nn.utils.get_total_norm([whole(norm), *optimizer.applied_norms])
+        norms += optimizer.applied_norms
+    norm = norms[0] if len(norms) == 1 else nn.utils.get_total_norm(norms)
     if max_norm:
-        nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+        for own in by_mesh.values():
+            nn.utils.clip_grads_with_norm_(own, max_norm, norm)
     return norm
 
 

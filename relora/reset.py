@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from relora.seeds import generator_for
-from relora.sharded import local, own_rows, whole
+from relora.sharded import local, own_part, whole
 
 RESETS = ("zero", "magnitude", "random", "none")
 _FIRST_MOMENTS = ("exp_avg", "state1", "momentum_buffer")  # as each optimizer names it
@@ -57,7 +57,7 @@ def reset_optimizer(
             scores = scores.where(allowed.to(scores.device), torch.inf) if masks else scores
             cleared = _lowest(scores, count)
         # One mask for all moments: momentum without variance would be divided by epsilon.
-        cleared = own_rows(cleared, state[moments[0]]) if moments else cleared
+        cleared = own_part(cleared, state[moments[0]]) if moments else cleared
         for key in moments:
             moment = local(state[key])  # paged state counts as the CPU's, even for a GPU's weight
             moment.masked_fill_(cleared.to(moment.device), _stored_zero(state, key))

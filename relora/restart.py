@@ -9,7 +9,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from relora.seeds import generator_for
-from relora.sharded import assign, own_rows, whole
+from relora.sharded import assign, own_range, whole
 
 ADAPTER = "default"  # PEFT's name for a model's only adapter
 
@@ -66,14 +66,13 @@ def add_update(
     transposed: bool,
     experts: int = 0,
 ) -> None:
-    """Add scale * B @ A to `rows`, which are this rank's rows of `weight` in float32."""
+    """Add scale * B @ A to `rows`, which are this rank's part of `weight` in float32."""
     a, b = a.flatten(1), b.flatten(1)  # a convolution's kernel joins its inputs
     if experts:  # a fused tensor has a matrix, and factors, for each
         a, b = a.unflatten(1, (experts, -1)).transpose(0, 1), b.unflatten(0, (experts, -1))
     left, right = (a.mT, b.mT) if transposed else (b, a)
-    left = own_rows(left, weight)
-    if experts:
-        right = own_rows(right, weight)
+    left = left[own_range(weight, 0)]
+    right = right[own_range(weight, 0)] if experts else right[:, own_range(weight, 1)]
     # A replay must pick the same kernel as the first merge, whatever the factors' layout.
     left, right = (factor.to(rows).contiguous() for factor in (left, right))
     if experts:

@@ -1,4 +1,4 @@
-"""Tensors that FSDP has split by rows. On a plain tensor, each function changes nothing."""
+"""Tensors that are split over the ranks. On a plain tensor, each function changes nothing."""
 
 import math
 from typing import Any
@@ -9,37 +9,38 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's rows, sharing the tensor's memory."""
+    """This rank's part, sharing the tensor's memory."""
     tensor = tensor.detach()
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:
-    """All rows. Every rank must call this for the same tensors in the same order."""
+    """All of it. Every rank must call this for the same tensors in the same order."""
     tensor = tensor.detach()
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def own_rows(rows: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """Of all `rows`, those that this rank holds of `like`. The last ranks may hold fewer."""
+def own_part(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """Of a whole `tensor`, the part that this rank holds of `like`."""
     if not isinstance(like, DTensor):
-        return rows
-    size, rank = _split(len(rows), like)
-    return rows[size * rank : size * (rank + 1)]
+        return tensor
+    return tensor[tuple(own_range(like, axis) for axis in range(min(2, like.ndim)))]
 
 
-def first_row(tensor: torch.Tensor) -> int:
-    """The number of the first row that this rank holds."""
-    return math.prod(_split(len(tensor), tensor)) if isinstance(tensor, DTensor) else 0
-
-
-def _split(rows: int, like: DTensor) -> tuple[int, int]:
-    mesh = like.device_mesh
-    return -(-rows // mesh.size(mesh.ndim - 1)), mesh.get_local_rank(mesh.ndim - 1)
+def own_range(like: torch.Tensor, axis: int) -> slice:
+    """The entries along `axis` that this rank holds. The last ranks may hold fewer."""
+    if not isinstance(like, DTensor):
+        return slice(0, None)
+    mesh, owned = like.device_mesh, range(like.shape[axis])
+    for number in reversed(range(mesh.ndim)):  # FSDP splits what tensor parallelism has split
+        if getattr(like.placements[number], "dim", None) == axis:
+            size, rank = math.ceil(len(owned) / mesh.size(number)), mesh.get_local_rank(number)
+            owned = owned[size * rank : size * (rank + 1)]
+    return slice(owned.start, owned.stop)
 
 
 def sharded_like(rows: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """Mark this rank's `rows` as its part of a tensor that is split as `like` is."""
+    """Mark `rows` as this rank's part of a tensor that is split as `like` is."""
     if not isinstance(like, DTensor):
         return rows
     return DTensor.from_local(
@@ -49,7 +50,7 @@ def sharded_like(rows: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 def assign(tensor: torch.Tensor, value: torch.Tensor) -> None:
     """Copy a whole `value` into `tensor` in place."""
-    local(tensor).copy_(own_rows(value, tensor))
+    local(tensor).copy_(own_part(value, tensor))
 
 
 def row_split(shape: torch.Size, mesh: DeviceMesh | None) -> Any:

@@ -44,7 +44,9 @@ class History:
             return math.inf if math.isnan(final) else final
         limit = self.config.max_nonfinite_steps
         recent = [row for row in self.rows if "loss" in row][-limit:]
-        return math.inf if sum("skipped" in row for row in recent) == limit else math.nan
+        is_too_high = self.last("loss") > (self.config.max_loss or math.inf)
+        has_diverged = is_too_high or sum("skipped" in row for row in recent) == limit
+        return math.inf if has_diverged else math.nan
 
     @property
     def last_peak_rate(self) -> float:

@@ -195,11 +195,11 @@ def _group_parts(
             to_read.append(source)
     if not any(source.shards for source in to_read):
         return mapped
-    if options.drop_duplicates:
-        to_read = [without_duplicates(to_read)]
     streaming = options.streaming
     if streaming is None:
         streaming = rows_needed is not None and any(source.is_large for source in to_read)
+    if options.drop_duplicates:
+        to_read = [without_duplicates(to_read, mix=streaming)]
     if not streaming:
         return [tokenise(to_read, encoder, options, None), *mapped]
     if mapped:

@@ -22,7 +22,12 @@ def training_files(options: DataOptions) -> dict[str, list[Path]]:
     found = _label(names)
     if options.dataset_split != "train":
         found = _choose_split(found, options.dataset_split, are_all_plain)
-    reserved = set() if options.eval_slice else _reserved(options)  # a slice takes no whole file
+    shares_its_files = options.eval_slice and options.dataset_slice  # and each has its slice
+    is_same_source = set(options.eval_dataset) <= set(options.dataset)
+    is_same_split = (options.eval_split or "train") == options.dataset_split
+    reserved = (
+        set() if shares_its_files and is_same_source and is_same_split else _reserved(options)
+    )
     kept = {name: _without(files, reserved) for name, files in found.items()}
     for name, files in kept.items():
         if not files and options.dataset_weights:

@@ -48,13 +48,13 @@ def sliced(source: Source, bounds: str | None) -> Source:
     return _derived(source, read, bounds)
 
 
-def without_duplicates(sources: list[Source]) -> Source:
+def without_duplicates(sources: list[Source], mix: bool) -> Source:
     """One source, with the first of each set of equal records."""
 
     def read() -> Iterator[Located]:
         seen: set[bytes] = set()
         pieces = []
-        for item in read_sources(sources, mix=False):
+        for item in read_sources(sources, mix):
             pieces.append(item)
             if ends_record(item[1]):
                 contents = [vars(piece) | {"notes": None} for _, piece in pieces]

@@ -15,6 +15,11 @@ _TYPES: dict[str, Options] = {
     "pretrain": {"_has_text": True},
     "none": {},
 }
+# The templates that stand for a model's own.
+_MODELS_OWN = (
+    r"(tokenizer_default|mistral|gemma|cohere|llama|phi|deepseek|jamba|qwen|falcon|nemotron|exaone"
+    r"|pixtral|llava|command|aya)\w*"
+)
 _COLUMNS = ("field", "text_column", "field_messages")
 # Values that say what the readers here do anyway.
 _AS_READ = {
@@ -49,7 +54,7 @@ def _template(value: Any) -> Options:
         return {}
     if name in ("chatml", "alpaca", "plain") or "{{" in name or Path(str(value)).is_file():
         return {"chat_template": value}
-    if name.isidentifier() and name != "metharme":  # every other name is that of a model's family
+    if re.fullmatch(_MODELS_OWN, name):
         return {"chat_template": "own"}
     raise Unsupported(
         f"the template {value} is not shipped here; write tokenizer_default or give a file",
@@ -158,10 +163,10 @@ def _own_prompt(given: dict[str, Any], problems: list[str]) -> Options:
     """A `type` that spells out its prompt becomes a chat template."""
     spec = _PROMPT_DEFAULTS | {key: value for key, value in given.items() if value is not None}
     prompt = str(spec["no_input_format"])
-    is_simple = spec.get("format", prompt) == prompt and spec["field_system"] == "system"
+    is_simple = spec.get("format") == prompt and spec["field_system"] == "system"
     if not is_simple or spec.keys() - {"format", *_PROMPT_DEFAULTS}:
         problems.append(
-            "a type with an input, or with a format other than its no_input_format "
+            "a type whose format is not given, or is not its no_input_format "
             "(use --chat_template, --prompt_column and --response_column)"
         )
     template = (

@@ -2,7 +2,7 @@
 
 import os
 
-from relora.dialects.rules import Options, Unsupported, count, is_off, number, word
+from relora.dialects.rules import Options, Unsupported, count, is_off, listed, number, word
 from relora.dialects.tables import AUTHORS_TOOL, AXOLOTL_TOOL, DEFAULTS
 
 
@@ -13,10 +13,14 @@ def combine(options: Options, tool: str) -> None:
     _choose_batch(options, tool)
     _choose_model(options)
     _choose_rows(options)
-    if "_jinja" in options and options.get("chat_template") != "alpaca":
-        options["chat_template"] = options["_jinja"]
+    if "_jinja" in options:  # a dataset's own template comes first
+        options.setdefault("chat_template", options["_jinja"])
     if options.get("_own_template"):
         options.setdefault("chat_template", "own")
+    if "_router_weight" in options and not is_off(options.get("output_router_logits")):
+        options.setdefault("router_aux_loss_coef", options["_router_weight"])
+    if "_cosine_floor" in options and options.get("lr_scheduler_type", "cosine") == "cosine":
+        options.setdefault("min_lr_ratio", options["_cosine_floor"])
     if options.get("_no_warmup"):  # transformers warms up only constant_with_warmup
         options["warmup_steps"] = "0"
         options.pop("warmup_ratio", None)
@@ -30,7 +34,9 @@ def combine(options: Options, tool: str) -> None:
         if double := options.get("_double_if_4bit", options.get("_double")):
             options.setdefault("double_quantization", double)
     if options.get("_no_wandb"):
-        options["report_to"] = [name for name in options.get("report_to", []) if name != "wandb"]
+        options["report_to"] = [
+            name for name in listed(options.get("report_to", [])) if name != "wandb"
+        ]
     if options.get("_push"):  # Axolotl uploads whenever it has a hub_model_id
         options.setdefault("push_to_hub", "true")
     if options.get("_no_bf16"):
@@ -148,7 +154,8 @@ def _choose_batch(options: Options, tool: str) -> None:
         rows = count(size) * count(options["_accumulation"])
     if rows is None:
         return
-    sharing = count(options.get("_sequence", 1)) * count(options.get("_tensor", 1))
+    sharing = count(options.get("sequence_parallel_size", 1))
+    sharing *= count(options.get("tensor_parallel_size", 1))
     processes = count(os.environ.get("WORLD_SIZE", 1))
     if options.get("_uses_ray"):  # the step is as large as its workers would make it
         processes = count(options.get("_ray_workers", 1))

@@ -128,7 +128,7 @@ def nested(table: dict[str, Rule]) -> Rule:
         for key, inner in value.items():
             found = next((row for keys, row in table.items() if re.fullmatch(keys, key)), refused())
             try:
-                options |= applied(found, inner)
+                options |= {} if inner is None else applied(found, inner)
             except Unsupported as error:
                 raise Unsupported(f"{key}: {error.reason}") from None
         return options

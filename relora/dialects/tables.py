@@ -158,14 +158,6 @@ def _deepspeed(value: Any) -> Options:
     return {}
 
 
-def _ranks_to_a_batch(kind: str) -> Rule:
-    """Ranks that split a row or a layer share their rows, so they make the step no larger."""
-    note = (
-        f"{kind} parallelism is not used here: the step has the same rows, spread over the ranks."
-    )
-    return lambda value: {} if word(value) == "1" else {f"_{kind}": value, f"_note_{kind}": note}
-
-
 def _unfrozen(value: Any) -> Options:
     """Axolotl's patterns match the start of a parameter's name, and their dots are literal."""
     patterns = [str(pattern) for pattern in listed(value)]
@@ -187,7 +179,7 @@ _DEEPSPEED_OVERRIDES = """scheduler optimizer gradient_clipping gradient_accumul
 _CONFIG_CHANGES = nested(
     {
         "output_router_logits": "output_router_logits",
-        "router_aux_loss_coef": "router_aux_loss_coef",
+        "router_aux_loss_coef": "_router_weight",
         "use_cache": no_bearing,
     }
 )
@@ -319,8 +311,7 @@ SWIFT: dict[str, Rule] = {
         "adapters lisa_.* reft_.* galore_.* freeze_llm new_special_tokens columns rope_scaling",
         refused(),
     ),
-    "(sequence|context)_parallel_(size|degree)": _ranks_to_a_batch("sequence"),
-    "tensor_parallel_size": _ranks_to_a_batch("tensor"),
+    "(sequence|context)_parallel_(size|degree)": "sequence_parallel_size",
     "model_(author|name)": refused("it is not written into records; put it in the data"),
     **each(
         """model_type use_hf dataset_num_proc load_from_cache_file lazy_tokenize
@@ -440,7 +431,7 @@ AXOLOTL: dict[str, Rule] = {
     **{name: unless_off(name) for name in ("evals_per_epoch", "saves_per_epoch")},
     "loss_watchdog_threshold": "max_loss",
     "loss_watchdog_patience": unless_off("_patience"),
-    "cosine_min_lr_ratio": "min_lr_ratio",
+    "cosine_min_lr_ratio": "_cosine_floor",
     "embedding_lr": "embedding_learning_rate",
     "fp8": switch(_note_fp8="products are computed in bf16, since there is no FP8 here."),
     "float32": switch(mixed_precision="no"),

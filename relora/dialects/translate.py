@@ -23,6 +23,13 @@ _ALTERNATIVES = [
     {"chat_template", "_jinja"},
     {"packing", "_packing"},
 ]
+# A flag for one of these also drops what the file's value for it has implied.
+_IMPLIED = {
+    "lr_scheduler_type": "_no_warmup",
+    "dataset_split": "dataset_slice",
+    "eval_split": "eval_slice",
+    "wandb_mode": "_no_wandb",
+}
 _ADDED_UP = (
     "target_modules",
     "tuner_options",
@@ -71,6 +78,7 @@ def translate(in_file: Settings, flags: Settings, own: Collection[str]) -> Setti
     messages += _against_method(file.settings) + _against_method(line.settings)
 
     replaced = {name for group in _ALTERNATIVES if group & line.settings.keys() for name in group}
+    replaced |= {implied for name, implied in _IMPLIED.items() if name in line.settings}
     settings = {name: value for name, value in file.settings.items() if name not in replaced}
     settings |= line.settings
     options: Options = {name: setting.value for name, setting in settings.items()}

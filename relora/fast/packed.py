@@ -18,27 +18,27 @@ from relora.weights.precision import compute_dtype
 _NAME = "relora_packed"
 
 
-def attend_by_example(model: Any) -> None:
-    """Take the place of sdpa, in a model that allows it."""
-    if model.config._attn_implementation == "sdpa" and model.is_backend_compatible():
-        AttentionInterface.register(_NAME, _attention)
-        AttentionMaskInterface.register(_NAME, _mask)
-        model.set_attn_implementation(_NAME)
+def attend_by_example(model: Any, name: str = _NAME, function: Callable | None = None) -> None:
+    """Take the place of sdpa, in a model that allows it. Another `name` starts with the usual."""
+    is_sdpa = model.config._attn_implementation == "sdpa" or attends_by_example(model)
+    if is_sdpa and model.is_backend_compatible():
+        AttentionInterface.register(name, function or attention)
+        AttentionMaskInterface.register(name, _mask)
+        model.set_attn_implementation(name)
 
 
 def attends_by_example(model: Any) -> bool:
-    return model.config._attn_implementation == _NAME
+    return str(model.config._attn_implementation).startswith(_NAME)
 
 
 def example_boundaries(model: Any, positions: torch.Tensor, send: Callable) -> dict[str, Any]:
     """The model's arguments that say where examples start. `positions` is still on the CPU."""
-    implementation = str(model.config._attn_implementation)
-    if implementation != _NAME and "flash" not in implementation:
+    if not (attends_by_example(model) or "flash" in str(model.config._attn_implementation)):
         return {}
     bounds, width = _bounds(positions), positions.shape[1]
     arguments = dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], send(bounds))
     arguments |= {"max_length_q": width, "max_length_k": width}
-    if implementation == _NAME:  # as an array, since DDP and FSDP move tensors to the device
+    if attends_by_example(model):  # as an array, since DDP and FSDP move tensors to the device
         arguments["bounds_on_cpu"] = bounds.numpy()
     return arguments
 
@@ -58,7 +58,7 @@ def _mask(*, kv_length: int, local_size: int | None = None, **options: Any) -> A
 
 
 @torch.compiler.disable  # its shapes change with every batch
-def _attention(
+def attention(
     module: Any,
     query: torch.Tensor,
     key: torch.Tensor,

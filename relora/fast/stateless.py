@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from relora.fast.optimizers import muon_gain, orthogonalised
 from relora.formats.rounding import round_to
-from relora.sharded import local, own_rows, whole
+from relora.sharded import local, own_part, whole
 
 _ENTRIES_AT_ONCE = 2**22  # of a matrix that are in float32 while it is updated
 
@@ -76,7 +76,7 @@ class Stateless(torch.optim.AdamW):
             direction = self._scaled_rows(group, weight, gradient)
         decay = 1 - group["lr"] * group["weight_decay"]
         if weight.dtype == torch.float32:
-            local(weight).mul_(decay).add_(own_rows(direction, weight), alpha=-rate)
+            local(weight).mul_(decay).add_(own_part(direction, weight), alpha=-rate)
             return
         # Most updates are under half a step of bf16, so rounding to nearest would drop them.
         noise = f"update {self._seed} {group.get('steps', 0)} {self._numbers[weight]}"

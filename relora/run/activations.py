@@ -52,6 +52,7 @@ def block_bytes(
     # Two outputs, the attention's and the MLP's, are only added to the residual stream.
     numbers = sum(product.outputs for product in products) - 2 * hidden
     numbers += widest * _mlp_intermediates(block, products, config)
+    numbers /= config.tensor_parallel_size
     if size == 4:  # layers share their input; under autocast, each casts its own
         numbers += 3 * hidden
     else:
@@ -65,6 +66,7 @@ def block_bytes(
         scores = 4 * getattr(text, "num_attention_heads", 0) * length
     saved += scores * (3 if drops else 1)
     # The gradients of two tensors of the MLP's width, of the residual stream and of the scores.
+    widest /= config.tensor_parallel_size
     return BlockBytes(saved, working=2 * size * widest + 12 * hidden + 2 * scores)
 
 

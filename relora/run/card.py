@@ -14,7 +14,7 @@ from relora.formats.model_config import TRAINED_CONFIG
 from relora.formats.run_folder import MANIFEST, Manifest
 from relora.run.publish import is_local
 from relora.util.errors import UserError
-from relora.util.hub import base_entries, read_json
+from relora.util.hub import base_entries, model_folder, read_json
 
 _HEADING = "with relora"
 _EARLIER_STAGE = "the model that an earlier stage of training made of that base (earlier_stage)"
@@ -50,7 +50,7 @@ def write_card(
     named = base_entries(manifest.base)
     origin, revision = named["base_model_name_or_path"], named.get("revision")
     base, is_on_hub, is_later_stage = _pretrained_base(origin)
-    licence = _licence(origin)
+    licence = _licence(manifest.base)
     header = {
         "library_name": library,
         "pipeline_tag": "text-generation",
@@ -109,11 +109,11 @@ def write_merged_card(folder: Path, origin: str, create: bool) -> None:
     path = folder / "README.md"
     is_unedited = path.is_file() and path.read_bytes() == _merged_card(str(folder))
     if is_unedited or (create and not path.exists()):
-        path.write_bytes(_merged_card(base_entries(origin)["base_model_name_or_path"]))
+        path.write_bytes(_merged_card(origin))
 
 
 def _merged_card(origin: str) -> bytes:
-    base, is_on_hub, _ = _pretrained_base(origin)
+    base, is_on_hub, _ = _pretrained_base(base_entries(origin)["base_model_name_or_path"])
     header = {"library_name": "transformers", "base_model": base if is_on_hub else None}
     header |= _licence(origin)
     facts = _fenced(_as_yaml({"base": base or "a random init"}))
@@ -139,15 +139,13 @@ def _pretrained_base(origin: str | None) -> tuple[str | None, bool, bool]:
 
 
 def _licence(origin: str | None) -> dict[str, Any]:
-    base, is_on_hub, _ = _pretrained_base(origin)
-    cards: list[Path | str] = []
-    if origin and is_local(origin):
-        cards.append(Path(origin, "README.md"))
-    if base and is_on_hub:  # a checkpoint has no card of its own
-        cards.append(base)
-    for card in cards:
+    """`origin` has its commit, if it is on the hub."""
+    base, is_on_hub, is_later_stage = _pretrained_base(origin)
+    names = [origin, base] if is_on_hub and is_later_stage else [origin]  # a checkpoint has no card
+    for name in filter(None, names):
         with suppress(Exception):  # no card, no network or a broken header: the licence is unknown
-            stated = hub.ModelCard.load(card).data.to_dict()
+            card = model_folder(name, weights=False) / "README.md"
+            stated = hub.ModelCard(card.read_text("utf-8")).data.to_dict()
             return {key: value for key, value in stated.items() if key.startswith("license")}
     return {}
 

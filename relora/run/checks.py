@@ -67,10 +67,8 @@ def check_cycle(options: CycleOptions) -> None:
         )
 
 
-def can_shard(config: Config) -> bool:
-    """Whether --fsdp would add no contradiction."""
-    sharded = dataclasses.replace(config, fsdp=True)
-    return not any(contradicts for contradicts, _ in _contradictions(sharded))
+def is_consistent(config: Config) -> bool:
+    return not any(contradicts for contradicts, _ in _contradictions(config))
 
 
 def check_length(config: Config, schedule: Schedule) -> None:
@@ -114,7 +112,19 @@ def _check_ranges(config: CycleOptions) -> None:
 
 def _contradictions(config: Config) -> list[tuple[object, str]]:
     method, optimizers = method_named(config.method), optimizers_of(config)
+    needs_whole_layers = {
+        "--quantize": config.quantize,
+        "--use_dora": config.use_dora,
+        "--compile": config.compile,
+        "fp16": config.mixed_precision == "fp16",
+        "adapters that start from a gradient": "gradient_batch_size" not in ignored_options(config),
+    }
+    unsplittable = " or ".join(name for name, is_set in needs_whole_layers.items() if is_set)
     return [
+        (
+            config.tensor_parallel_size > 1 and unsplittable,
+            f"--tensor_parallel_size does not work with {unsplittable}. Use --fsdp alone.",
+        ),
         (
             config.max_steps and config.num_train_epochs,
             "give --max_steps or --num_train_epochs, not both.",

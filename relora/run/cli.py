@@ -27,6 +27,9 @@ _FOUND_ANEW += ["cache_dir", "max_steps", "num_train_epochs"]
 _KEPT_UNLESS_GIVEN = ["mixed_precision", "dtype", "total_batch_size", "max_length", "relora_steps"]
 _KEPT_UNLESS_GIVEN += ["rounding", "ema_steps", "llamapro_blocks"]
 _KEPT_UNLESS_GIVEN += ["learning_rate", "lora_learning_rate", "hub_commits"]
+# What an Axolotl file implies for these has changed since the runs of format 2.
+_IMPLIED_ANEW = {"momentum", "warmup_steps", "lora_embedding_learning_rate"}
+_IMPLIED_ANEW |= {"packing", "separate_documents", "drop_long_examples"}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
@@ -67,10 +70,11 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
 
     resumed = options_to_resume(config.output_dir, config.resume_from_checkpoint)
     if resumed and recipe and is_shipped(recipe):
-        config = _as_it_began(config, resumed, given_by_flags)
-    elif resumed and is_axolotl(in_file) and _DEFAULTS.keys() - resumed.keys():  # an older release
-        typed = {setting.where for setting in given.values()}  # and not what the file implies
-        config = _as_it_began(config, resumed, {k for k in values if settings[k].where in typed})
+        config = _as_it_began(config, resumed, _DEFAULTS.keys() - given_by_flags)
+    elif resumed and is_axolotl(in_file):
+        typed = {setting.where for setting in given.values()}
+        implied = {key for key in given_by_flags if settings[key].where not in typed}
+        config = _as_it_began(config, resumed, implied & _IMPLIED_ANEW)
     config = with_launcher_settings(config, is_resumed=bool(resumed))
     return _with_defaults_of_run(config, resumed) if resumed else config
 
@@ -83,15 +87,18 @@ def _with_paths(config: Config, recipe: Path | None) -> Config:
     return dataclasses.replace(config, output_dir=output_dir, model_config=model_config)
 
 
-def _as_it_began(config: Config, resumed: dict[str, Any], given_by_flags: set[str]) -> Config:
+def _as_it_began(config: Config, resumed: dict[str, Any], names: set[str]) -> Config:
     """A shipped recipe, or how an Axolotl file is read, may have changed since the run began."""
     saved = _DEFAULTS | resumed
     unset = [name for name in _KEPT_UNLESS_GIVEN if getattr(config, name) is None]
-    may_differ = {*given_by_flags, *_FOUND_ANEW, *unset}
+    may_differ = {*_FOUND_ANEW, *unset}
+    if config.warmup_ratio is not None:  # the run has it in steps
+        may_differ |= {"warmup_ratio", "warmup_steps"}
     kept = {
         option.name: saved[option.name]
         for option in dataclasses.fields(config)
-        if not (option.metadata["harmless"] or option.name in may_differ)
+        if option.name in names - may_differ
+        and not option.metadata["harmless"]
         and getattr(config, option.name) != saved[option.name]
     }
     if changed := [name for name in kept if getattr(config, name) is not None]:

@@ -1,10 +1,10 @@
-"""The processes of a job: setting them up, keeping them in agreement, and sharding with FSDP2."""
+"""The processes of a job: setting them up, and keeping them in agreement."""
 
 import itertools
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from importlib.util import find_spec
 from typing import Any, TypeVar
@@ -13,9 +13,7 @@ import torch
 import transformers
 from accelerate import Accelerator, InitProcessGroupKwargs, PartialState
 from accelerate.utils import broadcast_object_list
-from torch import distributed, nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch import distributed
 
 from relora.config import Config
 from relora.fast.cpu import is_short_of_memory, return_freed_memory, use_all_cores
@@ -23,7 +21,6 @@ from relora.run.checks import check_options
 from relora.run.launcher import is_set
 from relora.sharded import whole
 from relora.util.errors import UserError, warn
-from relora.weights.placement import Sharding
 
 _Result = TypeVar("_Result")
 _WAITS, _DECISIONS = itertools.count(), itertools.count()
@@ -44,7 +41,9 @@ def launched(config: Config) -> Iterator[None]:
     transformers.logging.disable_progress_bar()
     owns_group = not distributed.is_initialized()
     # Told of FSDP, Accelerate would shard again, and transformers would load on one rank only.
-    with _hidden("ACCELERATE_USE_FSDP"), _hidden("ACCELERATE_GRADIENT_ACCUMULATION_STEPS"):
+    with ExitStack() as hidden:
+        for name in ("USE_FSDP", "USE_PARALLELISM_CONFIG", "GRADIENT_ACCUMULATION_STEPS"):
+            hidden.enter_context(_hidden(f"ACCELERATE_{name}"))
         yield
     if owns_group and distributed.is_initialized():
         wait_for_main(PartialState())
@@ -70,6 +69,13 @@ def set_up_process(config: Config, accelerator: Accelerator) -> None:
     use_all_cores()  # beside a GPU too, for loading, saving and sampling
     if config.fsdp and count == 1:
         warn("--fsdp has no effect on one process.")
+    if config.processes_a_row > 1 and count == 1:
+        warn("tensor and sequence parallelism have no effect on one process.")
+    elif count % config.processes_a_row:
+        raise UserError(
+            f"--tensor_parallel_size and --sequence_parallel_size make groups of "
+            f"{config.processes_a_row} processes, and {count} were launched. Launch a multiple."
+        )
     if runs_on_cpu() and is_short_of_memory(config):  # before the model loads
         return_freed_memory()
 
@@ -118,30 +124,6 @@ def sum_over_ranks(accelerator: Accelerator, *values: torch.Tensor | float) -> l
     zero = torch.zeros((), dtype=dtype, device=accelerator.device)  # a sum with it needs no copy
     parts = [zero + (whole(value) if torch.is_tensor(value) else value) for value in values]
     return accelerator.reduce(torch.stack(parts), "sum").tolist()
-
-
-def fsdp_sharding(accelerator: Accelerator, config: Config) -> Sharding:
-    """Under bf16, the blocks' weights travel in that type."""
-    is_bf16 = (config.mixed_precision, config.dtype) == ("bf16", "bfloat16")
-    gather_as = torch.bfloat16 if is_bf16 else None
-    world = accelerator.num_processes
-    shards = int(os.environ.get("LOCAL_WORLD_SIZE", world)) if config.fsdp_within_node else world
-    sizes = {"replicate": world // shards, "shard": shards} if shards < world else {"shard": world}
-    mesh = init_device_mesh(
-        accelerator.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes)
-    )
-
-    def shard(module: nn.Module) -> object:
-        # The embeddings stay wide, and with them the residual stream.
-        is_narrow = gather_as and not isinstance(module, transformers.PreTrainedModel)
-        if accelerator.device.type == "cpu":  # its layer norm cannot mix 16 and 32 bits
-            is_narrow = is_narrow and not any(isinstance(m, nn.LayerNorm) for m in module.modules())
-        types = (gather_as, torch.float32) if is_narrow else (None, None)
-        policy = MixedPrecisionPolicy(types[0], types[1], cast_forward_inputs=False)
-        # Resharding the root too means that between passes, the parameters are always the shards.
-        return fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
-
-    return Sharding(mesh, shard)
 
 
 def _set_up_kernels(config: Config) -> None:

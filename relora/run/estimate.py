@@ -18,6 +18,7 @@ from relora.config import Config
 from relora.data.encode import USUAL_LENGTH
 from relora.fast.cpu import is_short_of_memory
 from relora.fast.head import logits_in_a_chunk
+from relora.fast.tensor_parallel import layer_styles, split_axis
 from relora.formats.transformers_model import LoadedModel, blocks_of
 from relora.methods.table import (
     FULL_RANK,
@@ -100,7 +101,9 @@ class Estimate:
         def with_rows(rows: int) -> Config:
             return dataclasses.replace(config, per_device_train_batch_size=rows)
 
-        sizes = range(1, math.ceil((config.total_batch_size or 1) / processes) + 1)
+        sizes = range(
+            1, math.ceil((config.total_batch_size or 1) / data_ranks(config, processes)) + 1
+        )
         # Tried first, since the stateless optimizer needs less for one pass than for several.
         if self.fits(with_rows(sizes[-1]), processes, capacity):
             return with_rows(sizes[-1])
@@ -108,6 +111,11 @@ class Estimate:
             sizes, True, key=lambda rows: not self.fits(with_rows(rows), processes, capacity)
         )
         return with_rows(max(1, rows))
+
+
+def data_ranks(config: Config, processes: int) -> int:
+    """How many processes, or groups of them, have rows of their own."""
+    return max(1, processes // config.processes_a_row)
 
 
 def plans_for_cpu(config: Config) -> bool:
@@ -159,6 +167,17 @@ def optimizer_bytes(
     return total
 
 
+def _tensor_parallel_parts(model: PreTrainedModel, size: int) -> dict[nn.Parameter, int]:
+    """The parameters that are split, each with its number of parts."""
+    styles = layer_styles(model, size) if size > 1 else {}
+    return {
+        parameter: size
+        for layer, style in styles.items()
+        for name, parameter in model.get_submodule(layer).named_parameters()
+        if split_axis(name, style) is not None
+    }
+
+
 class _Phase:
     """The warm start or the main phase, under one choice of options."""
 
@@ -173,17 +192,22 @@ class _Phase:
     ) -> None:
         self.model, self.selection = model, selection
         self.optim = optimizers_of(config)[0] if method is FULL_RANK else config.optim
-        self.config, self.length, self.processes = config, length, processes
-        self.on_cpu, self.shards = plans_for_cpu(config), processes if config.fsdp else 1
+        self.config, self.processes, self.on_cpu = config, processes, plans_for_cpu(config)
+        self.length = math.ceil(length / config.sequence_parallel_size)
+        self.shards = processes // config.tensor_parallel_size if config.fsdp else 1
         types = storage_types(model, storage_of(config, method, self.optim))
         sizes = _BYTES | _DOUBLE_QUANTIZED if config.double_quantization else _BYTES
         self.bytes = {p: sizes[types[name]] for name, p in self.model.named_parameters()}
+        self.parts = _tensor_parallel_parts(model, config.tensor_parallel_size)
+        self.bytes = {p: size / self.parts.get(p, 1) for p, size in self.bytes.items()}
         self.blocks = blocks_of(self.model.get_decoder()) or [self.model]
         self.embedding, self.head = (
             self.model.get_input_embeddings().weight,
             self.model.get_output_embeddings().weight,
         )
-        in_blocks = (p.numel() for block in self.blocks for p in block.parameters())
+        in_blocks = (
+            p.numel() // self.parts.get(p, 1) for block in self.blocks for p in block.parameters()
+        )
         self.largest = max(in_blocks, default=0)
         self.per_token = [
             block_bytes(self.model, block, config, length, self.on_cpu) for block in self.blocks
@@ -191,21 +215,24 @@ class _Phase:
 
     def peaks(self) -> list[Peak]:
         config, model = self.config, self.model
-        rows = math.ceil((config.total_batch_size or 1) / self.processes)
+        ranks = data_ranks(config, self.processes)
+        rows = math.ceil((config.total_batch_size or 1) / ranks)
         tokens = self._tokens(min(rows, config.per_device_train_batch_size))
         accumulates = tokens < rows * self.length
         if "gradient_batch_size" not in ignored_options(config):
-            sample = math.ceil(config.gradient_batch_size / self.processes) * self.length
+            sample = math.ceil(config.gradient_batch_size / ranks) * self.length
             tokens = max(tokens, sample)
 
-        gradients = 4 * count_trainable(model) / self.shards
-        buckets = gradients if self.processes > self.shards else 0  # DDP's, which stay
+        trained = sum(p.numel() / self.parts.get(p, 1) for p in self.bytes if p.requires_grad)
+        gradients = 4 * trained / self.shards
+        buckets = gradients if self.processes > 1 and not config.fsdp else 0  # DDP's, which stay
         if self.optim == "stateless":
             gradients, buckets = self._stateless_gradients(accumulates), 0
         # A step's first pass makes the gradients only as it frees the activations.
         in_pass = buckets + gradients if accumulates else buckets
         head_gradient = self.bytes[self.head] * self.head.numel() if self.head.requires_grad else 0
         state = optimizer_bytes(model, self.selection, config, self.optim) / self.shards
+        state *= trained / count_trainable(model)
         weights, gathered = self._weights(), self._gathered()
         saved, running = self._saved(tokens), self._running(tokens)
         held_out = self._evaluating(self._tokens(config.per_device_train_batch_size))
@@ -235,6 +262,7 @@ class _Phase:
         if self.config.max_length:
             return rows * self.length
         most = self.config.per_device_train_batch_size * USUAL_LENGTH
+        most //= self.config.sequence_parallel_size
         return max(self.length, min(rows * self.length, most))
 
     def _weights(self) -> float:

@@ -36,8 +36,11 @@ _DATA_OPTIONS = {option.name for option in dataclasses.fields(DataOptions)} - {"
 
 
 def evaluate_only(given: Config, accelerator: Accelerator) -> None:
-    given = on_main(accelerator, partial(with_hub_commits, given))
     source, checkpoint = on_main(accelerator, lambda: find_start(given))
+    # A run's held-out rows are those of the commit that it has trained on.
+    commits = given.hub_commits or _data_options_of_run(given, checkpoint).get("hub_commits")
+    given = dataclasses.replace(given, hub_commits=commits)
+    given = on_main(accelerator, partial(with_hub_commits, given))
     plan = _evaluation_plan(given, source, checkpoint, accelerator.num_processes)
     if source and source.fingerprint:
         on_main(accelerator, source.checked_fingerprint)

@@ -14,7 +14,7 @@ from relora.data.mixture import AnyRows
 from relora.fast.compiling import uncompiled
 from relora.fast.head import skip_logits_if_possible
 from relora.fast.kernels import set_attention
-from relora.fast.packed import attend_by_example, attends_by_example
+from relora.fast.packed import attends_by_example
 from relora.formats.transformers_model import blocks_of, load_model
 from relora.formats.weight_files import copied
 from relora.loss import autocast, predict
@@ -40,8 +40,8 @@ def held_out_loss(
     batches = eval_batches(
         rows or plan.data.eval,
         micro_batch_size=plan.config.per_device_train_batch_size,
-        rank=accelerator.process_index,
-        world_size=accelerator.num_processes,
+        rank=accelerator.process_index // plan.config.processes_a_row,
+        world_size=accelerator.num_processes // plan.config.processes_a_row,
         widths=plan.widths,
         max_tokens=plan.max_tokens,
     )
@@ -49,7 +49,7 @@ def held_out_loss(
     losses, count = [], 0
     for batch in itertools.islice(batches, max_batches):
         with autocast(plan.config, accelerator.device), uncompiled(plan.config):
-            prediction = predict(model, batch)
+            prediction = predict(model, plan.own_tokens(batch, accelerator.process_index))
         losses.append(prediction.loss)
         count += prediction.count
     model.train()
@@ -69,14 +69,14 @@ def held_out_losses(
 
 
 def export_losses(
-    folder: Path, live: nn.Module, plan: Plan, accelerator: Accelerator
+    folder: Path, live: Any, plan: Plan, accelerator: Accelerator
 ) -> tuple[float, dict[str, float]]:
     model = _streamed_model(folder, live, plan, accelerator.device)
     return held_out_losses(model, plan, accelerator)
 
 
 def loss_if_different(
-    folder: Path, live: nn.Module, plan: Plan, accelerator: Accelerator
+    folder: Path, live: Any, plan: Plan, accelerator: Accelerator
 ) -> float | None:
     """None if there is much held-out data, and on a sample the export predicts as `live` does."""
     model = _streamed_model(folder, live, plan, accelerator.device)
@@ -89,7 +89,7 @@ def loss_if_different(
 
 
 @torch.no_grad()
-def _streamed_model(folder: Path, live: nn.Module, plan: Plan, device: torch.device) -> nn.Module:
+def _streamed_model(folder: Path, live: Any, plan: Plan, device: torch.device) -> nn.Module:
     """A device that held the model quantized or sharded cannot hold all its blocks at once."""
     config = plan.config
     loaded = load_model(folder, config.trust_remote_code, read_experts=False)
@@ -112,9 +112,9 @@ def _streamed_model(folder: Path, live: nn.Module, plan: Plan, device: torch.dev
         buffer.data = buffer.to(device, torch.float32 if buffer.is_floating_point() else None)
     if config.attn_implementation:
         set_attention(model, config.attn_implementation)
+    if attends_by_example(live):
+        model.set_attn_implementation(live.config._attn_implementation)
     if config.fast_paths:
-        if attends_by_example(live):
-            attend_by_example(model)
         with autocast(config, device):
             skip_logits_if_possible(model, device)
     return model

@@ -35,6 +35,7 @@ _FSDP_HONOURED: dict[str, tuple[str, ...] | None] = {
 def with_launcher_settings(config: Config, is_resumed: bool) -> Config:
     """The script's own flags win. A resumed run keeps its batch, on any number of processes."""
     _check_launcher(config)
+    config = _with_launcher_parallelism(config)
     precision = config.mixed_precision or _launchers_precision()
     if precision not in (None, "no", *AUTOCAST_TYPES):
         raise UserError(f"the launcher asks for {precision}; use --mixed_precision bf16 or fp16.")
@@ -73,10 +74,10 @@ def _check_launcher(config: Config) -> None:
             "DeepSpeed is not supported: it undoes a restart's changes to the adapters. "
             "Use FSDP instead (launch/fsdp.yaml, or --fsdp)."
         )
-    if is_set("ACCELERATE_USE_MEGATRON_LM") or is_set("ACCELERATE_USE_PARALLELISM_CONFIG"):
+    if is_set("ACCELERATE_USE_MEGATRON_LM"):
         raise UserError(
-            "the launcher's Megatron-LM and parallelism configs are not supported: each process "
-            "trains on rows of its own. Use FSDP instead (launch/fsdp.yaml, or --fsdp)."
+            "Megatron-LM is not supported. Use FSDP instead (launch/fsdp.yaml, or --fsdp), "
+            "with --tensor_parallel_size if you like."
         )
     clipping = _launcher_flag("gradient_clipping")
     if clipping and float(clipping) != config.max_grad_norm:
@@ -84,6 +85,24 @@ def _check_launcher(config: Config) -> None:
             f"the launcher's --gradient_clipping {clipping} reaches only DeepSpeed. "
             f"Give the script --max_grad_norm {clipping}."
         )
+
+
+def _with_launcher_parallelism(config: Config) -> Config:
+    """Its context and sequence parallelism both become ours. The other ranks are data-parallel."""
+
+    def size(kind: str) -> int:
+        given = os.environ.get(f"PARALLELISM_CONFIG_{kind}_SIZE", "")
+        return int(given) if given.isdecimal() else 1
+
+    tensor, sequence = config.tensor_parallel_size, config.sequence_parallel_size
+    if is_set("ACCELERATE_USE_PARALLELISM_CONFIG") and config.processes_a_row == 1:
+        tensor, sequence = size("TP"), size("CP") * size("SP")
+    return dataclasses.replace(
+        config,
+        tensor_parallel_size=tensor,
+        sequence_parallel_size=sequence,
+        fsdp=config.fsdp or tensor > 1,
+    )
 
 
 def _with_launcher_fsdp(config: Config) -> Config:
@@ -129,7 +148,7 @@ def _accumulated_rows(config: Config) -> int | None:
     setting = f"the launcher's gradient accumulation of {passes}"
     if not passes.isdecimal():
         raise UserError(f"{setting} must be a whole number, in digits alone.")
-    processes = int(os.environ.get("WORLD_SIZE", 1))
+    processes = max(1, int(os.environ.get("WORLD_SIZE", 1)) // max(1, config.processes_a_row))
     rows = int(passes) * config.per_device_train_batch_size * processes
     if config.total_batch_size not in (None, rows):
         raise UserError(

@@ -31,7 +31,7 @@ from relora.methods.targets import Selection
 from relora.methods.tokens import add_token_rows
 from relora.restart import factors, is_transposed, lora_layers, magnitude, reinit
 from relora.run.checkpoint import read_cycle_ranks, read_dense_history, read_trained_tokens
-from relora.run.distributed import fsdp_sharding, on_main
+from relora.run.distributed import on_main
 from relora.run.export import write_random_model
 from relora.run.inherited import (
     Rows,
@@ -42,6 +42,7 @@ from relora.run.inherited import (
     replace_tensors,
     why_no_cycle,
 )
+from relora.run.layout import fsdp_sharding
 from relora.run.migration import with_saved_seeds, with_saved_targets
 from relora.run.new_tokens import token_names
 from relora.run.plan import Phase, Plan
@@ -107,7 +108,7 @@ def load_weights(
     weights.wrapper = make_trainable(model, method, selection, config)
     for layers, own in trained_rows.items():
         add_token_rows(model, list(layers), own)
-    sharding = fsdp_sharding(accelerator, config) if config.fsdp else None
+    sharding = fsdp_sharding(model, config) if config.fsdp else None
     storage = storage_of(config, method, phase.optim)
     place(weights, storage, device, sharding, loaded.unread_experts)
     for own_rows in set(token_rows(model).values()):

@@ -8,11 +8,12 @@ from accelerate import Accelerator, PartialState
 
 from relora.config import Config
 from relora.methods.table import ignored_options, method_named, optimizers_of
-from relora.run.checks import can_shard
+from relora.run.checks import is_consistent
 from relora.run.estimate import GIB, USABLE, Estimate, device_capacity, plans_for_cpu
+from relora.run.layout import check_layout
 from relora.run.options import rows_in_a_step
 from relora.run.plan import Plan
-from relora.util.errors import warn
+from relora.util.errors import UserError, warn
 
 _COLUMNS = ("weights", "gradients", "optimizer", "activations", "temporary", "overhead", "total")
 _SHARDS = (2, 4, 8, 16, 32, 64)
@@ -23,13 +24,19 @@ def memory_table(plan: Plan) -> str:
     """The peak of each way to launch the run, and then whether this launch fits."""
     config, estimate, processes = plan.config, estimate_of(plan), PartialState().num_processes
     own = "one device" if processes == 1 else f"{'FSDP' if config.fsdp else 'DDP'} over {processes}"
+    if config.processes_a_row > 1:
+        own = "this launch"
     peaks = {own: estimate.peak(config, processes)}
-    for count in _SHARDS if can_shard(config) else ():
+    for count in _SHARDS if is_consistent(_sharded(plan, 2)) else ():
         peaks.setdefault(f"FSDP over {count}", estimate.peak(_sharded(plan, count), count))
-    lines = [f"{'GiB a device':16}{_cells(_COLUMNS)}  during"]
+    for kind in ("tensor", "sequence"):
+        size = max(2, getattr(plan.given, f"{kind}_parallel_size"))
+        if split := _split(plan, kind, size):
+            peaks[f"{kind} over {size}"] = estimate.peak(split, size)
+    lines = [f"{'GiB a device':18}{_cells(_COLUMNS)}  during"]
     for launch, peak in peaks.items():
         values = [f"{getattr(peak, column) / GIB:.2f}" for column in _COLUMNS]
-        lines.append(f"  {launch:14}{_cells(values)}  {peak.during}")
+        lines.append(f"  {launch:16}{_cells(values)}  {peak.during}")
     return "\n".join([*lines, *_verdict(plan, estimate, processes)])
 
 
@@ -70,7 +77,8 @@ def _verdict(plan: Plan, estimate: Estimate, processes: int) -> list[str]:
     lines = [line]
     if flags := fitted(config, processes, [*harmless, *_costly_savings(plan)]):
         lines.append(f"it fits, at some cost in quality, with {flags}")
-    for count in _SHARDS if can_shard(config) and not plans_for_cpu(config) else ():
+    can_shard = is_consistent(_sharded(plan, 2)) and not plans_for_cpu(config)
+    for count in _SHARDS if can_shard else ():
         if count >= processes and (flags := fitted(_sharded(plan, count), count, harmless)):
             return [*lines, f"it fits on {count} such devices with {flags}"]
     return lines if lines[1:] else [line, "no flags make it fit: train a smaller model"]
@@ -95,7 +103,7 @@ def _costly_savings(plan: Plan) -> list[Flags]:
         savings.append({"dtype": "bfloat16", "mixed_precision": "bf16"})
     if config.optim == "adamw" and config.method != "galore":
         savings.append({"optim": "adamw_8bit"})
-    if method_named(config.method).adapters:
+    if method_named(config.method).adapters and config.tensor_parallel_size == 1:
         if not config.quantize:
             savings.append({"quantize": "int8"})
         four_bits = {"quantize": "fp4" if config.quantize == "fp4" else "nf4"}
@@ -142,8 +150,21 @@ def _flags(plan: Plan, found: Config) -> str:
 
 
 def _sharded(plan: Plan, processes: int) -> Config:
-    total = rows_in_a_step(plan.given, processes)
-    return dataclasses.replace(plan.config, fsdp=True, total_batch_size=total)
+    plain: Flags = {"fsdp": True, "tensor_parallel_size": 1, "sequence_parallel_size": 1}
+    total = rows_in_a_step(dataclasses.replace(plan.given, **plain), processes)
+    return dataclasses.replace(plan.config, total_batch_size=total, **plain)
+
+
+def _split(plan: Plan, kind: str, size: int) -> Config | None:
+    """The run on `size` processes that split its layers or its rows. None if they cannot."""
+    sizes: Flags = {"tensor_parallel_size": 1, "sequence_parallel_size": 1}
+    sizes[f"{kind}_parallel_size"] = size
+    config = dataclasses.replace(plan.config, fsdp=kind == "tensor", **sizes)
+    try:
+        check_layout(plan.empty_model, config)
+    except UserError:
+        return None
+    return config if is_consistent(config) else None
 
 
 def _cells(texts: Sequence[str]) -> str:

@@ -14,7 +14,7 @@ from relora.loss import configured_router_weight
 from relora.methods.llamapro import default_block_count
 from relora.methods.table import ignored_options, method_named
 from relora.run.distributed import runs_on_cpu
-from relora.run.estimate import Estimate, device_capacity, plans_for_cpu
+from relora.run.estimate import Estimate, data_ranks, device_capacity, plans_for_cpu
 from relora.run.rates import default_rates
 from relora.schedule import Schedule, fitting_cycle, rewarmup_steps
 
@@ -42,6 +42,10 @@ def resolve_options(
         "ema_steps": given.ema_steps or _default_ema_steps(given.ema_decay or 0, on_cpu),
         "gradient_checkpointing": given.gradient_checkpointing or given.activation_offloading,
     }
+    if processes == 1:
+        resolved |= {"tensor_parallel_size": 1, "sequence_parallel_size": 1}
+    elif given.sequence_parallel_size > 1:
+        resolved["attn_implementation"] = None  # it has an attention of its own
     if given.learning_rate is None:
         resolved |= default_rates(given, model)
     if given.output_router_logits and given.router_aux_loss_coef is None:
@@ -71,7 +75,9 @@ def resolve_options(
 
 
 def rows_in_a_step(config: Config, processes: int) -> int:
-    return config.total_batch_size or config.per_device_train_batch_size * processes
+    return config.total_batch_size or config.per_device_train_batch_size * data_ranks(
+        config, processes
+    )
 
 
 def schedule_of(config: Config, max_steps: int) -> Schedule:

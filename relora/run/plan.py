@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
+from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from relora.config import Config
@@ -15,6 +16,7 @@ from relora.data.new_tokens import extend_tokenizer
 from relora.data.prepare import Data, prepare_data
 from relora.data.tokenizer import load_tokenizer, require_end_token
 from relora.fast.kernels import set_attention
+from relora.fast.sequence_parallel import part_of_rows
 from relora.formats.base_files import BaseFiles
 from relora.formats.model_config import read_trained_config
 from relora.formats.run_folder import Checkpoint, SavedModel, checkpoint_model
@@ -25,6 +27,7 @@ from relora.methods.table import FULL_RANK, Method, method_named, optimizers_of
 from relora.run.checks import check_length, check_ranks_agree
 from relora.run.commits import at_commit, model_name
 from relora.run.estimate import plans_for_cpu
+from relora.run.layout import check_layout
 from relora.run.new_tokens import NewTokens, plan_new_tokens
 from relora.run.options import resolve_options, rows_in_a_step, schedule_of
 from relora.schedule import Schedule
@@ -96,18 +99,28 @@ class Plan:
         ranks_checkpoint = config.keep_best_checkpoint and is_due(step, config.save_steps)
         return step == 0 or is_due(step, config.eval_steps) or ranks_checkpoint
 
-    def batch(self, step: int, rank: int, world_size: int) -> StepBatch:
-        return step_batch(
+    def batch(self, step: int, rank: int, world_size: int, size: int | None = None) -> StepBatch:
+        """With a `size`, it has that many rows, in one pass."""
+        config = self.config
+        batch = step_batch(
             self.data.train,
             step,
-            seed=self.config.seed,
-            batch_size=rows_in_a_step(self.config, world_size),
-            micro_batch_size=self.config.per_device_train_batch_size,
-            rank=rank,
-            world_size=world_size,
+            seed=config.seed,
+            batch_size=size or rows_in_a_step(config, world_size),
+            micro_batch_size=size or config.per_device_train_batch_size,
+            rank=rank // config.processes_a_row,
+            world_size=world_size // config.processes_a_row,
             widths=self.widths,
-            max_tokens=self.max_tokens,
+            max_tokens=None if size else self.max_tokens,
         )
+        parts = [self.own_tokens(micro_batch, rank) for micro_batch in batch.micro_batches]
+        # Ranks that split the layers each find the same loss, and the sum counts all of them.
+        return StepBatch(parts, batch.targets * config.tensor_parallel_size, batch.tokens)
+
+    def own_tokens(self, micro_batch: dict[str, Tensor], rank: int) -> dict[str, Tensor]:
+        parts = self.config.sequence_parallel_size
+        part = rank // self.config.tensor_parallel_size % parts
+        return part_of_rows(micro_batch, part, parts) if parts > 1 else micro_batch
 
 
 @explain_out_of_memory("preparing the data")
@@ -152,6 +165,8 @@ def make_plan(
     if not given.eval_only:
         method_named(given.method).select(model, given)
         check_ranks_agree(given, model, processes)
+    if processes > 1:
+        check_layout(model, given)
     checkpoints = given.gradient_checkpointing or given.activation_offloading
     if checkpoints and not model.supports_gradient_checkpointing:
         raise UserError(f"{type(model).__name__} does not support --gradient_checkpointing.")

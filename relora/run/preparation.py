@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from accelerate import DistributedDataParallelKwargs, PartialState
+from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
 from relora.config import Config
-from relora.data.batches import rows_in_a_pass, step_batch
+from relora.data.batches import rows_in_a_pass
 from relora.fast.activations import recompute_activations
 from relora.fast.compiling import compile_blocks
 from relora.fast.cpu import is_short_of_memory, reuse_freed_memory
@@ -20,13 +21,14 @@ from relora.fast.head import skip_logits_if_possible
 from relora.fast.kernels import apply_liger, set_attention
 from relora.fast.lora import speed_up_lora
 from relora.fast.packed import attend_by_example, attends_by_example
+from relora.fast.sequence_parallel import attend_across_ranks
 from relora.inits import start_adapters, start_cycle
 from relora.loss import autocast, predict
 from relora.methods.targets import Selection, has_single_experts, may_leave_gradients_out
 from relora.methods.tuners import SKIP_MODULES
 from relora.restart import lora_layers
-from relora.run.estimate import optimizer_bytes
-from relora.run.options import rows_in_a_step
+from relora.run.estimate import data_ranks, optimizer_bytes
+from relora.run.layout import sequence_group
 from relora.run.plan import Phase, Plan
 from relora.run.probe import discarding_gradients, keeps_examples_apart, probe
 from relora.seeds import seed_dropout
@@ -61,6 +63,10 @@ def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> l
                 attend_by_example(model)
             if attends_by_example(model) and not keeps_examples_apart(model):
                 model.set_attn_implementation("sdpa")
+    if config.sequence_parallel_size > 1:
+        attend_across_ranks(model, sequence_group(config))
+        with probing():
+            _check_split_rows(model, plan)
     if config.gradient_checkpointing:
         enable = getattr(
             model, "activation_checkpointing_enable", model.gradient_checkpointing_enable
@@ -80,6 +86,24 @@ def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> l
         recompute_activations(model, config.gradient_checkpointing)
     model.train()
     return unreached
+
+
+@torch.no_grad()
+def _check_split_rows(model: PreTrainedModel, plan: Plan) -> None:
+    """A layer that mixes tokens in another way than by attention would see only its rank's."""
+    job, ids = PartialState(), torch.arange(3, 3 + 4 * plan.config.sequence_parallel_size)[None]
+    batch = {"input_ids": ids, "labels": ids}
+    whole = predict(model.eval(), batch, with_logits=True).logits
+    own = predict(model, plan.own_tokens(batch, job.process_index), with_logits=True)
+    assert whole is not None and own.logits is not None
+    expected = whole[own.targets - 4]  # token n + 3 predicts n + 4
+    gap = (own.logits - expected).norm() / expected.norm()
+    distributed.all_reduce(gap, distributed.ReduceOp.MAX)
+    if gap > (0.03 if torch.is_autocast_enabled(job.device.type) else 1e-3):
+        raise UserError(
+            f"--sequence_parallel_size changes what this {model.config.model_type} model predicts, "
+            "since not only attention mixes its tokens. Leave it out."
+        )
 
 
 def ddp_options(
@@ -106,16 +130,7 @@ def loss_on_sample(model: PreTrainedModel, plan: Plan, step: int) -> torch.Tenso
             "adapters on single experts cannot start from the gradient on several processes, "
             "since each reaches other experts. Leave the experts out of --target_modules."
         )
-    batch = step_batch(
-        plan.data.train,
-        step,
-        seed=config.seed,
-        batch_size=config.gradient_batch_size,
-        micro_batch_size=config.gradient_batch_size,
-        rank=job.process_index,
-        world_size=job.num_processes,
-        widths=plan.widths,
-    )
+    batch = plan.batch(step, job.process_index, job.num_processes, config.gradient_batch_size)
     seed_dropout(config.seed, step, job.process_index, "sample")
     with autocast(config, job.device):
         prediction = predict(model, batch.micro_batches[0])
@@ -150,7 +165,9 @@ def try_largest_pass(
     longest = max(part.longest for part in plan.data.train_parts)
     if plan.data.usual_length > 0.9 * longest:
         return  # any step is about as large
-    rows_a_process = math.ceil(rows_in_a_step(config, job.num_processes) / job.num_processes)
+    rows_a_process = math.ceil(
+        (config.total_batch_size or 1) / data_ranks(config, job.num_processes)
+    )
     most_rows = min(config.per_device_train_batch_size, rows_a_process)
     shapes = {(rows_in_a_pass(longest, most_rows, plan.max_tokens), longest)}
     if plan.max_tokens:
@@ -162,8 +179,9 @@ def try_largest_pass(
     tokens = torch.from_numpy(plan.data.train[0].input_ids)
     for rows, length in sorted(shapes):
         ids = tokens[torch.arange(length) % len(tokens)].repeat(rows, 1)
+        batch = plan.own_tokens({"input_ids": ids, "labels": ids}, job.process_index)
         with autocast(config, job.device):
-            loss = predict(model, {"input_ids": ids, "labels": ids}).loss
+            loss = predict(model, batch).loss
         frees_gradients = phase.optim == "stateless" and rows >= rows_a_process
         with discarding_gradients(model) if frees_gradients else nullcontext():
             loss.backward()

@@ -11,7 +11,7 @@ from relora.config import Config
 from relora.loss import router_weight, set_router_weight
 from relora.methods.table import method_named, optimizers_of, storage_of
 from relora.methods.targets import without_layer_numbers
-from relora.run.estimate import count_trainable, plans_for_cpu, trainable_on_meta
+from relora.run.estimate import count_trainable, data_ranks, plans_for_cpu, trainable_on_meta
 from relora.run.plan import Plan
 from relora.util.errors import warn
 from relora.weights.placement import storage_types
@@ -49,7 +49,9 @@ def summarise(plan: Plan, world_size: int, device: str) -> str:
             f"reset {config.optimizer_reset}, re-warmup {schedule.relora_warmup_steps}"
         )
     batch, length = config.total_batch_size or 1, plan.data.longest
-    passes = math.ceil(math.ceil(batch / world_size) / config.per_device_train_batch_size)
+    passes = math.ceil(
+        math.ceil(batch / data_ranks(config, world_size)) / config.per_device_train_batch_size
+    )
     passes_text = f"{passes} pass(es)"
     if config.auto_find_batch_size:
         passes_text += f" of up to {config.per_device_train_batch_size} rows (auto)"
@@ -64,12 +66,18 @@ def summarise(plan: Plan, world_size: int, device: str) -> str:
             *plan.data.summary(),
             f"batch: {batch} rows of up to {length} tokens a step, in {passes_text} on each "
             f"of {world_size} {device} process(es){' under FSDP' if config.fsdp else ''}",
+            *_split_lines(config),
             f"length: {schedule.max_steps:,} steps, {epochs:.2f} epochs, ~{tokens:,.0f} tokens",
             f"optimizer: {' and then '.join(optimizers_of(config))}, {_peak_rates(config)}",
             f"precision: {_frozen_weights(model, config)}, autocast {config.mixed_precision}",
             f"output: {config.output_dir}",
         ]
     )
+
+
+def _split_lines(config: Config) -> list[str]:
+    sizes = {"layer": config.tensor_parallel_size, "row": config.sequence_parallel_size}
+    return [f"each {part} is split over {n} processes" for part, n in sizes.items() if n > 1]
 
 
 def _peak_rates(config: Config) -> str:

@@ -23,7 +23,7 @@ QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization"
 TRAINED_IN_FULL = ("non_lora_trainables.bin", "trainable_params.bin", "vit.safetensors")
 _HUB_ID = r"\w[\w.-]*(/\w[\w.-]*)?"
 _SIDE_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken", "*.spm", "*.codes"]
-_SIDE_FILES += ["*.model.v*", "LICEN[CS]E*", "NOTICE*"]
+_SIDE_FILES += ["*.model.v*", "LICEN[CS]E*", "NOTICE*", "README.md"]
 _MAIN_FILES = ("config.json", "adapter_config.json", "tokenizer_config.json")
 _OTHER_EXPORTS = ["onnx/*", "openvino/*", "coreml/*", "original/*"]
 # The files that transformers or PEFT would take for a part of the model in their folder.

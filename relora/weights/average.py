@@ -2,7 +2,7 @@
 
 import torch
 
-from relora.sharded import own_rows
+from relora.sharded import own_part
 from relora.weights.exact import ExactWeights
 
 
@@ -41,9 +41,9 @@ class MovingAverage:
     def load(self, tensors: dict[str, torch.Tensor]) -> None:
         for name, rows in self._rows.items():
             if name in tensors:  # else it was frozen so far, and is its own average
-                rows.copy_(own_rows(tensors[name], self._weights.split_of(name)))
+                rows.copy_(own_part(tensors[name], self._weights.split_of(name)))
 
     def _current(self, name: str) -> torch.Tensor:
-        return own_rows(
+        return own_part(
             self._weights.tensor(name, with_adapter=True), self._weights.split_of(name)
         ).cpu()

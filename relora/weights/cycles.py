@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
+from torch.nn.functional import pad
 
 from relora.formats.factors import as_factors, full_rank, product
 from relora.formats.rounding import round_to
 from relora.restart import adapter_name, add_update, factors, is_lora, is_transposed
-from relora.sharded import first_row, local, own_rows, sharded_like, whole
+from relora.sharded import local, own_part, own_range, sharded_like, whole
 
 
 class MergedCycles:
@@ -74,8 +75,12 @@ class MergedCycles:
         if live is None:
             self.base_layer(name.removesuffix(".weight")).store(self.gather(name, rows))
         else:
-            offset = first_row(live) * live.shape[1:].numel()
-            local(live.data).copy_(round_to(rows, live.dtype, self.rounding, name, offset))
+            # The noise follows an entry's place in the whole matrix, so rows get their full width.
+            columns, offset = own_range(live, 1), own_range(live, 0).start * live.shape[1:].numel()
+            if rows.shape[1] < live.shape[1]:
+                rows = pad(rows, (columns.start, live.shape[1] - columns.stop))
+            rounded = round_to(rows, live.dtype, self.rounding, name, offset)
+            local(live.data).copy_(rounded[:, columns])
 
     def all_factors(
         self, module: str, live: Sequence[torch.Tensor] = ()
@@ -156,7 +161,7 @@ class MergedCycles:
         if name not in self.originals:
             return local(self.live(name)).to(self._device, copy=True)
         original = self.originals[name].to(None)  # which joins experts that were stored apart
-        original = own_rows(original, self.split_of(name))
+        original = own_part(original, self.split_of(name))
         rows = self._copy(original, torch.promote_types(original.dtype, torch.float32))
         module = name.removesuffix(".weight")
         if module in self.cycles:

@@ -14,7 +14,7 @@ from relora.formats.base_files import BaseFiles
 from relora.formats.transformers_model import plain_layout, tied_weights
 from relora.formats.weight_files import copied
 from relora.restart import factors, is_lora, is_transposed, magnitude
-from relora.sharded import own_rows, whole
+from relora.sharded import own_part, whole
 from relora.weights.cycles import MergedCycles
 from relora.weights.experts import Stack
 from relora.weights.token_rows import row_parameters, token_rows
@@ -36,7 +36,7 @@ class ExactWeights(MergedCycles):
     def load_dense(self, module: str, exact: torch.Tensor) -> None:
         """Take the whole weight of a module that is among a checkpoint's `dense`."""
         name = f"{module}.weight"
-        rows = copied(own_rows(exact, self.split_of(name)), self._device)
+        rows = copied(own_part(exact, self.split_of(name)), self._device)
         self.show(name, rows)
         self._make_dense(module, rows)
 
@@ -65,7 +65,7 @@ class ExactWeights(MergedCycles):
         layer = self.base_layer(name.removesuffix(".weight"))
         decoded = copy.copy(self)  # the finished cycles are in that weight already
         weight = layer(torch.float32) if isinstance(layer, Stack) else layer.weight
-        decoded._sums = {name: own_rows(weight, layer.split)}
+        decoded._sums = {name: own_part(weight, layer.split)}
         return decoded.tensor(name, with_adapter=True)
 
     def release_files(self) -> None:

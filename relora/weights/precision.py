@@ -9,7 +9,7 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from relora.formats.weight_files import copied
-from relora.sharded import row_split
+from relora.sharded import local, row_split
 from relora.weights.codes import Quantization
 
 
@@ -46,7 +46,8 @@ class NarrowLinear(nn.Linear):
 
     def matrix(self, dtype: torch.dtype) -> torch.Tensor:
         """The weight as (outputs, inputs)."""
-        return (self.weight.T if self.transposed else self.weight).to(dtype)
+        weight = local(self.weight)  # under tensor parallelism
+        return (weight.T if self.transposed else weight).to(dtype)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight = self._parameters.get("weight")  # a quantized layer has none

@@ -85,3 +85,17 @@ def test_the_models_own_template_is_demanded_only_for_chats(tmp_path, numbered):
     assert tokenizer.chat_template is None
     with pytest.raises(UserError, match="no chat template of its own"):
         prepare_whole(numbered, tokenizer, chat_template="own")
+
+
+def test_a_stream_without_duplicates_still_takes_from_every_source(tmp_path, numbered, tokenizer):
+    more = [{"prompt": f"Say {n}", "completion": str(n)} for n in range(100, 140)]
+    sources = [str(numbered), str(write_jsonl(tmp_path / "more.jsonl", more))]
+    flags = {"dataset": sources, "drop_duplicates": True, "streaming": True, "shuffle_window": 10}
+    data = prepare_whole(numbered, tokenizer, rows_needed=10, **flags)
+    assert {n >= 100 for n in numbers_in(data.train, tokenizer)} == {False, True}
+
+
+def test_the_rest_of_a_sliced_evaluation_file_is_not_trained_on(tmp_path, numbered, tokenizer):
+    more = [{"prompt": f"Say {n}", "completion": str(n)} for n in range(100, 140)]
+    flags = {"eval_dataset": [str(write_jsonl(tmp_path / "bench.jsonl", more))], "eval_slice": ":5"}
+    assert numbers_in(prepare(tmp_path, tokenizer, **flags).train, tokenizer) == [*range(40)]

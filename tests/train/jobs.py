@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 from torch.distributed.tensor import DTensor
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import train_relora
 from relora.sharded import local
@@ -59,6 +60,11 @@ def seed_dropout(seed, step, *rest):
     real_seed_dropout(seed, step, *rest)
 
 
+def rms_norm(norm, x):
+    """With `mixes_tokens`, a layer that looks back one token, as a convolution does."""
+    return real_rms_norm(norm, x + torch.nn.functional.pad(x, (0, 0, 1, -1)))
+
+
 def export(state, *rest):
     held = (local(p).detach().double().square().sum() for p in state.weights.model.parameters())
     report["checksum"] = sum(held).item()
@@ -67,7 +73,9 @@ def export(state, *rest):
 
 train_relora.restart_adapters, train_relora.seed_dropout = restart, seed_dropout
 train_relora.export = export
+real_rms_norm = LlamaRMSNorm.forward
 for job in json.loads(Path(sys.argv[1]).read_text()):
+    LlamaRMSNorm.forward = rms_norm if job.get("mixes_tokens") else real_rms_norm
     report = {"status": 0, "gathered": []}
     try:
         train_relora.main(job["argv"])

@@ -95,6 +95,12 @@ def test_tuning_ends_between_two_worse_rates_and_other_seeds_take_the_best(
     assert len(started) == len(trials) + 1
 
 
+def test_a_run_that_max_loss_has_stopped_counts_as_diverged(tmp_path, fine_tuning):
+    with pytest.raises(SystemExit):
+        train(tmp_path, **fine_tuning, max_loss=0.5, logging_steps=100)
+    assert compare_methods._has_diverged(tmp_path)
+
+
 def test_a_row_that_the_recipe_lacks_is_refused(compare, capsys):
     with pytest.raises(SystemExit, match="2"):
         compare("--rows", "qlora")

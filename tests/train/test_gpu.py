@@ -59,10 +59,21 @@ def test_packed_examples_give_the_losses_of_a_mask(tmp_path, base):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("fsdp", [False, True])
-def test_two_gpus_equal_one(tmp_path, pretraining, fsdp):
-    pretraining = pretraining | {"mixed_precision": "no"}
-    argv = arguments(output_dir=tmp_path / "two", **pretraining, fsdp=fsdp)
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        *[({"fsdp": fsdp}, {}) for fsdp in (False, True)],
+        *[({f"{kind}_parallel_size": 2}, {}) for kind in ("tensor", "sequence")],
+        *[({"fsdp": True}, {"optim": optim}) for optim in ("muon", "stateless", "adamw_8bit")],
+        ({"fsdp": True}, {"quantize": "nf4"}),
+    ],
+    ids=str,
+)
+def test_two_gpus_equal_one(tmp_path, pretraining, layout, options):
+    if "quantize" in options or options.get("optim") == "adamw_8bit":
+        pytest.importorskip("bitsandbytes")
+    pretraining = pretraining | options | {"mixed_precision": "no"}
+    argv = arguments(output_dir=tmp_path / "two", **pretraining, **layout)
     devices = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")
     done = run_process(torchrun(2, ROOT / "train_relora.py", *argv), CUDA_VISIBLE_DEVICES=devices)
     assert "2 cuda process" in done.stdout and done.returncode == 0, done.stderr

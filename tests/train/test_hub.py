@@ -6,7 +6,7 @@ import datasets
 import pytest
 import yaml
 from local_hub import Repo
-from tiny import assert_identical, losses, save_base, tiny_model, train
+from tiny import assert_identical, eval_losses, losses, save_base, tiny_model, train
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import merge_lora
@@ -117,3 +117,22 @@ def test_a_cached_copy_of_another_commit_is_not_taken(tmp_path, base, monkeypatc
     go_offline(monkeypatch)
     options = FROM_HUB | {"model_name_or_path": base, "dataset_revision": "a" * 40}
     assert "the cached copy is of" in refused(tmp_path / "run", **options)
+
+
+def test_a_push_of_the_card_changes_neither_the_licence_nor_the_base(tmp_path, hub):
+    hub.repos["lab/model"].files["README.md"] = b"---\nlicense: mit\n---\n"
+    run = train(tmp_path / "run", **FROM_HUB, save_steps=4)
+    hub.repos["lab/model"].files["README.md"] = b"---\nlicense: other\n---\n"
+    resumed = train(tmp_path / "resumed", **FROM_HUB, resume_from_checkpoint=run / "checkpoint-4")
+    assert "license: mit" in (resumed / "final" / "README.md").read_text()
+    later = train(tmp_path / "later", **FROM_HUB)
+    adapters = [str(folder / "adapter") for folder in (run, later)]
+    merge_lora.main(["--adapter", *adapters, "--output_dir", str(tmp_path / "merged")])
+    assert (tmp_path / "merged" / "model.safetensors").is_file()
+
+
+def test_a_run_is_evaluated_on_the_commit_that_it_has_trained_on(tmp_path, hub, corpus):
+    run = train(tmp_path / "run", **FROM_HUB)
+    push_changes(hub, tmp_path, corpus)
+    again = train(tmp_path / "again", **FROM_HUB | {"model_name_or_path": run}, eval_only=True)
+    assert eval_losses(again) == pytest.approx(eval_losses(run)[-1:], abs=1e-5)

@@ -178,6 +178,15 @@ TEXT = {"datasets": None, "pretraining_dataset": "a/b"}
         ({"reinit_weights": True}, "--model_config someone/model --model_name_or_path none"),
         ({"use_ray": True, "ray_num_workers": 4}, "--total_batch_size 8"),
         ({"deepspeed": "deepspeed_configs/zero3_bf16.json"}, "--total_batch_size 2"),
+        ({"model_config": {"router_aux_loss_coef": 0.1}}, "--router_aux_loss_coef none"),
+        ({"lr_scheduler": "linear", "cosine_min_lr_ratio": 0.5}, "--min_lr_ratio 0"),
+        ({"cosine_min_lr_ratio": 0.5}, "--min_lr_ratio 0.5"),
+        ({"bnb_config_kwargs": {"bnb_4bit_quant_type": None}}, "--quantize nf4"),
+        ({"report_to": "tensorboard", "wandb_mode": "disabled"}, "--report_to tensorboard"),
+        (
+            {"datasets": [CHATS | {"chat_template": "chatml"}], "chat_template_jinja": "{{ a }}"},
+            "--chat_template chatml",
+        ),
         (TEXT, "--packing --separate_documents"),
         (TEXT | {"pretrain_multipack_attn": False}, "--packing --separate_documents false"),
         (TEXT | {"sample_packing": False}, "--packing false --drop_long_examples false"),
@@ -203,6 +212,8 @@ def test_axolotls_settings_keep_their_meaning(axolotl, changes, flags):
         ("base_model_config", "someone/else"),
         ("unfrozen_parameters", ["lm_head"]),
         ("datasets", [CHATS | {"train_on_eos": "none"}]),
+        ("datasets", [{"path": "a/b", "type": {"field_instruction": "question"}}]),
+        ("chat_template", "chatlm"),
         ("use_mlflow", True),
         ("push_dataset_to_hub", "me/tokens"),
         ("wandb_run_id", "abc"),
@@ -212,6 +223,13 @@ def test_axolotls_settings_keep_their_meaning(axolotl, changes, flags):
 def test_a_setting_that_would_change_the_model_or_where_data_goes_is_refused(axolotl, key, value):
     with pytest.raises(UserError, match=key):
         axolotl(**{key: value})
+
+
+def test_a_flag_undoes_what_the_files_value_implied(axolotl):
+    changes = {"lr_scheduler": "constant", "warmup_steps": 10}
+    changes["datasets"] = [CHATS | {"split": "train[:10%]"}]
+    config = axolotl(flags="--lr_scheduler_type cosine --dataset_split train", **changes)
+    assert_means(config, "--warmup_steps 10 --dataset_slice none")
 
 
 def test_ranks_that_share_their_rows_make_the_step_no_larger(axolotl, monkeypatch):
@@ -245,9 +263,9 @@ def test_a_type_with_its_own_prompt_is_rendered_as_in_axolotl(tmp_path, base, ca
 def test_a_run_of_an_earlier_release_keeps_how_its_file_was_read(axolotl, monkeypatch):
     began = dataclasses.asdict(axolotl(optimizer="sgd")) | {"momentum": None}
     monkeypatch.setattr("relora.run.cli.options_to_resume", lambda *_: began)
-    assert axolotl(optimizer="sgd").momentum == 0
-    del began["separate_documents"]
-    assert axolotl(optimizer="sgd").momentum is None
+    resumed = axolotl(optimizer="sgd", learning_rate=0.5)
+    assert (resumed.momentum, resumed.learning_rate) == (None, 0.5)  # an edit is then refused
+    assert axolotl(optimizer="sgd", flags="--momentum 0").momentum == 0
 
 
 def test_flags_override_the_file_and_its_batch_grows_with_the_processes(axolotl, monkeypatch):

@@ -1,0 +1,105 @@
+"""--tensor_parallel_size: the blocks' linear layers are split as transformers' plan for them says.
+
+A parameter is a DTensor, so that restarts, optimizers and checkpoints know its split. While its
+layer runs, this rank's part stands in for it, so the layer's own code needs no change.
+"""
+
+import re
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from transformers import PreTrainedModel
+
+from relora.util.errors import UserError
+
+_BY_OUTPUTS = ("colwise", "colwise_gather_output")
+_BY_INPUTS = ("rowwise", "rowwise_split_input")
+_PER_HEAD = "replicated_with_grad_allreduce"  # such as a norm that each rank applies to its heads
+# The ends and the experts stay whole, so what the plan says of them does not apply.
+_LEFT_WHOLE = re.compile(r"embed|lm_head|expert|router|\.gate$")
+
+
+def layer_styles(model: PreTrainedModel, size: int) -> dict[str, str]:
+    """How each layer is split. Refuses a model that cannot be split `size` ways."""
+    refusal = f"--tensor_parallel_size {size} cannot split a {model.config.model_type} model"
+    plan = {key: style for key, style in model._tp_plan.items() if not _LEFT_WHOLE.search(key)}
+    styles = {}
+    for name, module in model.named_modules():
+        if style := plan.get(re.sub(r"\.\d+\.", ".*.", name)):
+            is_linear = type(getattr(module, "base_layer", module)).__name__.endswith("Linear")
+            if style != _PER_HEAD and not (is_linear and style in (*_BY_OUTPUTS, *_BY_INPUTS)):
+                raise UserError(f"{refusal}: {name} needs the style {style}. Use --fsdp.")
+            styles[name] = style
+    is_planned = [re.sub(r"\.\d+\.", ".*.", name) in plan for name, _ in model.named_parameters()]
+    if not styles or any(is_planned):
+        raise UserError(f"{refusal}: transformers has no plan for its layers alone. Use --fsdp.")
+
+    text = model.config.get_text_config()
+    counts = [text.num_attention_heads, getattr(text, "num_key_value_heads", None) or size]
+    for name, style in styles.items():
+        if style != _PER_HEAD:
+            layer: Any = model.get_submodule(name)
+            counts.append(layer.out_features if style in _BY_OUTPUTS else layer.in_features)
+    if uneven := [count for count in counts if count % size]:
+        raise UserError(
+            f"{refusal}: its heads and widths must divide evenly, and {uneven[0]} does not."
+        )
+    return styles
+
+
+def split_axis(parameter_name: str, style: str) -> int | None:
+    """None for a parameter that every rank holds whole, such as A in a layer split by outputs."""
+    if style in _BY_OUTPUTS and "lora_A" not in parameter_name:
+        return 0
+    if style in _BY_INPUTS and not ("lora_B" in parameter_name or parameter_name.endswith("bias")):
+        return 1
+    return None
+
+
+def split_layer(layer: nn.Module, style: str, mesh: DeviceMesh) -> None:
+    """`layer` may have an adapter."""
+    slots: list[tuple[Any, str]] = []  # a module's parameters, and a name among them
+    for name, parameter in list(layer.named_parameters()):
+        axis = split_axis(name, style)
+        placement = Replicate() if axis is None else Shard(axis)
+        part = distribute_tensor(parameter.data, mesh, [placement], src_data_rank=None).clone()
+        path, _, leaf = name.rpartition(".")
+        owner = layer.get_submodule(path)
+        owner.register_parameter(leaf, nn.Parameter(part, parameter.requires_grad))
+        slots.append((owner._parameters, leaf))
+    set_aside: list[Any] = []
+
+    def enter(_: nn.Module, args: tuple) -> tuple:
+        for parameters, leaf in slots:
+            set_aside.append(parameters[leaf])
+            parameters[leaf] = _local(parameters[leaf])
+            if leaf == "bias" and style in _BY_INPUTS:  # the ranks' outputs are added up
+                parameters[leaf] = parameters[leaf] / mesh.size()
+        return _own_input(args[0], style, mesh), *args[1:]
+
+    def leave(_: nn.Module, args: tuple, output: Any) -> Any:
+        for parameters, leaf in slots:
+            parameters[leaf] = set_aside.pop(0)
+        if output is None or style in ("colwise", _PER_HEAD):  # None, if the pass was cut short
+            return output
+        placement = Partial() if style in _BY_INPUTS else Shard(-1)
+        return DTensor.from_local(output, mesh, [placement]).full_tensor()
+
+    layer.register_forward_pre_hook(enter)
+    layer.register_forward_hook(leave, always_call=True)
+
+
+def _local(tensor: Any) -> Any:
+    """Each rank uses a whole tensor for a part of the result, so the gradients add up."""
+    is_whole = tensor.placements[0].is_replicate()
+    return tensor.to_local(grad_placements=[Partial()] if is_whole else None)
+
+
+def _own_input(x: torch.Tensor, style: str, mesh: DeviceMesh) -> torch.Tensor:
+    if style in ("rowwise", _PER_HEAD):  # the layer before has split it
+        return x
+    shared = DTensor.from_local(x, mesh, [Replicate()])
+    return _local(shared.redistribute(placements=[Shard(-1)]) if style in _BY_INPUTS else shared)

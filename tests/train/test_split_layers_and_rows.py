@@ -1,0 +1,160 @@
+"""Tensor and sequence parallelism, on real processes."""
+
+import json
+
+import pytest
+from launching import FSDP, UNEVEN, launch, reports
+from tiny import assert_alike, assert_identical, losses, save_base, tiny_model, train
+
+from relora.config import Config
+from relora.run.layout import check_layout
+from relora.util.errors import UserError
+
+LAYOUTS = {"tensor": {"tensor_parallel_size": 2}, "sequence": {"sequence_parallel_size": 2}}
+NAMES = ["pretraining", "packed", "narrow", "head_norms", "fused", "window", "muon", "stateless"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("split")
+
+
+@pytest.fixture(scope="module")
+def recipes(folder, pretraining, fine_tuning, corpus):
+    def on(kind, **shape):
+        shape = tiny_model().config.to_diff_dict() | {"head_dim": 8, "pad_token_id": None} | shape
+        del shape["model_type"]
+        model = tiny_model(kind, **shape)
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # so that a bias or a norm that is split wrongly shows
+                parameter.data.uniform_(0.5, 1.5)
+        base = save_base(folder / kind, corpus, model)
+        return {"model_name_or_path": base, "dataset": corpus, "warm_start_steps": 2}
+
+    pairs = [{"input_ids": [5 + n * k % 90 for k in range(3 + n % 9)]} for n in range(80)]
+    (examples := folder / "examples.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+    packed = {"dataset": examples, "packing": True, "max_length": 23}
+    narrow = {"dtype": "bfloat16", "gradient_checkpointing": True, "lora_init": "pissa"}
+    recipes = {
+        "pretraining": pretraining,
+        "packed": fine_tuning | packed | {"ema_decay": 0.5},
+        "narrow": fine_tuning | narrow,
+        "head_norms": on("qwen3", attention_bias=True) | {"train_bias": "all"},
+        "fused": on("phi3"),
+        "window": on("mistral", sliding_window=5) | packed,
+        "muon": pretraining | {"optim": "muon", "restart_init": "orthogonal"},
+        "stateless": pretraining | {"optim": "stateless"},
+    }
+    return {
+        name: UNEVEN | {"save_steps": 6, "max_steps": 12} | own for name, own in recipes.items()
+    }
+
+
+@pytest.fixture(scope="module")
+def alone(folder, recipes):
+    return {name: train(folder / f"alone_{name}", **recipe) for name, recipe in recipes.items()}
+
+
+@pytest.fixture(scope="module")
+def two(folder, recipes, alone, corpus):
+    jobs = [(f"{k}_{name}", recipes[name] | LAYOUTS[k]) for k in LAYOUTS for name in NAMES]
+    for kind, other in (("tensor", "sequence"), ("sequence", "tensor")):
+        for start, run in {
+            "itself": f"{kind}_pretraining",
+            "other": f"{other}_pretraining",
+        }.items():
+            resume = {"resume_from_checkpoint": folder / run / "checkpoint-6"}
+            jobs.append((f"{kind}_from_{start}", recipes["pretraining"] | LAYOUTS[kind] | resume))
+        bf16 = {"mixed_precision": "bf16", "dtype": "bfloat16"}
+        jobs.append((f"{kind}_bf16", recipes["pretraining"] | LAYOUTS[kind] | bf16))
+    sharded = LAYOUTS["sequence"] | FSDP
+    jobs.append(("sequence_nf4", recipes["pretraining"] | sharded | {"quantize": "nf4"}))
+    jobs.append(("mixing", recipes["pretraining"] | LAYOUTS["sequence"]))
+    done = launch(folder, 2, jobs, mixing={"mixes_tokens": True})
+    assert done.returncode == 0 and "not only attention mixes" in done.stderr, done.stderr
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", LAYOUTS)
+@pytest.mark.parametrize("name", NAMES)
+def test_two_processes_equal_one(two, alone, kind, name):
+    assert_alike(two / f"{kind}_{name}", alone[name], tolerance=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", LAYOUTS)
+def test_a_checkpoint_resumes_on_any_layout(tmp_path, two, recipes, alone, kind):
+    assert_identical(two / f"{kind}_from_itself", two / f"{kind}_pretraining")
+    checkpoint = two / f"{kind}_pretraining" / "checkpoint-6"
+    on_one = train(tmp_path, **recipes["pretraining"], resume_from_checkpoint=checkpoint)
+    for run in (on_one, two / f"{kind}_from_other"):
+        assert_alike(run, alone["pretraining"])
+
+
+@pytest.mark.slow
+def test_both_work_in_bf16_and_split_rows_on_a_sharded_4_bit_base(tmp_path, two, recipes, alone):
+    for kind in LAYOUTS:
+        assert losses(two / f"{kind}_bf16") == pytest.approx(losses(alone["pretraining"]), abs=0.03)
+    quantized = train(tmp_path, **recipes["pretraining"], quantize="nf4")
+    assert losses(two / "sequence_nf4") == pytest.approx(losses(quantized), abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_rank_holds_half_of_the_blocks_and_a_restart_gathers_only_factors(two):
+    for report in reports(two, "tensor_pretraining"):
+        assert 0.7 < report["weights"] < 0.8  # the other half of the model is its two ends
+        assert report["gathered"] and all(3 in shape for shape in report["gathered"])
+
+
+@pytest.mark.slow
+def test_a_layer_that_mixes_tokens_outside_attention_ends_every_rank(two):
+    assert [report["status"] for report in reports(two, "mixing")] == [2, 2]
+
+
+@pytest.mark.slow
+def test_on_four_processes_two_kinds_combine(tmp_path, recipes, alone, corpus):
+    wide = save_base(tmp_path / "wide", corpus, tiny_model(num_key_value_heads=4))
+    both = recipes["pretraining"] | {"model_config": wide / "config.json"}
+    jobs = [(kind, recipes["pretraining"] | layout) for kind, layout in LAYOUTS.items()]
+    jobs.append(("narrow", recipes["narrow"] | LAYOUTS["tensor"]))
+    jobs.append(("both", both | LAYOUTS["tensor"] | LAYOUTS["sequence"]))
+    jobs.append(("uneven", recipes["pretraining"] | {"sequence_parallel_size": 3}))
+    done = launch(tmp_path, 4, jobs)
+    assert done.returncode == 0 and "groups of 3 processes" in done.stderr, done.stderr
+    for kind in LAYOUTS:
+        assert_alike(tmp_path / kind, alone["pretraining"])
+    assert_alike(tmp_path / "narrow", alone["narrow"], tolerance=1e-4)
+    assert_alike(tmp_path / "both", train(tmp_path / "alone", **both))
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "sizes", "cause"),
+    [
+        ("gpt2", {}, {"tensor_parallel_size": 2}, "no plan"),
+        ("llama", {}, {"tensor_parallel_size": 4}, "2 does not"),
+        ("llama", {}, {"sequence_parallel_size": 4}, "2 key heads"),
+        ("mamba", {"hidden_size": 8}, {"sequence_parallel_size": 2}, "plain attention"),
+        (
+            "llama",
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+            {"sequence_parallel_size": 2},
+            "rotary",
+        ),
+    ],
+)
+def test_a_model_that_cannot_be_split_is_refused(kind, changes, sizes, cause):
+    with pytest.raises(UserError, match=cause):
+        check_layout(tiny_model(kind, **changes), Config(**sizes))
+
+
+def test_a_dry_run_estimates_both(tmp_path, corpus, capsys):
+    shape = {"model_config": "llama_350m", "dataset": corpus, "max_length": 512, "method": "full"}
+    train(tmp_path, **shape, dry_run=True, device_memory=24)
+    lines = (line.strip().rsplit("  ", 1)[0] for line in capsys.readouterr().out.splitlines())
+    table = {" ".join(words[:-7]): words[-7:] for words in map(str.split, lines)}
+    one, tensor, sequence = (
+        list(map(float, table[name])) for name in ("one device", "tensor over 2", "sequence over 2")
+    )
+    assert 0.5 < tensor[0] / one[0] < 0.65 and sequence[0] == one[0]
+    assert sequence[3] == pytest.approx(one[3] / 2, rel=0.3)
