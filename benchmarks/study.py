@@ -26,7 +26,7 @@ from relora.run.cli import parse_config
 TUNED = {
     "small_full": ("learning_rate", 4.2e-3),
     "small_relora_best": ("lora_learning_rate", 1e-2),
-    "small_relora_lean": ("lora_learning_rate", 7e-3),
+    "small_relora_lean": ("lora_learning_rate", 1e-2),
     "small_relora": ("lora_learning_rate", 8e-3),
     "small_lora": ("lora_learning_rate", 8e-3),
     "small_galore": ("galore_scale", 0.6),

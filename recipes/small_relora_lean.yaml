@@ -1,15 +1,17 @@
-# small_relora_best with no full-rank step: adapters from the random init on. See docs/study.md.
+# small_relora_best in the adapters' memory: its warm start is stateless. See docs/study.md.
 method: relora
 lora_r: 24
 lora_alpha: 24
-warm_start_steps: 0
+warm_start_steps: 300
+warm_start_optim: stateless
 relora_steps: 50
 relora_warmup_steps: 0
 restart_init: orthogonal
 optimizer_reset: zero
 optim: muon
 momentum: 0.9
-lora_learning_rate: 7e-3
+learning_rate: 1.2e-2
+lora_learning_rate: 1e-2
 
 # The same in every small_* recipe.
 model_config: llama_tiny

@@ -98,11 +98,20 @@ class WeightSizedProducts(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("recipe", ["small_relora_lean", "small_relora_best"])
-def test_only_a_warm_start_forms_dense_gradients_and_state(recipe, tmp_path, base, corpus):
-    shapes, is_lean = {(96, 96), (256, 96), (96, 256)}, recipe == "small_relora_lean"
+@pytest.mark.parametrize(
+    ("recipe", "warm_start", "has_dense_state"),
+    [
+        ("small_relora_lean", 0, False),
+        ("small_relora_lean", 1, False),
+        ("small_relora_best", 1, True),
+    ],
+)
+def test_only_a_warm_start_forms_dense_gradients_and_only_muons_keeps_state(
+    recipe, warm_start, has_dense_state, tmp_path, base, corpus
+):
+    shapes = {(96, 96), (256, 96), (96, 256)}
     short = "--max_steps 4 --warmup_steps 1 --relora_steps 2 --total_batch_size 5"
-    short += " --warm_start_steps 1" * (not is_lean)
+    short += f" --warm_start_steps {warm_start}"
     local = f"--dataset {corpus} --tokenizer {base} --output_dir {tmp_path}"
     stepped = set()
     note = register_optimizer_step_post_hook(
@@ -111,7 +120,8 @@ def test_only_a_warm_start_forms_dense_gradients_and_state(recipe, tmp_path, bas
     with note, WeightSizedProducts(5 * 64, shapes) as products:
         train_relora.main(f"--config {recipe} {short} {local}".split())
     assert rows(tmp_path)[-1]["restarts"] == 1
-    assert products.found == stepped & shapes == (set() if is_lean else shapes)
+    assert products.found == (shapes if warm_start else set())
+    assert stepped & shapes == (shapes if has_dense_state else set())
 
 
 def test_the_laptop_recipe_has_the_papers_protocol():
