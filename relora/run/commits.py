@@ -2,13 +2,21 @@
 
 import dataclasses
 
+from accelerate import Accelerator
+
 from relora.config import Config
 from relora.data import hub, paths
+from relora.run.distributed import on_main
 from relora.util.hub import at_revision, hub_commit
 
 
-def with_hub_commits(config: Config) -> Config:
-    """Add the present commit of each name on the hub that has none yet."""
+def with_hub_commits(config: Config, accelerator: Accelerator) -> Config:
+    """Add the present commit of each name on the hub that has none yet. One process asks."""
+    commits = on_main(accelerator, lambda: _commits(config))
+    return dataclasses.replace(config, hub_commits=commits or None)
+
+
+def _commits(config: Config) -> list[str]:
     found: dict[str, str | None] = {}
     for name in filter(None, [model_name(config), config.tokenizer]):
         found[name] = config.commit_of(name) or hub_commit(name)
@@ -16,8 +24,7 @@ def with_hub_commits(config: Config) -> Config:
         if name != paths.STDLIB and not paths.find_paths(name):
             key = hub.commit_key(name, config)
             found[key] = config.commit_of(key) or found.get(key) or hub.latest_commit(name, config)
-    commits = [f"{name}={commit}" for name, commit in found.items() if commit]
-    return dataclasses.replace(config, hub_commits=commits or None)
+    return [f"{name}={commit}" for name, commit in found.items() if commit]
 
 
 def model_name(config: Config) -> str:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +39,7 @@ def evaluate_only(given: Config, accelerator: Accelerator) -> None:
     # A run's held-out rows are those of the commit that it has trained on.
     commits = given.hub_commits or _data_options_of_run(given, checkpoint).get("hub_commits")
     given = dataclasses.replace(given, hub_commits=commits)
-    given = on_main(accelerator, partial(with_hub_commits, given))
+    given = with_hub_commits(given, accelerator)
     plan = _evaluation_plan(given, source, checkpoint, accelerator.num_processes)
     if source and source.fingerprint:
         on_main(accelerator, source.checked_fingerprint)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 
 from accelerate import Accelerator
@@ -94,7 +93,7 @@ def _token_lines(plan: Plan) -> list[str]:
 
 def _checked_plan(given: Config, accelerator: Accelerator) -> Plan:
     check_trackers(given)
-    given = on_main(accelerator, partial(with_hub_commits, given))
+    given = with_hub_commits(given, accelerator)
     source, checkpoint = on_main(accelerator, lambda: find_start(given))
     on_main(accelerator, lambda: check_folder_is_free(given, checkpoint))
     if given.push_to_hub:
