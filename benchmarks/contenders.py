@@ -48,6 +48,7 @@ SHAPES = {
     "60m": Shape(512, 1376, 8, 8, 8, 32100, False, 128, 8, 256),
     "350m_4_layers": Shape(1024, 2736, 4, 16, 16, 32100, False, 128, 4, 512),
     "smollm2_135m": Shape(576, 1536, 30, 9, 3, 49152, True, 16, 4, 256, pretrains=False),
+    "1b": Shape(2048, 8192, 16, 32, 8, 128256, True, 16, 16 if GPU else 1, 512, pretrains=False),
     "350m": Shape(1024, 2736, 24, 16, 16, 32100, False, 128, 32, 512),
     "1.3b": Shape(2048, 5461, 24, 32, 32, 32100, False, 128, 8, 512),
     "7b_4_layers": Shape(4096, 11008, 4, 32, 32, 32000, False, 16, 16, 512, pretrains=False),
@@ -161,7 +162,8 @@ def peft_model(job: Job) -> Any:
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-    reuse_freed_memory()
+    if job.name.endswith("_tuned"):
+        reuse_freed_memory()
     dtype, options = torch.bfloat16 if job.variant.bf16 else torch.float32, {}
     if job.variant.nf4:
         options["quantization_config"] = BitsAndBytesConfig(
@@ -238,9 +240,10 @@ def large_product(job: Job) -> None:
         job.turns.end_step()
 
 
-PROGRAMS = {"inputs": write_inputs, "stock": stock_peft, "product": large_product}
+PROGRAMS = {"inputs": write_inputs, "product": large_product}
+PROGRAMS |= dict.fromkeys(["stock", "stock_tuned"], stock_peft)
 PROGRAMS |= dict.fromkeys(["relora", "full"], this_trainer)
-PROGRAMS |= dict.fromkeys(["trl", "trl_liger"], sft_trainer)
+PROGRAMS |= dict.fromkeys(["trl", "trl_tuned", "trl_liger"], sft_trainer)
 
 if __name__ == "__main__":
     name, shape, variant, folder, count, *flags = sys.argv[1:]

@@ -27,12 +27,18 @@ SCRIPT = Path(__file__).resolve().with_name("contenders.py")
 CYCLE = 200
 PEERS = {
     "stock": "stock PEFT",
+    "stock_tuned": "stock PEFT with our allocator settings",
     "trl": "TRL",
+    "trl_tuned": "TRL with our allocator settings",
     "trl_liger": "TRL with Liger",
     "full": "our full training",
 }
-NEEDS = {"trl": ["trl", "datasets"], "trl_liger": ["trl", "datasets", "liger_kernel"]}
-NEEDS |= {"nf4": ["bitsandbytes"]}
+NEEDS = {
+    "trl": ["trl", "datasets"],
+    "trl_tuned": ["trl", "datasets"],
+    "trl_liger": ["trl", "datasets", "liger_kernel"],
+    "nf4": ["bitsandbytes"],
+}
 Figures = dict[str, dict[str, float]]  # by contender
 
 
@@ -94,10 +100,11 @@ def column(shape: str, results: list[Figures]) -> dict[str, str]:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    shapes = ["350m", "1.3b", "7b_4_layers"] if GPU else ["60m", "smollm2_135m"]
+    shapes = ["350m", "1b", "1.3b", "7b_4_layers"] if GPU else ["60m", "smollm2_135m"]
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=shapes)
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=["plain"])
-    peers = [name for name in PEERS if GPU or name != "trl_liger"]
+    # Liger needs a GPU, and the allocator settings matter only on a CPU.
+    peers = [name for name in PEERS if not name.endswith("_tuned" if GPU else "_liger")]
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=peers)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("flags", nargs="*", help="for the trainer, such as --compile")
