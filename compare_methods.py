@@ -7,27 +7,19 @@ Other flags go to every run. After an interruption, the same command goes on whe
 """
 
 import argparse
-import math
-import os
 import shlex
-import subprocess
 import sys
-import time
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
 from pathlib import Path
 from statistics import fmean
 
-import psutil
-import torch
-
 import plot_runs
 from relora.analysis.history import read_runs, shown
+from relora.analysis.jobs import device_shares, run_rows
 from relora.analysis.tuning import RateSearch, tune
 from relora.config import Config
 from relora.formats.run_folder import is_run_folder
 from relora.run.cli import parse_config
-from relora.run.stopping import handling_stop_signals
 from relora.util.errors import ArgumentParser, UserError, exit_on_user_error
 from relora.util.terminal import say
 
@@ -79,123 +71,6 @@ def parse_arguments(argv: Sequence[str] | None) -> tuple[argparse.Namespace, lis
     parser.add_argument("--launcher", help="what starts the trainer (default: this Python)")
     parser.add_argument("--output_dir", help="holds a folder a row (default: runs/compare_RECIPE)")
     return parser.parse_known_args(argv)
-
-
-def start_row(
-    launcher: list[str], flags: list[str], folder: Path, share: dict[str, str]
-) -> subprocess.Popen:
-    """`share` is an environment that confines it to a GPU or some cores. It then keeps a log."""
-    flags = [*flags, "--output_dir", str(folder), "--resume_from_checkpoint", "auto"]
-    command = shlex.join([*launcher, TRAINER.name, *flags])
-    with ExitStack() as files:
-        output = None
-        if share:
-            log = folder.with_name(f"{folder.name}.log")
-            log.parent.mkdir(parents=True, exist_ok=True)
-            output = files.enter_context(log.open("a"))
-            command += f" &> {log}"
-        say(f"\n{folder.name}: {command}")
-        try:
-            return subprocess.Popen(
-                [*launcher, TRAINER, *flags], env=os.environ | share, stdout=output, stderr=output
-            )
-        except OSError as error:
-            raise UserError(f"cannot run --launcher {launcher[0]}: {error.strerror}.") from None
-
-
-def _stop_rows(rows: list[subprocess.Popen]) -> None:
-    """Ask the trainers to save and stop, and wait until they have."""
-    trainers = []
-    for row in rows:
-        with suppress(psutil.Error):
-            trainers += _trainers_under(psutil.Process(row.pid))
-    for trainer in trainers:
-        with suppress(psutil.Error):
-            trainer.terminate()
-    for row in rows:
-        row.wait()
-    for trainer in trainers:  # a launcher may end before its trainers do
-        with suppress(psutil.Error):
-            while trainer.status() != psutil.STATUS_ZOMBIE:
-                time.sleep(0.1)
-
-
-def _trainers_under(process: psutil.Process) -> list[psutil.Process]:
-    """Not their launcher, which would kill them a few seconds after a signal, saved or not."""
-    found = []
-    for child in process.children():
-        with suppress(psutil.Error):
-            is_fork = child.cmdline() == process.cmdline()  # such as a worker that tokenises
-            if str(TRAINER) in child.cmdline() and not is_fork:
-                found += _trainers_under(child)
-    return found or [process]
-
-
-def _has_diverged(folder: Path) -> bool:
-    return is_run_folder(folder) and read_runs([folder], None)[0].final_perplexity == math.inf
-
-
-def _shares(jobs: int | None, rows: int) -> list[dict[str, str]]:
-    """For each row that runs at a time, its GPU or its cores."""
-    gpus = [str(number) for number in range(torch.cuda.device_count())]
-    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(gpus)).split(",")[: len(gpus)]
-    cores = torch.get_num_threads()
-    count = min(rows, jobs or len(gpus) or (1 if torch.accelerator.is_available() else cores))
-    if count <= 1:
-        return [{}]
-    threads = {"OMP_NUM_THREADS": str(max(1, cores // count))}
-    return [
-        threads | ({"CUDA_VISIBLE_DEVICES": gpus[n % len(gpus)]} if gpus else {})
-        for n in range(count)
-    ]
-
-
-def _run_rows(
-    rows: dict[Path, list[str]], launcher: list[str], shares: list[dict[str, str]]
-) -> None:
-    """A row waits for the one whose warm start it takes. After a failure, no other starts."""
-    waiting, free = list(rows), list(shares)
-    if len(shares) > 1:  # first the rows that others wait for, and last those that wait
-        waiting.sort(
-            key=lambda folder: (folder.name != "full", "--warm_start_from" in rows[folder])
-        )
-    running: dict[Path, tuple[subprocess.Popen, dict[str, str]]] = {}
-    failures: list[int] = []
-    signals: list[int] = []
-
-    def can_start(folder: Path) -> bool:
-        lacks_warm_start = (
-            "--warm_start_from" in rows[folder] and folder.with_name("full") in running
-        )
-        return bool(free) and not (failures or lacks_warm_start)
-
-    def finish(folder: Path) -> None:
-        process, share = running.pop(folder)
-        free.append(share)
-        status = process.returncode
-        is_awaited = any(str(folder) in flags for flags in rows.values())
-        if status == 1 and not is_awaited and _has_diverged(folder):
-            say(f"{folder.name} has diverged.")
-        elif status:
-            failures.append(status)
-            pointer = f" See {folder}.log" if share else ""
-            say(f"{folder.name} has stopped with status {status}.{pointer}")
-
-    with handling_stop_signals(lambda number, _: signals.append(number)):
-        try:
-            while not signals and (running or (waiting and not failures)):
-                if waiting and can_start(waiting[0]):
-                    folder, share = waiting.pop(0), free.pop()
-                    running[folder] = start_row(launcher, rows[folder], folder, share), share
-                else:
-                    time.sleep(0.1)
-                for folder, (process, _) in list(running.items()):
-                    if process.poll() is not None:
-                        finish(folder)
-        finally:
-            _stop_rows([process for process, _ in running.values()])
-    if signals or failures:
-        sys.exit(128 + signals[0] if signals else failures[0])
 
 
 def _is_finetuning(config: Config) -> bool:
@@ -256,7 +131,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             return own / name, row_flags
 
         def run(rows: dict[Path, list[str]]) -> None:
-            _run_rows(rows, launcher, _shares(jobs, len(rows)))
+            run_rows(rows, [*launcher, str(TRAINER)], device_shares(jobs, len(rows)))
 
         seeds = args.seeds or [None]
         searches = {name: RateSearch(*row(name, seeds[0])) for name in chosen}

@@ -29,8 +29,8 @@ import train_relora
 from relora.data.options import DataOptions
 from relora.data.tokenizer import load_tokenizer
 from relora.run import metrics
-from relora.run.estimate import GIB
 from relora.run.memory import estimate_of
+from relora.run.peaks import GIB
 
 aten = torch.ops.aten
 # Narrow and deep, which gives the most memory for the least arithmetic.

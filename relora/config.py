@@ -1,5 +1,6 @@
 """Every option of a training run, with its help line. The data options are in data/options.py."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -337,3 +338,13 @@ class Config(
     def processes_a_row(self) -> int:
         """How many processes work on the same rows."""
         return self.tensor_parallel_size * self.sequence_parallel_size
+
+    def data_ranks(self, processes: int) -> int:
+        """How many of the processes, or groups of them, have rows of their own."""
+        return max(1, processes // max(1, self.processes_a_row))
+
+    def rows_a_process(self, processes: int) -> int:
+        """The most rows that one process has in a step."""
+        if self.total_batch_size is None:
+            return self.per_device_train_batch_size
+        return math.ceil(self.total_batch_size / self.data_ranks(processes))

@@ -1,1 +1,1 @@
-"""Reading finished and unfinished runs, for plot_runs.py."""
+"""Running, reading and drawing sets of runs, for compare_methods.py and plot_runs.py."""

@@ -39,16 +39,17 @@ def commit_key(name: str, options: DataOptions) -> str:
 
 
 def latest_commit(name: str, options: DataOptions) -> str | None:
-    """If the hub does not answer, the commit that was seen last, if any."""
+    """If the hub does not answer or refuses, the commit that was seen last, if any."""
     folder = Path(options.cache_dir).expanduser() / "commits"
     last_seen = folder / digest(commit_key(name, options))
     repository, revision = name.partition(":")[0], options.dataset_revision
     try:
         commit = str(huggingface_hub.dataset_info(repository, revision=revision, timeout=30).sha)
-    except Exception:  # the hub's client raises its own types and its HTTP library's
+    except Exception as error:  # the hub's client raises its own types and its HTTP library's
         if not last_seen.is_file():
             return None
-        warn(f"the hub does not answer for {name}, so the commit that was seen last is used.")
+        cause = type(error).__name__
+        warn(f"the hub names no commit of {name} ({cause}), so the one seen last is used.")
         return last_seen.read_text()
     with suppress(OSError):  # a cache may be read-only
         folder.mkdir(parents=True, exist_ok=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from relora.dialects import tables
+from relora.dialects.axolotl import AXOLOTL
 from relora.dialects.combine import combine, take_defaults
 from relora.dialects.rules import Options, Rule, Unsupported, applied, is_off, word
 from relora.util.errors import UserError, did_you_mean, warn
@@ -194,21 +195,19 @@ def _rule(key: str, own: Collection[str], in_axolotl_file: bool) -> Rule | None:
         return next((rule for pattern, rule in rows if re.fullmatch(pattern, key)), None)
 
     # Among Axolotl's keys, the exact names come before ours, and its wide patterns after.
-    if in_axolotl_file and (
-        rule := find({p: r for p, r in tables.AXOLOTL.items() if ".*" not in p})
-    ):
+    if in_axolotl_file and (rule := find({p: r for p, r in AXOLOTL.items() if ".*" not in p})):
         return rule
     if key in own:
         return tables.OWN.get(key, key)
     if rule := find(tables.TRANSFORMERS, tables.SWIFT, tables.AUTHORS):
         return rule
     # Outside an Axolotl file, its patterns for what has no bearing would hide our users' typos.
-    return find(tables.AXOLOTL) if in_axolotl_file or key in _plain_keys() else None
+    return find(AXOLOTL) if in_axolotl_file or key in _plain_keys() else None
 
 
 def _plain_keys() -> list[str]:
     """The tables' keys that are names, and no patterns."""
-    every = {**tables.TRANSFORMERS, **tables.SWIFT, **tables.AUTHORS, **tables.AXOLOTL}
+    every = {**tables.TRANSFORMERS, **tables.SWIFT, **tables.AUTHORS, **AXOLOTL}
     return [
         name
         for pattern in every

@@ -173,6 +173,8 @@ class _ChunkedLoss(torch.autograd.Function):
                 d_rows[start : start + size] = d_logits @ weight
             if d_weight is not None and x.dtype == torch.float32:
                 d_weight.addmm_(d_logits.T, x)
+            elif d_weight is not None and x.dtype == torch.bfloat16:
+                d_weight += d_logits.T @ x
             elif d_weight is not None:
                 # A sum over thousands of rows may exceed fp16, whatever the loss scale.
                 bound = x.abs().sum(0, dtype=torch.float32).max()

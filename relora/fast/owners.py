@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from accelerate import PartialState
 from torch import distributed, nn
 
 from relora.sharded import assign, whole
@@ -68,9 +69,9 @@ class OnOneRank(NamedTuple):
     shape: torch.Size
     value: torch.Tensor | None = None
 
-    def fetch(self, device: torch.device) -> torch.Tensor:
+    def fetch(self) -> torch.Tensor:
         """All ranks must ask together."""
-        tensor = torch.empty(self.shape, dtype=self.dtype, device=device)
+        tensor = torch.empty(self.shape, dtype=self.dtype, device=PartialState().device)
         if self.value is not None:
             tensor.copy_(self.value)
         distributed.broadcast(tensor, self.owner)

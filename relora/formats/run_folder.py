@@ -57,6 +57,7 @@ class Manifest:
     scaler: dict[str, Any] = field(default_factory=dict)
     new_tokens: list[int] = field(default_factory=list)  # the ids that the run adds to its base
     grown_to: int | None = None  # the embedding's rows, if the base has fewer
+    first_format: int = FORMAT_VERSION  # that of the release which began the run
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,7 @@ def open_checkpoint(folder: Path, verify: bool = True) -> Checkpoint:
                 )
                 raise DamagedCheckpoint(f"{folder} is damaged: {name} {fault}.")
     version = content.pop("format_version")
+    content.setdefault("first_format", version)
     return Checkpoint(folder, Manifest(**content), version)
 
 
@@ -159,16 +161,16 @@ def newest_intact_checkpoint(run: Path) -> Checkpoint | None:
     return None
 
 
-def options_to_resume(run: str | None, resume: str | None) -> dict[str, Any]:
-    """Those of the checkpoint that these two flags lead to, if any. Its weights are not read."""
+def manifest_to_resume(run: str | None, resume: str | None) -> Manifest | None:
+    """That of the checkpoint that these two flags lead to, if any. Its weights are not read."""
     if not resume:
-        return {}
+        return None
     folder = Path(str(run if resume == "auto" else resume)).expanduser()
     places = [folder, *reversed(numbered_checkpoints(folder).values()), folder / WARM_START]
     for place in places:
         with suppress(UserError):
-            return open_checkpoint(place, verify=False).manifest.options
-    return {}
+            return open_checkpoint(place, verify=False).manifest
+    return None
 
 
 def is_run_folder(folder: Path) -> bool:

@@ -189,6 +189,12 @@ def text_modules(model: PreTrainedModel) -> list[str]:
     return [name for name, module in owners.items() if module in reached]
 
 
+def model_width(model: PreTrainedModel) -> int:
+    """A model whose parts differ in width has no `hidden_size`, so its embedding's counts."""
+    width = getattr(model.config.get_text_config(), "hidden_size", None)
+    return width or model.get_input_embeddings().weight.shape[1]
+
+
 def decoder_blocks(model: PreTrainedModel) -> list[str]:
     blocks = set(blocks_of(model.get_decoder()))
     return [name for name, module in model.named_modules() if module in blocks]

@@ -164,10 +164,7 @@ def _write_optimizer(state: TrainState, folder: Path | None) -> None:
             saved[f"{_GROUP}{number}/{key}"] = group[key]
     saved = dict(sorted(saved.items()))  # under FSDP, every rank must gather in the same order
     tensors = {name: v for name, v in saved.items() if isinstance(v, torch.Tensor | OnOneRank)}
-    specs = {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}
-    device = state.weights.model.device
-    values = (t.fetch(device) if isinstance(t, OnOneRank) else whole(t) for t in tensors.values())
-    write_tensors(folder, specs, values, "optimizer")
+    _write_named(folder, tensors, "optimizer")
     _write_json(folder, _SCALARS, {n: value for n, value in saved.items() if n not in tensors})
 
 
@@ -176,9 +173,10 @@ def _write_json(folder: Path | None, name: str, content: object) -> None:
         (folder / name).write_text(json.dumps(content) + "\n", encoding="utf-8")
 
 
-def _write_named(folder: Path | None, tensors: dict[str, torch.Tensor], stem: str) -> None:
+def _write_named(folder: Path | None, tensors: dict[str, Any], stem: str) -> None:
     specs = {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}
-    write_tensors(folder, specs, map(whole, tensors.values()), stem)
+    values = (t.fetch() if isinstance(t, OnOneRank) else whole(t) for t in tensors.values())
+    write_tensors(folder, specs, values, stem)
 
 
 def _read_named(folder: Path, stem: str) -> dict[str, torch.Tensor]:

@@ -12,7 +12,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 from relora.config import Config
 from relora.dialects.rules import thousands_hint
 from relora.dialects.translate import Setting, is_axolotl, takes_list, translate
-from relora.formats.run_folder import options_to_resume
+from relora.formats.run_folder import manifest_to_resume
 from relora.methods.table import ignored_options
 from relora.run.launcher import with_launcher_settings
 from relora.run.recipe import find_model_config, find_recipe, flat, is_shipped, read_settings
@@ -68,15 +68,15 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
             values[name] = values[name].strip().lower()
     config = _with_paths(Config(**values), recipe)
 
-    resumed = options_to_resume(config.output_dir, config.resume_from_checkpoint)
+    resumed = manifest_to_resume(config.output_dir, config.resume_from_checkpoint)
     if resumed and recipe and is_shipped(recipe):
-        config = _as_it_began(config, resumed, _DEFAULTS.keys() - given_by_flags)
-    elif resumed and is_axolotl(in_file):
+        config = _as_it_began(config, resumed.options, _DEFAULTS.keys() - given_by_flags)
+    elif resumed and resumed.first_format <= 2 and is_axolotl(in_file):
         typed = {setting.where for setting in given.values()}
         implied = {key for key in given_by_flags if settings[key].where not in typed}
-        config = _as_it_began(config, resumed, implied & _IMPLIED_ANEW)
+        config = _as_it_began(config, resumed.options, implied & _IMPLIED_ANEW)
     config = with_launcher_settings(config, is_resumed=bool(resumed))
-    return _with_defaults_of_run(config, resumed) if resumed else config
+    return _with_defaults_of_run(config, resumed.options) if resumed else config
 
 
 def _with_paths(config: Config, recipe: Path | None) -> Config:

@@ -41,7 +41,7 @@ def held_out_loss(
         rows or plan.data.eval,
         micro_batch_size=plan.config.per_device_train_batch_size,
         rank=accelerator.process_index // plan.config.processes_a_row,
-        world_size=accelerator.num_processes // plan.config.processes_a_row,
+        world_size=plan.config.data_ranks(accelerator.num_processes),
         widths=plan.widths,
         max_tokens=plan.max_tokens,
     )

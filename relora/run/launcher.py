@@ -148,7 +148,7 @@ def _accumulated_rows(config: Config) -> int | None:
     setting = f"the launcher's gradient accumulation of {passes}"
     if not passes.isdecimal():
         raise UserError(f"{setting} must be a whole number, in digits alone.")
-    processes = max(1, int(os.environ.get("WORLD_SIZE", 1)) // max(1, config.processes_a_row))
+    processes = config.data_ranks(int(os.environ.get("WORLD_SIZE", 1)))
     rows = int(passes) * config.per_device_train_batch_size * processes
     if config.total_batch_size not in (None, rows):
         raise UserError(

@@ -9,9 +9,10 @@ from accelerate import Accelerator, PartialState
 from relora.config import Config
 from relora.methods.table import ignored_options, method_named, optimizers_of
 from relora.run.checks import is_consistent
-from relora.run.estimate import GIB, USABLE, Estimate, device_capacity, plans_for_cpu
+from relora.run.estimate import USABLE, Estimate, device_capacity
 from relora.run.layout import check_layout
 from relora.run.options import rows_in_a_step
+from relora.run.peaks import GIB, plans_for_cpu
 from relora.run.plan import Plan
 from relora.util.errors import UserError, warn
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from relora.methods.targets import decoder_blocks
+from relora.methods.targets import decoder_blocks, model_width
 from relora.util.files import explain_full_disk
 from relora.weights.codes import Codes
 from relora.weights.experts import QuantizedStack
@@ -63,7 +63,7 @@ def flops_per_token(model: PreTrainedModel, length: int) -> float:
     """
     config = model.config.get_text_config()
     experts_visited = getattr(config, "num_experts_per_tok", 1)
-    total = 6.0 * len(decoder_blocks(model)) * config.hidden_size * length  # causal attention
+    total = 6.0 * len(decoder_blocks(model)) * model_width(model) * length  # causal attention
     for module in {*model.get_decoder().modules(), *model.get_output_embeddings().modules()}:
         if isinstance(module, nn.Embedding | Codes):
             continue

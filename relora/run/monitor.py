@@ -13,9 +13,9 @@ from transformers import PreTrainedModel
 
 from relora.formats.run_folder import METRICS
 from relora.run.distributed import on_main
-from relora.run.estimate import count_trainable
 from relora.run.evaluation import held_out_loss
 from relora.run.metrics import append_row, evaluation_row, flops_per_token, peak_flops, peak_memory
+from relora.run.peaks import count_trainable
 from relora.run.plan import Plan
 from relora.run.progress import Progress
 from relora.run.trackers import Mirror, start_trackers

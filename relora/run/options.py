@@ -14,7 +14,8 @@ from relora.loss import configured_router_weight
 from relora.methods.llamapro import default_block_count
 from relora.methods.table import ignored_options, method_named
 from relora.run.distributed import runs_on_cpu
-from relora.run.estimate import Estimate, data_ranks, device_capacity, plans_for_cpu
+from relora.run.estimate import Estimate, device_capacity
+from relora.run.peaks import plans_for_cpu
 from relora.run.rates import default_rates
 from relora.schedule import Schedule, fitting_cycle, rewarmup_steps
 
@@ -75,9 +76,8 @@ def resolve_options(
 
 
 def rows_in_a_step(config: Config, processes: int) -> int:
-    return config.total_batch_size or config.per_device_train_batch_size * data_ranks(
-        config, processes
-    )
+    one_pass = config.per_device_train_batch_size * config.data_ranks(processes)
+    return config.total_batch_size or one_pass
 
 
 def schedule_of(config: Config, max_steps: int) -> Schedule:

@@ -26,10 +26,10 @@ from relora.formats.vocabulary import grow_vocabulary, vocabulary_size
 from relora.methods.table import FULL_RANK, Method, method_named, optimizers_of
 from relora.run.checks import check_length, check_ranks_agree
 from relora.run.commits import at_commit, model_name
-from relora.run.estimate import plans_for_cpu
 from relora.run.layout import check_layout
 from relora.run.new_tokens import NewTokens, plan_new_tokens
 from relora.run.options import resolve_options, rows_in_a_step, schedule_of
+from relora.run.peaks import plans_for_cpu
 from relora.schedule import Schedule
 from relora.util.errors import UserError, explain_out_of_memory
 from relora.util.hub import model_folder, read_json
@@ -109,7 +109,7 @@ class Plan:
             batch_size=size or rows_in_a_step(config, world_size),
             micro_batch_size=size or config.per_device_train_batch_size,
             rank=rank // config.processes_a_row,
-            world_size=world_size // config.processes_a_row,
+            world_size=config.data_ranks(world_size),
             widths=self.widths,
             max_tokens=None if size else self.max_tokens,
         )

@@ -1,7 +1,6 @@
 """What a loaded model still needs before it trains: speed options, DDP's, and a first gradient."""
 
 import inspect
-import math
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -27,8 +26,8 @@ from relora.loss import autocast, predict
 from relora.methods.targets import Selection, has_single_experts, may_leave_gradients_out
 from relora.methods.tuners import SKIP_MODULES
 from relora.restart import lora_layers
-from relora.run.estimate import data_ranks, optimizer_bytes
 from relora.run.layout import sequence_group
+from relora.run.peaks import optimizer_bytes
 from relora.run.plan import Phase, Plan
 from relora.run.probe import discarding_gradients, keeps_examples_apart, probe
 from relora.seeds import seed_dropout
@@ -165,9 +164,7 @@ def try_largest_pass(
     longest = max(part.longest for part in plan.data.train_parts)
     if plan.data.usual_length > 0.9 * longest:
         return  # any step is about as large
-    rows_a_process = math.ceil(
-        (config.total_batch_size or 1) / data_ranks(config, job.num_processes)
-    )
+    rows_a_process = config.rows_a_process(job.num_processes)
     most_rows = min(config.per_device_train_batch_size, rows_a_process)
     shapes = {(rows_in_a_pass(longest, most_rows, plan.max_tokens), longest)}
     if plan.max_tokens:

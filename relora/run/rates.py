@@ -4,6 +4,7 @@ from transformers import PreTrainedModel
 
 from relora.config import Config
 from relora.methods.table import method_named, optimizers_of
+from relora.methods.targets import model_width
 
 # The peak rates at a width of 96, for the dense weights and for adapters. A wider model takes less,
 # in proportion. AdamW's row also serves its 8-bit and paged forms, Muon, and a fork's optimizers.
@@ -19,7 +20,7 @@ _SGD_RATE = 0.2  # its steps follow the gradient's size, and not the width
 
 def default_rates(config: Config, model: PreTrainedModel) -> dict[str, float]:
     """--learning_rate, and --lora_learning_rate where the adapters need another."""
-    narrowness = min(1, _WIDTH / model.config.get_text_config().hidden_size)
+    narrowness = min(1, _WIDTH / model_width(model))
 
     def rate(optimizer: str, kind: str, share: float = 1) -> float:
         if optimizer == "sgd":

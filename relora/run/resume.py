@@ -8,6 +8,7 @@ from typing import Any
 from relora.config import Config
 from relora.data.options import COMPARED_BY_TOKENS
 from relora.formats.run_folder import (
+    FORMAT_VERSION,
     MANIFEST,
     WARM_START,
     Checkpoint,
@@ -91,6 +92,7 @@ def first_manifest(plan: Plan, reads_base: bool = True) -> Manifest:
         other_data = [f"the data's tokens ({', '.join(causes) or 'the files have changed'})"]
     if _is_shared_warm_start(config, checkpoint):
         _check_warm_start(checkpoint.folder, saved, config, other_data)
+        saved = dataclasses.replace(saved, first_format=FORMAT_VERSION)  # this run is new
     else:
         if plan.new_tokens.unstarted:
             other_data.append("the vocabulary would gain tokens")

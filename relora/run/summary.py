@@ -11,7 +11,8 @@ from relora.config import Config
 from relora.loss import router_weight, set_router_weight
 from relora.methods.table import method_named, optimizers_of, storage_of
 from relora.methods.targets import without_layer_numbers
-from relora.run.estimate import count_trainable, data_ranks, plans_for_cpu, trainable_on_meta
+from relora.run.estimate import trainable_on_meta
+from relora.run.peaks import count_trainable, plans_for_cpu
 from relora.run.plan import Plan
 from relora.util.errors import warn
 from relora.weights.placement import storage_types
@@ -49,9 +50,7 @@ def summarise(plan: Plan, world_size: int, device: str) -> str:
             f"reset {config.optimizer_reset}, re-warmup {schedule.relora_warmup_steps}"
         )
     batch, length = config.total_batch_size or 1, plan.data.longest
-    passes = math.ceil(
-        math.ceil(batch / data_ranks(config, world_size)) / config.per_device_train_batch_size
-    )
+    passes = math.ceil(config.rows_a_process(world_size) / config.per_device_train_batch_size)
     passes_text = f"{passes} pass(es)"
     if config.auto_find_batch_size:
         passes_text += f" of up to {config.per_device_train_batch_size} rows (auto)"

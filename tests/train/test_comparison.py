@@ -12,6 +12,7 @@ from tiny import arguments, assert_identical, eval_losses, losses, rows, train
 
 import compare_methods
 import train_relora
+from relora.analysis import jobs
 
 ROWS = compare_methods.BASELINES | compare_methods.ABLATION
 
@@ -24,7 +25,7 @@ def compare(tmp_path, pretraining, monkeypatch):
     def run(*flags, interrupted=None, options=pretraining):
         started = []
 
-        def start_row(launcher, flags, folder, share):
+        def start_row(command, flags, folder, share):
             started.append(folder.name)
             if folder.name == interrupted:
                 return subprocess.Popen(["sh", "-c", "exit 143"])
@@ -32,7 +33,7 @@ def compare(tmp_path, pretraining, monkeypatch):
             train_relora.main([*flags, "--output_dir", str(folder), *resume])
             return subprocess.Popen(["true"])
 
-        monkeypatch.setattr(compare_methods, "start_row", start_row)
+        monkeypatch.setattr(jobs, "start_row", start_row)
         argv = arguments(output_dir=tmp_path / "runs", **options)
         compare_methods.main([str(tmp_path / "tiny.yaml"), *argv, "--jobs", "1", *flags])
         return started
@@ -98,7 +99,7 @@ def test_tuning_ends_between_two_worse_rates_and_other_seeds_take_the_best(
 def test_a_run_that_max_loss_has_stopped_counts_as_diverged(tmp_path, fine_tuning):
     with pytest.raises(SystemExit):
         train(tmp_path, **fine_tuning, max_loss=0.5, logging_steps=100)
-    assert compare_methods._has_diverged(tmp_path)
+    assert jobs._has_diverged(tmp_path)
 
 
 def test_a_row_that_the_recipe_lacks_is_refused(compare, capsys):

@@ -3,11 +3,12 @@
 import pytest
 import yaml
 from tiny import assert_identical, rows, train
-from transformers import LlamaConfig
+from transformers import BltConfig, LlamaConfig
 
 from relora.config import Config
 from relora.formats.transformers_model import build_empty_model
 from relora.run import rates
+from relora.run.metrics import flops_per_token
 
 PRETRAINED, RANDOM = {"model_name_or_path": "base"}, {"model_config": "shape"}
 
@@ -48,3 +49,10 @@ def test_a_resumed_run_keeps_its_rates_when_the_defaults_change(
     monkeypatch.setattr(rates, "_WIDTH", 8)
     resumed = train(tmp_path / "resumed", **options, resume_from_checkpoint=whole / "checkpoint-4")
     assert_identical(whole, resumed)
+
+
+def test_a_model_with_no_one_width_has_a_rate_and_a_count_of_operations():
+    model = build_empty_model(BltConfig(), False)
+    width = model.get_input_embeddings().embedding_dim
+    assert rates.default_rates(Config(**PRETRAINED), model) == rates_at(width, **PRETRAINED)
+    assert flops_per_token(model, 64) > 0

@@ -108,7 +108,7 @@ def test_tokens_that_were_prepared_online_train_offline(
     train(tmp_path / "run", **options, dry_run=True)
     go_offline(monkeypatch)
     assert len(losses(train(tmp_path / "run", **options))) == 7
-    assert "the commit that was seen last" in capsys.readouterr().err
+    assert "so the one seen last is used" in capsys.readouterr().err
     assert "--dry_run online" in refused(tmp_path / "other", **options, max_length=32)
 
 

@@ -22,7 +22,8 @@ from tiny import (
 import train_relora
 from benchmarks.memory import measure
 from relora.run.cli import parse_config
-from relora.run.estimate import GIB, USABLE
+from relora.run.estimate import USABLE
+from relora.run.peaks import GIB
 
 LLAMA_8B = {"model_type": "llama", "vocab_size": 128256, "hidden_size": 4096}
 LLAMA_8B |= {"intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}

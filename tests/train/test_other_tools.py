@@ -8,6 +8,7 @@ import yaml
 from tiny import assert_identical, eval_losses, rows, tiny_model
 
 import train_relora
+from relora.formats.run_folder import Manifest
 from relora.methods.targets import select_unfrozen
 from relora.run.cli import parse_config
 from relora.util.errors import UserError
@@ -260,9 +261,12 @@ def test_a_type_with_its_own_prompt_is_rendered_as_in_axolotl(tmp_path, base, ca
     assert row in capsys.readouterr().out
 
 
-def test_a_run_of_an_earlier_release_keeps_how_its_file_was_read(axolotl, monkeypatch):
+def test_only_a_run_of_an_earlier_release_keeps_how_its_file_was_read(axolotl, monkeypatch):
     began = dataclasses.asdict(axolotl(optimizer="sgd")) | {"momentum": None}
-    monkeypatch.setattr("relora.run.cli.options_to_resume", lambda *_: began)
+    manifest = Manifest(4, 0, 0, began, "", None, "", "float32", "id")
+    monkeypatch.setattr("relora.run.cli.manifest_to_resume", lambda *_: manifest)
+    assert axolotl(optimizer="sgd").momentum == 0  # a difference, which the resume then refuses
+    manifest.first_format = 2
     resumed = axolotl(optimizer="sgd", learning_rate=0.5)
     assert (resumed.momentum, resumed.learning_rate) == (None, 0.5)  # an edit is then refused
     assert axolotl(optimizer="sgd", flags="--momentum 0").momentum == 0

@@ -11,7 +11,7 @@ from relora.formats.transformers_model import build_empty_model, read_model_conf
 from relora.methods.table import make_trainable, method_named
 from relora.run.checks import check_options
 from relora.run.cli import parse_config
-from relora.run.estimate import count_trainable, optimizer_bytes
+from relora.run.peaks import count_trainable, optimizer_bytes
 
 STUDY = sorted(path.stem for path in ROOT.glob("recipes/small_*.yaml"))
 

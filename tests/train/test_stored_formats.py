@@ -13,6 +13,7 @@ from tiny import eval_losses, losses
 import merge_lora
 import plot_runs
 import train_relora
+from relora.formats.run_folder import FORMAT_VERSION, open_checkpoint
 
 STORED = Path(__file__).with_name("format_1")
 
@@ -105,3 +106,9 @@ def test_an_earlier_run_is_still_refused_if_its_plain_text_has_changed(capsys):
     with pytest.raises(SystemExit):
         trainer("fine_tuning", "--resume_from_checkpoint fine_tuning/checkpoint-5 --output_dir no")
     assert "the files have changed" in capsys.readouterr().err
+
+
+def test_a_resumed_run_remembers_the_format_that_it_began_in():
+    trainer("fine_tuning", "--resume_from_checkpoint fine_tuning/checkpoint-5 --output_dir again")
+    last = open_checkpoint(Path("again/checkpoint-9"))
+    assert (last.format_version, last.manifest.first_format) == (FORMAT_VERSION, 1)
