@@ -101,6 +101,24 @@ def test_both_work_in_bf16_and_split_rows_on_a_sharded_4_bit_base(tmp_path, two,
 
 
 @pytest.mark.slow
+def test_split_rows_take_what_split_layers_refuse(tmp_path, fine_tuning):
+    variants = {
+        "dora": {"use_dora": True},
+        "fp16": {"mixed_precision": "fp16"},
+        "gradient": {"lora_init": "lora_ga", "restart_init": "gradient"},
+        "compiled": {"compile": True, "gradient_checkpointing": True},
+        **{name: {"method": name} for name in ("galore", "vera", "ia3", "adalora")},
+    }
+    recipes = {name: fine_tuning | UNEVEN | own for name, own in variants.items()}
+    done = launch(tmp_path, 2, [(n, recipe | LAYOUTS["sequence"]) for n, recipe in recipes.items()])
+    assert done.returncode == 0, done.stderr
+    for name, recipe in recipes.items():
+        alone = train(tmp_path / f"alone_{name}", **recipe | {"compile": False})
+        tolerance = 0.01 if name == "fp16" else 1e-4
+        assert losses(tmp_path / name) == pytest.approx(losses(alone), abs=tolerance), name
+
+
+@pytest.mark.slow
 def test_a_rank_holds_half_of_the_blocks_and_a_restart_gathers_only_factors(two):
     for report in reports(two, "tensor_pretraining"):
         assert 0.7 < report["weights"] < 0.8  # the other half of the model is its two ends
