@@ -138,14 +138,13 @@ def _lower_rank(
     return f"{convert(found, base, output)}\n{report}"
 
 
-def _into_nemo(args: argparse.Namespace, adapters: list[Adapter]) -> str:
+def _into_nemo(args: argparse.Namespace, adapters: list[Adapter], output: Path) -> str:
     for name in ("dtype", "quantize", "verify", "to_peft", "push_to_hub"):
         if getattr(args, name):
             raise UserError(f"--{name} needs a base in transformers' format, and not NeMo's.")
     if not adapters:
         raise UserError("a checkpoint of fully trained weights has no adapter for a NeMo base.")
     base = Path(args.base).expanduser()
-    output = check_output(args.output_dir, [base], args.overwrite)
     weighted = list(zip(adapters, args.weights, strict=True))
     return merge_into_nemo(base, weighted, output, args.rounding or "stochastic")
 
@@ -158,10 +157,12 @@ def _write(args: argparse.Namespace) -> str:
         raise UserError(
             "a checkpoint of fully trained weights goes alone, and --to_peft needs --rank."
         )
-    output = check_output(args.output_dir, paths, args.overwrite)
+    bases = [args.base] if args.base else [saved.base for saved in named if saved]
+    local_bases = filter(Path.exists, (Path(base).expanduser() for base in bases))
+    output = check_output(args.output_dir, [*paths, *local_bases], args.overwrite)
     adapters = [read_any_adapter(path) for path in paths]
     if args.base and is_nemo_model(Path(args.base).expanduser()):
-        return _into_nemo(args, adapters)
+        return _into_nemo(args, adapters, output)
     if args.rank:
         return _lower_rank(args, adapters[0] if adapters else None, named[0], output)
     if args.to_peft:
@@ -174,7 +175,7 @@ def _write(args: argparse.Namespace) -> str:
         paths, adapters = [], []
     else:
         base = _find_base(args.base, list(filter(None, named)))
-    check_output(args.output_dir, [base], args.overwrite)
+    check_output(args.output_dir, [base], args.overwrite)  # which may be in the hub's cache
     say(f"merging {' '.join(map(str, paths)) or 'nothing'} into {base}")
     report = merge(
         base,

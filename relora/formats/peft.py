@@ -207,6 +207,7 @@ def _peft_config(adapter: Adapter) -> dict[str, Any]:
         alphas[pattern] = int(alpha) if alpha % 1 == 0 else alpha
     rank, alpha = max(zip(ranks.values(), alphas.values(), strict=True))  # servers make room for r
     config = {key: value for key, value in adapter.config.items() if not key.startswith("layers_")}
+    config.pop("init_lora_weights", None)  # PEFT repeats it on loading, and it may refuse the rank
     config |= {
         "peft_type": "LORA",
         "target_modules": [name for name, update in adapter.updates.items() if not update.experts],

@@ -11,8 +11,9 @@ from relora.formats.layout import find_layout
 from relora.formats.low_rank import Share, closest_adapter, closest_factors, for_serving
 from relora.formats.model_config import read_trained_config
 from relora.formats.peft_experts import name_parameters
-from relora.formats.run_folder import SavedModel, open_checkpoint
+from relora.formats.run_folder import MANIFEST, SavedModel, open_checkpoint
 from relora.formats.streaming import Change, Totals, merged_blocks
+from relora.formats.torchtune import order_magnitudes
 from relora.formats.weight_files import copied, map_base
 from relora.merge import with_peft
 from relora.merge.changes import find_changes
@@ -24,12 +25,18 @@ def needs_base(adapter: Adapter | None, saved: SavedModel | None) -> bool:
     """False where the factors alone give the update."""
     if adapter is None or (saved and saved.is_dense):
         return True
-    return bool(adapter.not_plain or adapter.config.get("target_parameters"))
+    may_be_reordered = adapter.is_amended and adapter.config.get("use_dora")  # by torchtune
+    return bool(adapter.not_plain or adapter.config.get("target_parameters") or may_be_reordered)
 
 
 def pretrained_base(saved: SavedModel, given: str | None = None) -> str:
     """What the run behind a dense checkpoint started from, checked to be unchanged."""
     folder = saved.adapter or Path(saved.base)
+    if not (folder / MANIFEST).exists():
+        raise UserError(
+            f"{folder} names no base, and the run's last checkpoint is gone. "
+            "Pass the run's adapter/, if it has one."
+        )
     manifest = open_checkpoint(folder, verify=False).manifest
     if manifest.base is None:
         raise UserError(f"{folder} was trained from a random init, so no base takes an adapter.")
@@ -70,8 +77,9 @@ def _from_models(
 
     changes: dict[str, Change] = {}
     if adapter:
-        config = read_json(folder / "config.json")
-        layout = find_layout(folder, config, map_base(folder), [adapter], True, trust)
+        config, stored = read_json(folder / "config.json"), map_base(folder)
+        layout = find_layout(folder, config, stored, [adapter], True, trust)
+        order_magnitudes(adapter, layout, stored)
         if with_peft.needs_peft(adapter, layout) and adapter.not_plain:
             tuned = with_peft.load_in_fp32(folder, layout)
             merged = with_peft.tensors_changed_by_peft(tuned, adapter, layout)

@@ -105,6 +105,7 @@ def merge(
 def convert(adapter: Adapter, base: str | None, output: Path) -> str:
     """Replace the model in `output` with the adapter in PEFT's format, and return a report."""
     if base:
+        adapter.config.pop("revision", None)  # which was the earlier base's
         adapter.config |= base_entries(base)
     with atomic_folder(output, _earlier_model) as staging:
         write_peft(adapter, staging)

@@ -75,7 +75,8 @@ def merge_into_nemo(
         if unused := updates.keys() - used:
             raise UserError(f"{base} has no weight for {min(unused)}. Is it the adapter's base?")
     report = [f"wrote {output / name}", f"weights changed: {len(totals.changed)} tensors"]
-    return "\n".join([*report, *totals.report("--rounding stochastic")])
+    remedy = "--rounding stochastic" if rounding == "nearest" else "a base in float32"
+    return "\n".join([*report, *totals.report(remedy)])
 
 
 def _merge_rank(
@@ -95,7 +96,7 @@ def _merge_rank(
         if not match or match[2] not in _PARTS:
             continue
         parts = _PARTS[match[2]]
-        if "gate_proj" in parts and "glu" not in config["activation"]:
+        if "gate_proj" in parts and "glu" not in config.get("activation", ""):
             parts = ("up_proj",)
         block = "mlp" if ".mlp." in key else "self_attn"
         modules = [f"model.layers.{first_layer + int(match[1])}.{block}.{part}" for part in parts]

@@ -109,7 +109,8 @@ def temporary_name(target: Path, tag: str | None = None) -> Path:
 
 def superseded_name(path: Path) -> Path:
     """A free name beside `path`, for setting it aside."""
-    names = (path.with_stem(f"{path.stem}.superseded-{n}") for n in itertools.count(1))
+    stem, suffix = (path.stem, path.suffix) if path.is_file() else (path.name, "")
+    names = (path.with_name(f"{stem}.superseded-{n}{suffix}") for n in itertools.count(1))
     return next(name for name in names if not os.path.lexists(name))
 
 

@@ -188,6 +188,18 @@ def test_torchtunes_dora_has_no_flag_and_its_own_order_of_rows(tmp_path, interle
             tensors[key] = tensors[key].view(-1, 2, 2).transpose(1, 2).flatten()
     save_file({key: tensor.clone() for key, tensor in tensors.items()}, file)
     torch.testing.assert_close(logits(merged(tmp_path, "--verify")), logits(tuned))
+    flags = ["--base", tmp_path / "base", "--to_peft", "--rank", 3]
+    converted = run(tmp_path / "adapter", tmp_path / "converted", *flags)
+    reloaded = peft.PeftModel.from_pretrained(load(tmp_path / "base"), converted)
+    torch.testing.assert_close(logits(reloaded), logits(tuned), atol=1e-4, rtol=1e-4)
+
+
+def test_a_converted_adapter_keeps_neither_the_old_bases_commit_nor_its_init(tmp_path):
+    config = lora(r=4, init_lora_weights="orthogonal", revision="abc")  # for even ranks alone
+    save_adapter(tmp_path / "adapter", load(save_base(tmp_path / "base")), config)
+    out = run(tmp_path / "adapter", tmp_path / "out", "--to_peft", "--rank", 3, "--base", "a/b")
+    loaded = peft.PeftModel.from_pretrained(load(tmp_path / "base"), out).active_peft_config
+    assert (loaded.r, loaded.base_model_name_or_path, loaded.revision) == (3, "a/b", None)
 
 
 @pytest.mark.parametrize(("file", "name"), [("adapters.safetensors", "MLX"), ("a.gguf", "GGUF")])

@@ -20,6 +20,8 @@ def assert_merges_and_converts(adapter, root, model):
     base = root / "base"
     assert_same_logits(run(adapter, root / "out", "--base", base, "--verify"), model)
     converted = run(adapter, root / "peft", "--base", base, "--to_peft")
+    with pytest.raises(SystemExit, match="2"):  # and the base stays
+        run(adapter, base, "--base", base, "--to_peft", "--overwrite")
     reloaded = peft.PeftModel.from_pretrained(load(base), converted)
     torch.testing.assert_close(tiny.logits(reloaded), tiny.logits(model), atol=5e-5, rtol=1e-4)
     assert_same_logits(run(converted, root / "again"), model)

@@ -183,10 +183,12 @@ def test_a_pickle_is_never_executed(root, capsys, name):
 
 
 @pytest.mark.parametrize("output", ["base", "adapter", "base/inside", ".", "link"])
-def test_an_input_is_never_the_output(root, capsys, output):
+@pytest.mark.parametrize("flags", [[], ["--to_peft", "--rank", 2]], ids=str)
+def test_an_input_is_never_the_output(root, capsys, output, flags):
     (root / "link").symlink_to(root / "base")
     before = contents(root)
-    assert "overlaps the input" in refusal(capsys, root / "adapter", root / output, "--overwrite")
+    error = refusal(capsys, root / "adapter", root / output, "--overwrite", *flags)
+    assert "overlaps the input" in error
     assert contents(root) == before
 
 

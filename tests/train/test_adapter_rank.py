@@ -1,6 +1,7 @@
 """No adapter outgrows its layer, and any run has a closest adapter of a given rank."""
 
 import re
+import shutil
 
 import pytest
 import torch
@@ -127,6 +128,16 @@ def test_a_finished_run_exports_again_at_another_rank(tmp_path, fine_tuning):
             expected
         }
     torch.testing.assert_close(load_file(run / "final/model.safetensors"), final, rtol=0, atol=0)
+
+
+def test_a_run_with_no_checkpoint_left_points_to_its_adapter(tmp_path, fine_tuning, capsys):
+    run = train(tmp_path / "run", **fine_tuning)
+    shutil.rmtree(run / "checkpoint-7")
+    assert "run's adapter/" in merging.refusal(
+        capsys, run, tmp_path / "a", "--to_peft", "--rank", 2
+    )
+    merging.run(run / "adapter", tmp_path / "b", "--to_peft", "--rank", 2)
+    assert {len(update.A) for update in read_peft(tmp_path / "b").updates.values()} == {2}
 
 
 def test_a_random_init_has_no_adapter(tmp_path, pretraining, capsys):

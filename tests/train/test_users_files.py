@@ -162,10 +162,10 @@ def test_a_merge_replaces_the_earlier_model_and_nothing_else(tmp_path, finished,
 
 
 def test_a_merge_sets_aside_a_config_that_is_no_models(tmp_path, finished, run, capsys):
-    (data,) = put(tmp_path / "app", "config.json").values()
-    merge(finished, tmp_path / "app")
-    assert (tmp_path / "app.superseded-1" / "config.json").read_bytes() == data
-    assert "app.superseded-1" in capsys.readouterr().err
+    (data,) = put(tmp_path / "app-3.1", "config.json").values()
+    merge(finished, tmp_path / "app-3.1")
+    assert (tmp_path / "app-3.1.superseded-1" / "config.json").read_bytes() == data
+    assert "app-3.1.superseded-1" in capsys.readouterr().err
     with pytest.raises(SystemExit, match="2"):
         merge(finished, run / "checkpoint-7")
 
