@@ -125,7 +125,7 @@ def _open_saved(folder: Path, options: DataOptions, split: str | None) -> Source
         dataset = datasets.load_from_disk(name)
     if isinstance(dataset, datasets.DatasetDict):
         dataset = dataset[hub.choose_split(name, list(dataset), split)]
-    elif split == options.eval_split and not options.eval_dataset:
+    elif split == options.eval_split != options.dataset_split and not options.eval_dataset:
         raise _no_split(name, split)
     elif split == options.dataset_split != "train" and len(options.dataset) == 1:
         raise UserError(f"{name} has no splits. Leave out --dataset_split.")

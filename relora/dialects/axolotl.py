@@ -142,6 +142,9 @@ AXOLOTL: dict[str, Rule] = {
     "cosine_min_lr_ratio": "_cosine_floor",
     "embedding_lr": "embedding_learning_rate",
     "fp8": switch(_note_fp8="products are computed in bf16, since there is no FP8 here."),
+    # Of the kernels, only eager attention may compute something else, such as Gemma 2's cap.
+    "attn_implementation": choice("attn_implementation", {"eager": "eager", ".*": {}}),
+    "eager_attention": switch(attn_implementation="eager"),
     "float32": switch(mixed_precision="no"),
     "tf32": lambda value: {} if word(value) == "auto" else {"tf32": value},
     "gradient_checkpointing": choice(
@@ -193,7 +196,7 @@ AXOLOTL: dict[str, Rule] = {
     ),
     **each(
         """(tokenizer|processor)_(type|use_fast|save_jinja_files|kwargs)
-        debug is_\\w+ .*_attention flash_.* attn_implementation .*_attn_.*
+        debug is_\\w+ .*_attention flash_.* .*_attn_.*
         liger_.* sdpa_varlen experts_implementation use_(\\w+_)?kernels use_(scatter|sonic)moe
         (moe|dsv4|expert_parallel|nvfp4)_.* expert_backend
         lora_(.*_kernel|fan_in_fan_out|on_cpu) (chunked|cut)_cross_entropy.* tiled_mlp.*

@@ -179,7 +179,9 @@ def _own_prompt(given: dict[str, Any], problems: list[str]) -> Options:
         "{% endif %}{% endfor %}"
     )
     columns = {"prompt_column": spec["field_instruction"], "response_column": spec["field_output"]}
-    return columns | {"chat_template": template, "ignore_fields": "input"}
+    if "input" not in columns.values():  # the prompt has no place for it
+        columns["ignore_fields"] = "input"
+    return columns | {"chat_template": template}
 
 
 def _filled(text: str, placeholder: str, variable: str) -> str:

@@ -90,7 +90,7 @@ def _choose_model(options: Options) -> None:
 
 def _choose_rows(options: Options) -> None:
     """Axolotl's documents never see each other, unless its pretraining is told to join them."""
-    packs = not is_off(options.get("_packing"))
+    packs = not is_off(options.get("_packing", options.get("packing")))
     if options.get("_is_pretraining") and not packs:
         if is_off(options.get("_concatenates")):  # one document a row, cut to length
             options.setdefault("packing", "false")

@@ -30,6 +30,8 @@ _IMPLIED = {
     "dataset_split": "dataset_slice",
     "eval_split": "eval_slice",
     "wandb_mode": "_no_wandb",
+    "model_name_or_path": "_start_from",
+    "relora_warmup_steps": "_no_rewarmup",
 }
 _ADDED_UP = (
     "target_modules",
@@ -80,6 +82,8 @@ def translate(in_file: Settings, flags: Settings, own: Collection[str]) -> Setti
 
     replaced = {name for group in _ALTERNATIVES if group & line.settings.keys() for name in group}
     replaced |= {implied for name, implied in _IMPLIED.items() if name in line.settings}
+    if "quantize" in flags:  # other tools' flags for 4 bits leave the type to the file
+        replaced.add("_4bit_type")
     settings = {name: value for name, value in file.settings.items() if name not in replaced}
     settings |= line.settings
     options: Options = {name: setting.value for name, setting in settings.items()}
@@ -133,7 +137,7 @@ def _read(given: Settings, own: Collection[str], in_axolotl_file: bool) -> _Sour
             shown = "" if isinstance(value, list | dict) else f" {value:.40}"
             source.problems.append((f"{where}{shown}: {error.reason}.", error.unless))
             continue
-        if not (options or key in own or is_off(value) or word(value) == "auto"):
+        if not (options or key in tables.OWN or is_off(value) or word(value) in ("auto", "jinja")):
             source.without_effect.append(key)
         if "dataset" in options and "dataset" in source.settings and where.startswith("--"):
             joins_datasets = True

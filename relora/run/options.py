@@ -51,7 +51,7 @@ def resolve_options(
         resolved |= default_rates(given, model)
     if given.output_router_logits and given.router_aux_loss_coef is None:
         resolved["router_aux_loss_coef"] = configured_router_weight(model)
-    if given.warmup_ratio is not None:
+    if given.warmup_ratio:
         steps = math.ceil(round(given.warmup_ratio * max_steps, 9))
         resolved["warmup_steps"] = min(steps, given.warmup_steps or steps)
     if given.evals_per_epoch:

@@ -1,5 +1,8 @@
 """Training on a part of a source's records, and on documents that are kept apart."""
 
+import json
+
+import datasets
 import pytest
 from data.support import make_tokenizer, prepare, prepare_whole, trained_texts, write_jsonl
 
@@ -30,6 +33,14 @@ def test_one_file_can_be_sliced_for_training_and_evaluation(numbered, tokenizer)
     data = prepare(numbered, tokenizer, **slices)
     assert numbers_in(data.eval, tokenizer) == [*range(32, 40)]
     assert numbers_in(data.train, tokenizer) == [*range(32)]  # less what both slices have
+
+
+def test_a_saved_dataset_is_sliced_as_a_file_is(tmp_path, numbered, tokenizer):
+    records = map(json.loads, numbered.read_text().splitlines())
+    datasets.Dataset.from_list(list(records)).save_to_disk(tmp_path / "saved")
+    slices = {"dataset_slice": ":90%", "eval_slice": "90%:", "eval_split": "train"}
+    for source in (numbered, tmp_path / "saved"):
+        assert numbers_in(prepare(source, tokenizer, **slices).eval, tokenizer) == [36, 37, 38, 39]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import json
 
 import pytest
 import yaml
-from tiny import assert_identical, eval_losses, rows, tiny_model
+from tiny import assert_identical, eval_losses, rows, tiny_model, train
 
 import train_relora
 from relora.formats.run_folder import Manifest
@@ -249,10 +249,11 @@ def test_unfrozen_parameters_are_matched_as_axolotl_does(axolotl):
     }
 
 
-def test_a_type_with_its_own_prompt_is_rendered_as_in_axolotl(tmp_path, base, capsys):
-    records = [{"q": f"Say {n}", "a": "the red fox"} for n in range(3)]
+@pytest.mark.parametrize("column", ["q", "input"])
+def test_a_type_with_its_own_prompt_is_rendered_as_in_axolotl(tmp_path, base, capsys, column):
+    records = [{column: f"Say {n}", "a": "the red fox"} for n in range(3)]
     (data := tmp_path / "data.json").write_text(json.dumps(records))
-    kind = {"field_instruction": "q", "field_output": "a", "system_prompt": 'Be "brief".\n'}
+    kind = {"field_instruction": column, "field_output": "a", "system_prompt": 'Be "brief".\n'}
     kind |= dict.fromkeys(["format", "no_input_format"], "[INST] {instruction} [/INST]")
     settings = {"base_model": str(base), "datasets": [{"path": str(data), "type": kind}]}
     (tmp_path / "config.yml").write_text(yaml.safe_dump(settings))
@@ -281,6 +282,41 @@ def test_flags_override_the_file_and_its_batch_grows_with_the_processes(axolotl,
         config,
         "--total_batch_size 6 --num_train_epochs none --evals_per_epoch none --learning_rate 1e-2",
     )
+
+
+@pytest.mark.parametrize(
+    ("in_file", "flags", "means"),
+    [
+        ({"lora_model_dir": "old"}, "--model_name_or_path new", "--model_name_or_path new"),
+        ({"bnb_config_kwargs": {"bnb_4bit_quant_type": "fp4"}}, "--quantize nf4", "--quantize nf4"),
+        ({"bnb_config_kwargs": {"bnb_4bit_quant_type": "fp4"}}, "--quant_bits 4", "--quantize fp4"),
+        (
+            {"relora": 8, "scheduler": "cosine"},
+            "--relora_warmup_steps 5",
+            "--relora_warmup_steps 5",
+        ),
+        (
+            {"datasets": None, "pretraining_dataset": [{"path": "a/b", "type": "pretrain"}]},
+            "--packing true",
+            "--packing true --separate_documents true",
+        ),
+    ],
+)
+def test_a_flag_overrides_what_the_file_implies(axolotl, in_file, flags, means):
+    assert_means(axolotl(flags=flags, **in_file), means)
+
+
+def test_eager_attention_is_taken_and_another_kernel_is_listed(axolotl, capsys):
+    assert axolotl(attn_implementation="eager").attn_implementation == "eager"
+    assert axolotl(eager_attention=True).attn_implementation == "eager"
+    assert "attn_implementation" not in capsys.readouterr().err
+    assert axolotl(attn_implementation="flash_attention_2").attn_implementation is None
+    assert "attn_implementation" in capsys.readouterr().err
+
+
+def test_a_warmup_ratio_of_zero_leaves_the_steps_as_in_transformers(tmp_path, fine_tuning):
+    run = train(tmp_path, **fine_tuning, warmup_ratio=0.0, warmup_steps=4)
+    assert rows(run)[0]["lr"] == pytest.approx(5e-3 / 4)
 
 
 def test_a_flag_can_make_a_baseline_of_a_relora_file(axolotl):
