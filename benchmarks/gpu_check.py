@@ -1,4 +1,4 @@
-"""`make gpu-check`: the GPU tests, two short runs and the benchmark. Needs no download."""
+"""`make gpu-check`: the GPU tests, two short runs and the benchmarks. Needs no download."""
 
 import argparse
 import json
@@ -63,11 +63,22 @@ def main(argv: list[str] | None = None) -> None:
         tables.append(python("benchmarks/train.py", *sizes))
         return "below"
 
+    def peaks(*choices: str) -> str:
+        if not rehearses and torch.cuda.device_count() < 2:
+            return "passed over: it needs two GPUs"
+        tiny = ["--", "--model_config", "llama_tiny", "--lora_r", 4] if rehearses else []
+        tables.append(f"\n{python('benchmarks/sharding.py', *choices, *tiny)}")
+        return "below"
+
+    sharded = ["--layouts", "fsdp", "--runs"]
     steps = [
         ("GPU tests", "pytest", gpu_tests),
         ("training in bf16", "torch", short_run),
         ("training in nf4", "bitsandbytes", lambda: short_run("--quantize", "nf4")),
         ("benchmark", "torch", benchmark),
+        ("peaks of each layout", "torch", peaks),
+        ("sharded Muon and stateless", "torch", lambda: peaks(*sharded, "muon", "stateless")),
+        ("sharded nf4 and 8-bit state", "bitsandbytes", lambda: peaks(*sharded, "nf4", "8bit")),
     ]
     has_failed = False
     print(f"| with torch {torch.__version__} | result |\n| --- | --- |", flush=True)

@@ -198,7 +198,7 @@ class OptimizerOptions:
     )
     warmup_steps: int = option(0, "warm-up at the start of the run", within=_NOT_NEGATIVE)
     warmup_ratio: float | None = option(
-        None, "or its share of the run, up to --warmup_steps if both are given", within="[0, 1]"
+        None, "or its share of the run; if both are above 0, the lower counts", within="[0, 1]"
     )
     new_schedule_after_warm_start: bool = option(
         False, "give the adapters' phase a warm-up and a decay of its own, as in the paper"

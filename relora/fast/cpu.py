@@ -33,8 +33,8 @@ def is_short_of_memory(config: Config) -> bool:
     """Under these options, a heap that keeps its freed blocks loses most of what they save."""
     checkpoints = config.gradient_checkpointing or config.activation_offloading
     widens = config.dtype in ("bfloat16", "float16") and config.mixed_precision in (None, "no")
-    is_stateless = config.optim == "stateless"
-    return bool(checkpoints or widens or is_stateless or config.quantize or config.fsdp)
+    saves_state = config.optim == "stateless" or "8bit" in config.optim
+    return bool(checkpoints or widens or saves_state or config.quantize or config.fsdp)
 
 
 def reuse_freed_memory() -> None:

@@ -3,7 +3,7 @@ import sys
 import pytest
 from tiny import ROOT, run_process
 
-from benchmarks import gpu_check, train
+from benchmarks import gpu_check, sharding, train
 
 
 def test_without_a_gpu_it_says_so_and_fails(monkeypatch):
@@ -34,3 +34,6 @@ def test_its_steps_run_on_a_cpu():
     assert done.stdout.count("resumed within 0e+00") == 2
     for row in ("speed against stock PEFT", "memory against TRL", "a restart"):
         assert f"| {row}" in done.stdout
+    measured = [line.split()[:2] for line in done.stdout.splitlines()]
+    assert all(["relora", layout] in measured for layout in sharding.LAYOUTS)
+    assert all([run, "fsdp"] in measured for run in ("muon", "stateless", "nf4", "8bit"))
