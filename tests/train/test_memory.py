@@ -225,3 +225,17 @@ def test_offloading_takes_the_blocks_inputs_off_the_gpu(tmp_path, corpus):
         peaks.append(torch.cuda.max_memory_allocated())
     assert peaks[0] - peaks[1] > 0.5 * 4 * layers * hidden * rows * length
     assert losses(runs[1]) == pytest.approx(losses(runs[0]), abs=1e-3)
+
+
+@pytest.mark.parametrize("optim", ["stateless", "adamw_8bit", "paged_adamw_8bit"])
+def test_an_optimizer_that_saves_memory_makes_a_cpu_return_what_is_freed(
+    tmp_path, fine_tuning, monkeypatch, optim
+):
+    calls = []
+    monkeypatch.setattr(
+        "relora.run.distributed.return_freed_memory", lambda: calls.append("return")
+    )
+    monkeypatch.setattr("relora.run.preparation.reuse_freed_memory", lambda: calls.append("keep"))
+    for name in ("adamw", optim):
+        train(tmp_path / name, **fine_tuning, optim=name, max_steps=1)
+    assert calls == ["keep", "return"]
