@@ -175,7 +175,7 @@ def _write(args: argparse.Namespace) -> str:
         paths, adapters = [], []
     else:
         base = _find_base(args.base, list(filter(None, named)))
-    check_output(args.output_dir, [base], args.overwrite)  # which may be in the hub's cache
+    check_output(args.output_dir, [base], args.overwrite)
     say(f"merging {' '.join(map(str, paths)) or 'nothing'} into {base}")
     report = merge(
         base,

@@ -70,7 +70,7 @@ def main(argv: list[str] | None = None) -> None:
         tables.append(f"\n{python('benchmarks/sharding.py', *choices, *tiny)}")
         return "below"
 
-    sharded = ["--layouts", "fsdp", "--runs"]
+    sharded = ["--layouts", "fsdp", "--methods"]
     steps = [
         ("GPU tests", "pytest", gpu_tests),
         ("training in bf16", "torch", short_run),

@@ -1,6 +1,6 @@
 """Peak memory per process in each layout, beside the estimate of --dry_run.
 
-    python benchmarks/sharding.py [--layouts one fsdp ...] [--runs relora nf4 ...] [-- flags]
+    python benchmarks/sharding.py [--layouts one fsdp ...] [--methods relora nf4 ...] [-- flags]
 
 A whole run of the paper's 350M model is measured: init, steps, a restart, a checkpoint and the
 export. Its batch is tiny, so that the weights make the peak.
@@ -18,11 +18,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 FLAGS = """--model_config llama_350m --dataset python-stdlib --max_length 16 --max_eval_samples 4
     --total_batch_size 4 --max_steps 3 --relora_steps 2 --lora_r 128"""
-RUNS = {
-    "relora": "",
+SAVINGS = {
     "nf4": "--quantize nf4",
     "muon": "--optim muon",
-    "full": "--method full",
     "8bit": "--method full --optim adamw_8bit",
     "stateless": "--method full --optim stateless",
 }
@@ -58,14 +56,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
     parser.add_argument("--processes", type=int, default=2, help="of each layout but `one`")
-    parser.add_argument("--runs", nargs="+", choices=RUNS, default=["relora"])
+    parser.add_argument("--methods", nargs="+", default=["relora"], help=f"or {', '.join(SAVINGS)}")
     parser.add_argument("flags", nargs="*", help="for every run, such as --dtype bfloat16")
     args = parser.parse_args()
     print("run       layout    GiB on the fullest rank: peak, before loading, growth, estimate")
-    for run in args.runs:
+    for run in args.methods:
+        method = SAVINGS.get(run, f"--method {run}")
         for layout in args.layouts:
             count = 1 if layout == "one" else args.processes
-            flags = [*f"{FLAGS} {RUNS[run]} {LAYOUTS[layout].format(count)}".split(), *args.flags]
+            flags = [*f"{FLAGS} {method} {LAYOUTS[layout].format(count)}".split(), *args.flags]
             with tempfile.TemporaryDirectory() as folder:
                 command = [sys.executable, "-m", "torch.distributed.run"]
                 command += ["--master_addr=127.0.0.1", f"--nproc_per_node={count}"]

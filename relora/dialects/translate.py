@@ -30,7 +30,6 @@ _IMPLIED = {
     "dataset_split": "dataset_slice",
     "eval_split": "eval_slice",
     "wandb_mode": "_no_wandb",
-    "model_name_or_path": "_start_from",
     "relora_warmup_steps": "_no_rewarmup",
 }
 _ADDED_UP = (
@@ -79,6 +78,12 @@ def translate(in_file: Settings, flags: Settings, own: Collection[str]) -> Setti
         adapter = "lora" if word(method) == "relora" else word(method)
         file.settings["_adapter"] = Setting(adapter, where)
     messages += _against_method(file.settings) + _against_method(line.settings)
+    start = file.settings.get("_start_from")
+    if start and line.settings.keys() & {"model_name_or_path", "model_config"}:
+        messages.append(
+            f"{start.where} is where the run starts, on the base that this adapter names. "
+            "Leave out that key, or the flag that names another model."
+        )
 
     replaced = {name for group in _ALTERNATIVES if group & line.settings.keys() for name in group}
     replaced |= {implied for name, implied in _IMPLIED.items() if name in line.settings}

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import constants
 
 from relora.formats.adapter import Adapter
 from relora.formats.layout import find_layout
@@ -129,6 +130,8 @@ def check_output(output: Path, inputs: list[Path], overwrite: bool) -> Path:
         for path in [source, *source.glob("*")]:
             if place.is_relative_to(source.resolve()) or path.resolve().is_relative_to(place):
                 raise UserError(f"{output} overlaps the input {source}. Pass another --output_dir.")
+    if place.is_relative_to(Path(constants.HF_HUB_CACHE).resolve()):
+        raise UserError(f"{output} lies in the hub's cache. Pass another --output_dir.")
     if Path.cwd().is_relative_to(place) or os.path.ismount(place):
         raise UserError(f"{output} is in use and cannot be replaced. Pass a new folder inside it.")
     parent = next(path for path in place.parents if path.exists())

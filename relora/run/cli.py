@@ -71,10 +71,16 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
     resumed = manifest_to_resume(config.output_dir, config.resume_from_checkpoint)
     if resumed and recipe and is_shipped(recipe):
         config = _as_it_began(config, resumed.options, _DEFAULTS.keys() - given_by_flags)
-    elif resumed and resumed.first_format <= 2 and is_axolotl(in_file):
-        typed = {setting.where for setting in given.values()}
-        implied = {key for key in given_by_flags if settings[key].where not in typed}
-        config = _as_it_began(config, resumed.options, implied & _IMPLIED_ANEW)
+    elif resumed and resumed.first_format <= 2:
+        # Another tool's file could override these flags then, and a ratio of 0 the steps.
+        read_anew = {"quantize", "relora_warmup_steps"} & flags.keys() if in_file else set()
+        if config.warmup_ratio == 0:
+            read_anew.add("warmup_steps")
+        if is_axolotl(in_file):
+            typed = {setting.where for setting in given.values()}
+            implied = {key for key in given_by_flags if settings[key].where not in typed}
+            read_anew |= implied & _IMPLIED_ANEW
+        config = _as_it_began(config, resumed.options, read_anew)
     config = with_launcher_settings(config, is_resumed=bool(resumed))
     return _with_defaults_of_run(config, resumed.options) if resumed else config
 
@@ -88,12 +94,12 @@ def _with_paths(config: Config, recipe: Path | None) -> Config:
 
 
 def _as_it_began(config: Config, resumed: dict[str, Any], names: set[str]) -> Config:
-    """A shipped recipe, or how an Axolotl file is read, may have changed since the run began."""
+    """A shipped recipe, or how settings are read, may have changed since the run began."""
     saved = _DEFAULTS | resumed
     unset = [name for name in _KEPT_UNLESS_GIVEN if getattr(config, name) is None]
-    may_differ = {*_FOUND_ANEW, *unset}
-    if config.warmup_ratio is not None:  # the run has it in steps
-        may_differ |= {"warmup_ratio", "warmup_steps"}
+    may_differ = {*_FOUND_ANEW, *unset, "warmup_ratio"}  # the run has that ratio in steps
+    if config.warmup_ratio:
+        may_differ.add("warmup_steps")
     kept = {
         option.name: saved[option.name]
         for option in dataclasses.fields(config)

@@ -200,6 +200,13 @@ def test_places_that_cannot_become_the_output(root, capsys, monkeypatch, output)
     assert output in refusal(capsys, root / "adapter", root / output, "--overwrite")
 
 
+def test_a_model_in_the_hubs_cache_is_never_the_output(root, capsys, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(root / "cache"))
+    cached = shutil.copytree(root / "base", root / "cache/models--me--m/snapshots/abc")
+    flags = ["--base", "me/m", "--to_peft", "--rank", 1, "--overwrite"]
+    assert "hub's cache" in refusal(capsys, root / "adapter", cached, *flags)
+
+
 def test_the_target_of_a_linked_input_is_never_the_output(root, capsys):
     shutil.copytree(root / "base", root / "links", copy_function=os.symlink)
     flags = ["--base", root / "links", "--overwrite"]

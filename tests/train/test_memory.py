@@ -238,4 +238,5 @@ def test_an_optimizer_that_saves_memory_makes_a_cpu_return_what_is_freed(
     monkeypatch.setattr("relora.run.preparation.reuse_freed_memory", lambda: calls.append("keep"))
     for name in ("adamw", optim):
         train(tmp_path / name, **fine_tuning, optim=name, max_steps=1)
-    assert calls == ["keep", "return"]
+    train(tmp_path / "warm", **fine_tuning, warm_start_optim=optim, warm_start_steps=1, max_steps=2)
+    assert calls == ["keep", "return", "return"]

@@ -287,7 +287,6 @@ def test_flags_override_the_file_and_its_batch_grows_with_the_processes(axolotl,
 @pytest.mark.parametrize(
     ("in_file", "flags", "means"),
     [
-        ({"lora_model_dir": "old"}, "--model_name_or_path new", "--model_name_or_path new"),
         ({"bnb_config_kwargs": {"bnb_4bit_quant_type": "fp4"}}, "--quantize nf4", "--quantize nf4"),
         ({"bnb_config_kwargs": {"bnb_4bit_quant_type": "fp4"}}, "--quant_bits 4", "--quantize fp4"),
         (
@@ -304,6 +303,29 @@ def test_flags_override_the_file_and_its_batch_grows_with_the_processes(axolotl,
 )
 def test_a_flag_overrides_what_the_file_implies(axolotl, in_file, flags, means):
     assert_means(axolotl(flags=flags, **in_file), means)
+
+
+@pytest.mark.parametrize("flag", ["model_name_or_path", "base_model", "model_config"])
+def test_a_flag_for_the_model_neither_drops_the_files_adapter_nor_is_dropped(axolotl, flag):
+    with pytest.raises(UserError, match="lora_model_dir is where the run starts"):
+        axolotl(lora_model_dir="old", flags=f"--{flag} new")
+
+
+@pytest.mark.parametrize(
+    ("flags", "began"),
+    [
+        ("--warmup_ratio 0 --warmup_steps 3", {"warmup_steps": 0}),
+        ("--relora_warmup_steps 1", {"relora_warmup_steps": 0}),
+        ("--quantize nf4", {"quantize": "fp4"}),
+    ],
+)
+def test_a_run_of_an_earlier_release_keeps_what_overrode_its_flags(
+    axolotl, monkeypatch, flags, began
+):
+    options = dataclasses.asdict(axolotl(flags=flags)) | began
+    manifest = Manifest(4, 0, 0, options, "", None, "", "float32", "id", first_format=2)
+    monkeypatch.setattr("relora.run.cli.manifest_to_resume", lambda *_: manifest)
+    assert vars(axolotl(flags=flags)).items() >= began.items()
 
 
 def test_eager_attention_is_taken_and_another_kernel_is_listed(axolotl, capsys):
