@@ -335,6 +335,12 @@ class Config(
     """All options. Each is a flag and a recipe key of the same name."""
 
     @property
+    def optimizers(self) -> list[str]:
+        """That of the warm start, if it has its own, and --optim."""
+        has_own = self.warm_start_steps and self.warm_start_optim not in (None, self.optim)
+        return [str(self.warm_start_optim), self.optim] if has_own else [self.optim]
+
+    @property
     def processes_a_row(self) -> int:
         """How many processes work on the same rows."""
         return self.tensor_parallel_size * self.sequence_parallel_size
@@ -343,8 +349,10 @@ class Config(
         """How many of the processes, or groups of them, have rows of their own."""
         return max(1, processes // max(1, self.processes_a_row))
 
+    def rows_in_a_step(self, processes: int) -> int:
+        one_pass = self.per_device_train_batch_size * self.data_ranks(processes)
+        return self.total_batch_size or one_pass
+
     def rows_a_process(self, processes: int) -> int:
         """The most rows that one process has in a step."""
-        if self.total_batch_size is None:
-            return self.per_device_train_batch_size
-        return math.ceil(self.total_batch_size / self.data_ranks(processes))
+        return math.ceil(self.rows_in_a_step(processes) / self.data_ranks(processes))

@@ -33,8 +33,7 @@ def is_short_of_memory(config: Config) -> bool:
     """Under these options, a heap that keeps its freed blocks loses most of what they save."""
     checkpoints = config.gradient_checkpointing or config.activation_offloading
     widens = config.dtype in ("bfloat16", "float16") and config.mixed_precision in (None, "no")
-    optimizers = (config.optim, config.warm_start_optim or config.optim)
-    saves_state = any(name == "stateless" or "8bit" in name for name in optimizers)
+    saves_state = any(name == "stateless" or "8bit" in name for name in config.optimizers)
     return bool(checkpoints or widens or saves_state or config.quantize or config.fsdp)
 
 

@@ -9,6 +9,11 @@ from relora.formats.layout import Layout
 from relora.formats.weight_files import copied
 
 
+def may_be_reordered(adapter: Adapter) -> bool:
+    """Only the base can tell, so `order_magnitudes` then needs it."""
+    return bool(adapter.is_amended and adapter.config.get("use_dora"))
+
+
 def order_magnitudes(adapter: Adapter, layout: Layout, stored: dict[str, torch.Tensor]) -> None:
     """Its rotary embedding pairs neighbouring rows of a head, where transformers' pairs the halves.
 

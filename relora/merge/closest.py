@@ -13,7 +13,7 @@ from relora.formats.model_config import read_trained_config
 from relora.formats.peft_experts import name_parameters
 from relora.formats.run_folder import MANIFEST, SavedModel, open_checkpoint
 from relora.formats.streaming import Change, Totals, merged_blocks
-from relora.formats.torchtune import order_magnitudes
+from relora.formats.torchtune import may_be_reordered, order_magnitudes
 from relora.formats.weight_files import copied, map_base
 from relora.merge import with_peft
 from relora.merge.changes import find_changes
@@ -25,8 +25,8 @@ def needs_base(adapter: Adapter | None, saved: SavedModel | None) -> bool:
     """False where the factors alone give the update."""
     if adapter is None or (saved and saved.is_dense):
         return True
-    may_be_reordered = adapter.is_amended and adapter.config.get("use_dora")  # by torchtune
-    return bool(adapter.not_plain or adapter.config.get("target_parameters") or may_be_reordered)
+    has_stacks = adapter.config.get("target_parameters")
+    return bool(adapter.not_plain or has_stacks or may_be_reordered(adapter))
 
 
 def pretrained_base(saved: SavedModel, given: str | None = None) -> str:

@@ -77,12 +77,6 @@ def method_named(name: str) -> Method:
     return METHODS[name]
 
 
-def optimizers_of(config: Config) -> list[str]:
-    """That of the warm start, if it has its own, and --optim."""
-    has_own = config.warm_start_steps and config.warm_start_optim not in (None, config.optim)
-    return [str(config.warm_start_optim), config.optim] if has_own else [config.optim]
-
-
 def storage_of(config: Config, method: Method, optim: str) -> Storage:
     """Adapters are always float32, since they are small and their updates are merged exactly."""
     # FSDP wants one type for all that a block trains, and norms are always float32.
@@ -98,7 +92,7 @@ def ignored_options(config: Config) -> list[str]:
     warms_up_again = config.warm_start_steps and not method.keeps_optimizer
     if warms_up_again and config.relora_warmup_steps is None and not method.restarts:
         ignored.remove("relora_steps")  # it sets the default length of that warm-up
-    optimizers = optimizers_of(config)
+    optimizers = config.optimizers
     conditions = {
         "prune_ratio": config.optimizer_reset in ("magnitude", "random"),
         "relora_warmup_steps": method.restarts or warms_up_again,

@@ -7,7 +7,7 @@ from torch import nn
 
 from relora.config import Config, CycleOptions
 from relora.data.checks import check_data_options
-from relora.methods.table import ignored_options, method_named, optimizers_of
+from relora.methods.table import ignored_options, method_named
 from relora.methods.targets import has_single_experts
 from relora.methods.tuners import SKIP_MODULES
 from relora.optim import OPTIMIZERS
@@ -90,7 +90,7 @@ def check_length(config: Config, schedule: Schedule) -> None:
 
 def check_ranks_agree(config: Config, model: nn.Module, processes: int) -> None:
     """The stateless optimizer averages each gradient as it comes, so all ranks need the same."""
-    if processes == 1 or "stateless" not in optimizers_of(config):
+    if processes == 1 or "stateless" not in config.optimizers:
         return
     if has_single_experts(list(model.state_dict())) or config.method in SKIP_MODULES:
         raise UserError(
@@ -111,7 +111,7 @@ def _check_ranges(config: CycleOptions) -> None:
 
 
 def _contradictions(config: Config) -> list[tuple[object, str]]:
-    method, optimizers = method_named(config.method), optimizers_of(config)
+    method, optimizers = method_named(config.method), config.optimizers
     needs_whole_layers = {
         "--quantize": config.quantize,
         "--use_dora": config.use_dora,

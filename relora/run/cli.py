@@ -11,7 +11,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from relora.config import Config
 from relora.dialects.rules import thousands_hint
-from relora.dialects.translate import Setting, is_axolotl, takes_list, translate
+from relora.dialects.translate import Setting, Settings, is_axolotl, takes_list, translate
 from relora.formats.run_folder import manifest_to_resume
 from relora.methods.table import ignored_options
 from relora.run.launcher import with_launcher_settings
@@ -72,14 +72,7 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
     if resumed and recipe and is_shipped(recipe):
         config = _as_it_began(config, resumed.options, _DEFAULTS.keys() - given_by_flags)
     elif resumed and resumed.first_format <= 2:
-        # Another tool's file could override these flags then, and a ratio of 0 the steps.
-        read_anew = {"quantize", "relora_warmup_steps"} & flags.keys() if in_file else set()
-        if config.warmup_ratio == 0:
-            read_anew.add("warmup_steps")
-        if is_axolotl(in_file):
-            typed = {setting.where for setting in given.values()}
-            implied = {key for key in given_by_flags if settings[key].where not in typed}
-            read_anew |= implied & _IMPLIED_ANEW
+        read_anew = _read_anew(config, in_file, given, settings)
         config = _as_it_began(config, resumed.options, read_anew)
     config = with_launcher_settings(config, is_resumed=bool(resumed))
     return _with_defaults_of_run(config, resumed.options) if resumed else config
@@ -91,6 +84,21 @@ def _with_paths(config: Config, recipe: Path | None) -> Config:
         output_dir = f"runs/{recipe.stem if recipe else config.method}"
     model_config = config.model_config and find_model_config(config.model_config, recipe)
     return dataclasses.replace(config, output_dir=output_dir, model_config=model_config)
+
+
+def _read_anew(config: Config, in_file: Settings, flags: Settings, merged: Settings) -> set[str]:
+    """The options to which a release of format 1 or 2 may have given other values than today's."""
+    names = set()
+    if in_file:  # another tool's file could override these flags
+        names |= {"quantize", "relora_warmup_steps"} & flags.keys()
+    if config.warmup_ratio == 0:  # which overrode the steps
+        names.add("warmup_steps")
+    if is_axolotl(in_file):
+        stated = {setting.where for setting in [*in_file.values(), *flags.values()]}
+        names |= {
+            name for name in _IMPLIED_ANEW & merged.keys() if merged[name].where not in stated
+        }
+    return names
 
 
 def _as_it_began(config: Config, resumed: dict[str, Any], names: set[str]) -> Config:

@@ -8,7 +8,7 @@ from relora.formats.layout import layout_of
 from relora.formats.peft import init_changes_base, read_peft
 from relora.formats.peft_experts import name_parameters
 from relora.formats.run_folder import SavedModel
-from relora.formats.torchtune import order_magnitudes
+from relora.formats.torchtune import may_be_reordered, order_magnitudes
 from relora.formats.transformers_model import LoadedModel, tied_weights, untie
 from relora.formats.weight_files import map_weights
 from relora.merge.with_peft import merge_into
@@ -28,7 +28,7 @@ def read_adapter(source: SavedModel | None, plan: Plan) -> Adapter:
     saved = read_peft(source.adapter)
     if saved.config.get("target_parameters"):
         saved = name_parameters(saved, layout_of(plan.empty_model, {}, {}))
-    if saved.is_amended and saved.config.get("use_dora"):  # as torchtune writes it
+    if may_be_reordered(saved):
         base = model_folder(source.base)
         stored, config = map_weights(base), read_json(base / "config.json")
         order_magnitudes(saved, layout_of(plan.empty_model, config, stored), stored)

@@ -7,11 +7,10 @@ from typing import Any
 from accelerate import Accelerator, PartialState
 
 from relora.config import Config
-from relora.methods.table import ignored_options, method_named, optimizers_of
+from relora.methods.table import ignored_options, method_named
 from relora.run.checks import is_consistent
 from relora.run.estimate import USABLE, Estimate, device_capacity
 from relora.run.layout import check_layout
-from relora.run.options import rows_in_a_step
 from relora.run.peaks import GIB, plans_for_cpu
 from relora.run.plan import Plan
 from relora.util.errors import UserError, warn
@@ -126,7 +125,7 @@ def _fitting(
 
     def suffice(chosen: list[Flags]) -> bool:
         sizes = [1]
-        if "stateless" in optimizers_of(config):  # it needs less for one pass than for several
+        if "stateless" in config.optimizers:  # it needs less for one pass than for several
             sizes.append(config.total_batch_size or 1)
         trials = (taking([*chosen, {"per_device_train_batch_size": rows}]) for rows in sizes)
         return any(estimate.fits(trial, processes, capacity) for trial in trials)
@@ -152,7 +151,7 @@ def _flags(plan: Plan, found: Config) -> str:
 
 def _sharded(plan: Plan, processes: int) -> Config:
     plain: Flags = {"fsdp": True, "tensor_parallel_size": 1, "sequence_parallel_size": 1}
-    total = rows_in_a_step(dataclasses.replace(plan.given, **plain), processes)
+    total = dataclasses.replace(plan.given, **plain).rows_in_a_step(processes)
     return dataclasses.replace(plan.config, total_batch_size=total, **plain)
 
 

@@ -25,7 +25,7 @@ def resolve_options(
 ) -> Config:
     """Fill in what follows from the device, the model and the length of the data."""
     method, train_rows, on_cpu = method_named(given.method), len(data.train), plans_for_cpu(given)
-    batch_size = rows_in_a_step(given, processes)
+    batch_size = given.rows_in_a_step(processes)
     steps_an_epoch = train_rows / batch_size
     max_steps = given.max_steps
     if max_steps is None:
@@ -73,11 +73,6 @@ def resolve_options(
     capacity = min(gather_object([device_capacity(config)]))  # ranks must make as many passes
     estimate = Estimate(model, config, data.longest, steps_done)
     return estimate.with_largest_pass(config, processes, capacity)
-
-
-def rows_in_a_step(config: Config, processes: int) -> int:
-    one_pass = config.per_device_train_batch_size * config.data_ranks(processes)
-    return config.total_batch_size or one_pass
 
 
 def schedule_of(config: Config, max_steps: int) -> Schedule:

@@ -18,7 +18,6 @@ from relora.methods.table import (
     FULL_RANK,
     Method,
     ignored_options,
-    optimizers_of,
     storage_of,
 )
 from relora.methods.targets import Selection
@@ -107,7 +106,7 @@ class PhaseMemory:
         processes: int,
     ) -> None:
         self.model, self.selection = model, selection
-        self.optim = optimizers_of(config)[0] if method is FULL_RANK else config.optim
+        self.optim = config.optimizers[0] if method is FULL_RANK else config.optim
         self.config, self.processes, self.on_cpu = config, processes, plans_for_cpu(config)
         self.length = math.ceil(length / config.sequence_parallel_size)
         self.shards = processes // config.tensor_parallel_size if config.fsdp else 1

@@ -23,12 +23,12 @@ from relora.formats.run_folder import Checkpoint, SavedModel, checkpoint_model
 from relora.formats.side_files import GENERATION_CONFIG, stop_ids
 from relora.formats.transformers_model import build_empty_model, read_model_config
 from relora.formats.vocabulary import grow_vocabulary, vocabulary_size
-from relora.methods.table import FULL_RANK, Method, method_named, optimizers_of
+from relora.methods.table import FULL_RANK, Method, method_named
 from relora.run.checks import check_length, check_ranks_agree
 from relora.run.commits import at_commit, model_name
 from relora.run.layout import check_layout
 from relora.run.new_tokens import NewTokens, plan_new_tokens
-from relora.run.options import resolve_options, rows_in_a_step, schedule_of
+from relora.run.options import resolve_options, schedule_of
 from relora.run.peaks import plans_for_cpu
 from relora.schedule import Schedule
 from relora.util.errors import UserError, explain_out_of_memory
@@ -62,7 +62,7 @@ class Plan:
     @property
     def phases(self) -> list[Phase]:
         config, switch = self.config, self.config.warm_start_steps
-        warm_start = Phase(FULL_RANK, 0, switch, optimizers_of(config)[0])
+        warm_start = Phase(FULL_RANK, 0, switch, config.optimizers[0])
         main = Phase(method_named(config.method), switch, self.schedule.max_steps, config.optim)
         return [warm_start, main] if switch else [main]
 
@@ -106,7 +106,7 @@ class Plan:
             self.data.train,
             step,
             seed=config.seed,
-            batch_size=size or rows_in_a_step(config, world_size),
+            batch_size=size or config.rows_in_a_step(world_size),
             micro_batch_size=size or config.per_device_train_batch_size,
             rank=rank // config.processes_a_row,
             world_size=config.data_ranks(world_size),
@@ -173,7 +173,7 @@ def make_plan(
 
     rows_needed = 0 if given.eval_only else None
     if given.max_steps and not given.eval_only:
-        rows_needed = given.max_steps * rows_in_a_step(given, processes)
+        rows_needed = given.max_steps * given.rows_in_a_step(processes)
     data = prepare_data(given, tokenizer, vocab_size, rows_needed, stops, positions, trained_before)
 
     steps_done = checkpoint.manifest.step if checkpoint else 0

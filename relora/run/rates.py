@@ -3,7 +3,7 @@
 from transformers import PreTrainedModel
 
 from relora.config import Config
-from relora.methods.table import method_named, optimizers_of
+from relora.methods.table import method_named
 from relora.methods.targets import model_width
 
 # The peak rates at a width of 96, for the dense weights and for adapters. A wider model takes less,
@@ -27,7 +27,7 @@ def default_rates(config: Config, model: PreTrainedModel) -> dict[str, float]:
             return _SGD_RATE
         return float(f"{_RATES.get(optimizer, _RATES['adamw'])[kind] * narrowness * share:.2g}")
 
-    first = optimizers_of(config)[0]
+    first = config.optimizers[0]
     share = max(narrowness, _FINETUNING_SHARES.get(first, _FINETUNING_SHARES["adamw"]))
     dense = rate(first, "dense", 1 if config.model_config else share)
     if not method_named(config.method).adapters:

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from relora.config import Config
 from relora.loss import router_weight, set_router_weight
-from relora.methods.table import method_named, optimizers_of, storage_of
+from relora.methods.table import method_named, storage_of
 from relora.methods.targets import without_layer_numbers
 from relora.run.estimate import trainable_on_meta
 from relora.run.peaks import count_trainable, plans_for_cpu
@@ -67,7 +67,7 @@ def summarise(plan: Plan, world_size: int, device: str) -> str:
             f"of {world_size} {device} process(es){' under FSDP' if config.fsdp else ''}",
             *_split_lines(config),
             f"length: {schedule.max_steps:,} steps, {epochs:.2f} epochs, ~{tokens:,.0f} tokens",
-            f"optimizer: {' and then '.join(optimizers_of(config))}, {_peak_rates(config)}",
+            f"optimizer: {' and then '.join(config.optimizers)}, {_peak_rates(config)}",
             f"precision: {_frozen_weights(model, config)}, autocast {config.mixed_precision}",
             f"output: {config.output_dir}",
         ]
