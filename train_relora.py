@@ -8,6 +8,7 @@ A step's batch, learning rate and random numbers depend on the seed and the step
 what makes a resume exact. docs/hacking.md shows how to change the method.
 """
 
+import dataclasses
 import math
 import time
 from collections import defaultdict
@@ -33,6 +34,7 @@ from relora.run.loading import load_weights
 from relora.run.monitor import Monitor
 from relora.run.plan import Phase, Plan
 from relora.run.progress import Progress
+from relora.run.rate_limits import limit_default_rates
 from relora.run.results import export, report_result
 from relora.run.saving import OutputFolder
 from relora.run.setup import locked_folder, plan_run, print_plan
@@ -82,6 +84,8 @@ def set_up_phase(
     if not is_resumed:
         preparation.start_first_cycle(weights, plan, phase.start)
     preparation.try_largest_pass(model, selection, plan, phase)
+    if progress.step == plan.steps_done:  # later phases keep the rates of the first
+        config = limit_default_rates(model, plan, phase)
     optimizer = build_optimizer(model, config, phase.optim, selection.projected)
     # On a CPU, Accelerate enables neither a scaler nor FSDP, so those and autocast are PyTorch's.
     scaler = torch.amp.GradScaler(accelerator.device.type, enabled=config.mixed_precision == "fp16")
@@ -209,7 +213,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         for phase in plan.phases_left(progress.step):  # the warm start, then the adapters
             state = set_up_phase(phase, plan, progress, accelerator)
             if monitor is None:  # the folder changes only once a model has loaded
-                folder.prepare()
+                plan = dataclasses.replace(plan, config=state.config)  # with the measured rates
+                folder.prepare(plan)
                 monitor = cleanup.enter_context(Monitor(plan, progress, folder.run_id, accelerator))
                 stop = cleanup.enter_context(stopping.stop_requests(accelerator))
             try:

@@ -179,7 +179,8 @@ class OptimizerOptions:
     warm_start_optim: str | None = option(None, "the warm start's optimizer (default: --optim)")
     learning_rate: float | None = option(
         None,
-        "peak learning rate (default: by the method, the optimizer and the model's width)",
+        "peak learning rate (default: by the method, the optimizer, and the model's width "
+        "and gradients)",
         within=_FACTOR,
     )
     lora_learning_rate: float | None = option(
@@ -190,7 +191,7 @@ class OptimizerOptions:
     )
     embedding_learning_rate: float | None = option(
         None,
-        "peak rate of the embeddings, head, norms and biases (default: --learning_rate)",
+        "peak rate of the embeddings, head, norms and biases (default: --learning_rate, if given)",
         within=_FACTOR,
     )
     lr_scheduler_type: Literal["cosine", "linear", "constant", "warmup_stable_decay"] = option(

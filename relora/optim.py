@@ -160,14 +160,11 @@ def _groups_by_rule(model: PreTrainedModel, trained: list[nn.Parameter], config:
 def _parameter_groups(
     model: PreTrainedModel, parameters: list[nn.Parameter], config: Config
 ) -> Groups:
-    adapters: set[nn.Parameter] = set()
-    for layer in model.modules():
-        if isinstance(layer, BaseTunerLayer):
-            adapters |= set(layer.parameters()) - set(layer.get_base_layer().parameters())
+    adapters = adapter_parameters(model)
     boosted = {factors(layer)[1] for layer in lora_layers(model).values()}
     ends: set[nn.Parameter] = set()
     if config.embedding_learning_rate is not None:
-        ends = set(parameters) - adapters - hidden_matrices(model)
+        ends = embeddings_and_vectors(model)
     own_rates = dict.fromkeys(adapters, config.lora_learning_rate)
     own_rates |= dict.fromkeys(ends, config.embedding_learning_rate)
     if config.lora_embedding_learning_rate is not None:
@@ -195,6 +192,21 @@ def _parameter_groups(
         {"params": members, "lr": rate, "peak_lr": rate, "weight_decay": decay}
         for (rate, decay), members in groups.items()
     ]
+
+
+def adapter_parameters(model: PreTrainedModel) -> set[nn.Parameter]:
+    adapters: set[nn.Parameter] = set()
+    for layer in model.modules():
+        if isinstance(layer, BaseTunerLayer):
+            adapters |= set(layer.parameters()) - set(layer.get_base_layer().parameters())
+    return adapters
+
+
+def embeddings_and_vectors(model: PreTrainedModel) -> set[nn.Parameter]:
+    """What --embedding_learning_rate applies to: the embeddings, the head, norms and biases."""
+    expert_stacks = {p for p in model.parameters() if p.ndim == 3 and min(p.shape) > 1}
+    others = adapter_parameters(model) | hidden_matrices(model) | expert_stacks
+    return set(model.parameters()) - others
 
 
 def hidden_matrices(model: PreTrainedModel) -> set[nn.Parameter]:

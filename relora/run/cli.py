@@ -15,6 +15,7 @@ from relora.dialects.translate import Setting, Settings, is_axolotl, takes_list,
 from relora.formats.run_folder import manifest_to_resume
 from relora.methods.table import ignored_options
 from relora.run.launcher import with_launcher_settings
+from relora.run.rates import RATES
 from relora.run.recipe import find_model_config, find_recipe, flat, is_shipped, read_settings
 from relora.util.errors import ArgumentParser, UserError, did_you_mean, warn
 
@@ -25,8 +26,7 @@ _FOUND_ANEW = ["model_name_or_path", "model_config", "tokenizer", "dataset", "ev
 _FOUND_ANEW += ["cache_dir", "max_steps", "num_train_epochs"]
 # The defaults of these depend on the machine or the release, so a resume takes its run's.
 _KEPT_UNLESS_GIVEN = ["mixed_precision", "dtype", "total_batch_size", "max_length", "relora_steps"]
-_KEPT_UNLESS_GIVEN += ["rounding", "ema_steps", "llamapro_blocks"]
-_KEPT_UNLESS_GIVEN += ["learning_rate", "lora_learning_rate", "hub_commits"]
+_KEPT_UNLESS_GIVEN += ["rounding", "ema_steps", "llamapro_blocks", "hub_commits", *RATES]
 # What an Axolotl file implies for these has changed since the runs of format 2.
 _IMPLIED_ANEW = {"momentum", "warmup_steps", "lora_embedding_learning_rate"}
 _IMPLIED_ANEW |= {"packing", "separate_documents", "drop_long_examples"}

@@ -129,11 +129,12 @@ def check_folder_is_free(config: Config, checkpoint: Checkpoint | None) -> None:
         raise UserError(f"{problem}, finished and with no checkpoint. Choose another --output_dir.")
 
 
-def check_is_same_attempt(config: Config) -> None:
+def check_is_same_attempt(config: Config, unmeasured_rates: list[str]) -> None:
     """With no checkpoint to compare with, `auto` may start again only what it had started."""
     folder = Path(str(config.output_dir))
     options = ownership.written_options(folder)
-    if options and (changed := run_differences(options, config)):
+    rates = {name: getattr(config, name) for name in unmeasured_rates}
+    if options and (changed := run_differences(options | rates, config)):
         raise UserError(
             f"{folder} holds another run: {'; '.join(changed)}. "
             "Choose another --output_dir, or delete that one."

@@ -1,6 +1,6 @@
 """One tiny pass before training, which finds the models that this loop would train wrongly."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -82,12 +82,14 @@ def _influence_of_tokens(model: Any) -> Iterator[list[torch.Tensor]]:
 
 
 @contextmanager
-def discarding_gradients(model: nn.Module) -> Iterator[set[nn.Parameter]]:
-    """Frees each gradient as it arrives, since all may not fit at once. Yields their owners."""
-    reached = set()
+def discarding_gradients(
+    model: nn.Module, summarise: Callable[[Any], Any] = lambda gradient: None
+) -> Iterator[dict[nn.Parameter, Any]]:
+    """Frees each gradient as it arrives, since all may not fit at once. Yields their summaries."""
+    reached = {}
 
     def discard(parameter: nn.Parameter) -> None:
-        reached.add(parameter)
+        reached[parameter] = summarise(parameter.grad)
         parameter.grad = None
 
     with ExitStack() as hooks:

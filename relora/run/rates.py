@@ -17,6 +17,15 @@ _RATES = {
 _FINETUNING_SHARES = {"adamw": 0.2, "stateless": 0.4}
 _SGD_RATE = 0.2  # its steps follow the gradient's size, and not the width
 
+RATES = ("learning_rate", "lora_learning_rate", "embedding_learning_rate")
+
+
+def rates_to_measure(given: Config) -> list[str]:
+    """The rates that may still be lowered once the pretrained weights have loaded."""
+    if given.learning_rate is not None or given.model_config:
+        return []
+    return [name for name in RATES if getattr(given, name) is None]
+
 
 def default_rates(config: Config, model: PreTrainedModel) -> dict[str, float]:
     """--learning_rate, and --lora_learning_rate where the adapters need another."""

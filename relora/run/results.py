@@ -31,7 +31,7 @@ from relora.run.plan import Plan
 from relora.run.publish import upload
 from relora.run.sample import sample
 from relora.run.saving import OutputFolder
-from relora.util.errors import UserError, explain_out_of_memory
+from relora.util.errors import UserError, explain_out_of_memory, warn
 from relora.util.hub import base_entries, holds_weights, model_folder
 from relora.util.terminal import say
 from relora.weights.exact import ExactWeights
@@ -94,11 +94,29 @@ def report_result(plan: Plan, accelerator: Accelerator, is_new: bool = True) -> 
     if config.push_to_hub:
         folder, repo = Path(str(config.output_dir), config.hub_export), str(config.hub_model_id)
         on_main(accelerator, lambda: upload(folder, repo, config.hub_private_repo))
+    if accelerator.is_main_process:
+        _warn_if_worse(config)
+
+
+def _read_metrics(config: Config) -> list[dict[str, Any]]:
+    lines = Path(str(config.output_dir), METRICS).read_text("utf-8").splitlines()
+    return list(map(json.loads, lines))
+
+
+def _warn_if_worse(config: Config) -> None:
+    rows = _read_metrics(config)
+    losses = [row["eval_loss"] for row in rows if "eval_loss" in row]
+    before, after = (math.inf if loss is None else loss for loss in (losses[0], losses[-1]))
+    if after > before:
+        warn(
+            f"training made the model worse: the held-out loss rose from {before:.4f} to "
+            f"{after:.4f}. Try a --learning_rate below {config.learning_rate:g}, or fewer epochs."
+        )
 
 
 def _print_result(plan: Plan, device: torch.device, is_new: bool) -> None:
     config, run = plan.config, Path(str(plan.config.output_dir))
-    rows = [json.loads(line) for line in (run / METRICS).read_text("utf-8").splitlines()]
+    rows = _read_metrics(config)
     values = [row["eval_perplexity"] or torch.nan for row in rows if "eval_loss" in row]
     say("" if is_new else "\nThe run is finished, and nothing is changed.")
     say(f"Held-out perplexity: {values[0]:.2f} before, {values[-1]:.2f} after.")

@@ -25,6 +25,7 @@ from relora.methods.table import ignored_options
 from relora.run.commits import at_commit, model_name
 from relora.run.migration import migrate
 from relora.run.plan import Plan, shape_file
+from relora.run.rates import rates_to_measure
 from relora.util.errors import UserError, did_you_mean, warn
 from relora.util.hub import base_entries, model_folder
 
@@ -91,7 +92,7 @@ def first_manifest(plan: Plan, reads_base: bool = True) -> Manifest:
     if saved.data_fingerprint != plan.data.fingerprint:
         other_data = [f"the data's tokens ({', '.join(causes) or 'the files have changed'})"]
     if _is_shared_warm_start(config, checkpoint):
-        _check_warm_start(checkpoint.folder, saved, config, other_data)
+        _check_warm_start(checkpoint.folder, saved, plan, other_data)
         saved = dataclasses.replace(saved, first_format=FORMAT_VERSION)  # this run is new
     else:
         if plan.new_tokens.unstarted:
@@ -133,7 +134,8 @@ def _is_shared_warm_start(config: Config, checkpoint: Checkpoint) -> bool:
     return bool(config.warm_start_from) and not is_named and not is_own(config, checkpoint)
 
 
-def _check_warm_start(folder: Path, saved: Manifest, config: Config, other_data: list[str]) -> None:
+def _check_warm_start(folder: Path, saved: Manifest, plan: Plan, other_data: list[str]) -> None:
+    config = plan.config
     if changed := _model_differences(config, saved):
         raise UserError(f"{folder} is a warm start of another model: {changed[0]}.")
     has_eval_data = config.eval_dataset or config.eval_split
@@ -142,7 +144,8 @@ def _check_warm_start(folder: Path, saved: Manifest, config: Config, other_data:
             f"{folder} has trained on rows that this run would hold out, since "
             f"{other_data[0]} differ. Restore these, or give --eval_dataset."
         )
-    if unlike := other_data + differences(saved.options, vars(config), _SHAPE_A_WARM_START):
+    names = [name for name in _SHAPE_A_WARM_START if name not in rates_to_measure(plan.given)]
+    if unlike := other_data + differences(saved.options, vars(config), names):
         warn(f"this run differs from the warm start that it takes: {'; '.join(unlike)}.")
 
 

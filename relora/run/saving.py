@@ -62,9 +62,11 @@ class OutputFolder:
         manifest = self.manifest(progress)
         return on_main(self._accelerator, lambda: ownership.is_finished(self.path, manifest))
 
-    def prepare(self) -> None:
-        """Bring the folder to where the run goes on from. Later work is set aside."""
-        on_main(self._accelerator, lambda: prepare_folder(self._plan.config, self._plan.checkpoint))
+    def prepare(self, plan: Plan) -> None:
+        """Record the final options, and set aside any work after the step that the run resumes."""
+        self._plan = plan
+        self.identity = dataclasses.replace(self.identity, options=dataclasses.asdict(plan.config))
+        on_main(self._accelerator, lambda: prepare_folder(plan.config, plan.checkpoint))
 
     @explain_out_of_memory("saving a checkpoint")
     def save(self, state: TrainState, as_warm_start: bool = False) -> Checkpoint:

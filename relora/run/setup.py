@@ -26,6 +26,7 @@ from relora.run.new_tokens import token_names
 from relora.run.plan import Plan, make_plan
 from relora.run.progress import Progress
 from relora.run.publish import check_access, create_repository
+from relora.run.rates import rates_to_measure
 from relora.run.resume import find_start, first_manifest
 from relora.run.saving import OutputFolder
 from relora.run.summary import summarise
@@ -53,7 +54,7 @@ def plan_run(given: Config, accelerator: Accelerator) -> tuple[Plan, OutputFolde
     if plan.checkpoint:
         lines.append(f"going on from: {plan.checkpoint.folder}, after step {identity.step}")
     else:
-        on_main(accelerator, lambda: check_is_same_attempt(plan.config))
+        on_main(accelerator, lambda: check_is_same_attempt(plan.config, rates_to_measure(given)))
     if given.push_to_hub and not given.dry_run:  # last, so that a refusal leaves no repository
         repo = str(given.hub_model_id)
         on_main(accelerator, lambda: create_repository(repo, given.hub_private_repo))

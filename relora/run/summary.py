@@ -14,6 +14,7 @@ from relora.methods.targets import without_layer_numbers
 from relora.run.estimate import trainable_on_meta
 from relora.run.peaks import count_trainable, plans_for_cpu
 from relora.run.plan import Plan
+from relora.run.rates import rates_to_measure
 from relora.util.errors import warn
 from relora.weights.placement import storage_types
 
@@ -67,7 +68,7 @@ def summarise(plan: Plan, world_size: int, device: str) -> str:
             f"of {world_size} {device} process(es){' under FSDP' if config.fsdp else ''}",
             *_split_lines(config),
             f"length: {schedule.max_steps:,} steps, {epochs:.2f} epochs, ~{tokens:,.0f} tokens",
-            f"optimizer: {' and then '.join(config.optimizers)}, {_peak_rates(config)}",
+            f"optimizer: {' and then '.join(config.optimizers)}, {_peak_rates(plan)}",
             f"precision: {_frozen_weights(model, config)}, autocast {config.mixed_precision}",
             f"output: {config.output_dir}",
         ]
@@ -79,12 +80,15 @@ def _split_lines(config: Config) -> list[str]:
     return [f"each {part} is split over {n} processes" for part, n in sizes.items() if n > 1]
 
 
-def _peak_rates(config: Config) -> str:
+def _peak_rates(plan: Plan) -> str:
+    config = plan.config
     text = f"peak rate {config.learning_rate:.3g}"
     if config.lora_learning_rate is not None and method_named(config.method).adapters:
         text += f", for the adapters {config.lora_learning_rate:.3g}"
     if config.embedding_learning_rate is not None:
         text += f", for the embeddings {config.embedding_learning_rate:.3g}"
+    if rates_to_measure(plan.given):
+        text += " (or less, if the loaded model's gradients are large)"
     return text
 
 
