@@ -2,21 +2,28 @@
 
     python compare_methods.py paper_60m [--ablation] [--seeds 1 2 3] [--launcher COMMAND] [flags]
     python compare_methods.py finetune --dataset chats.jsonl [--tune] [--rows lora relora] [flags]
+    python compare_methods.py demo --rows relora --row mine="--optimizer_reset zero" \\
+        --learning_rates 1e-3 3e-3 1e-2 --seeds 1 2
 
 Other flags go to every run. After an interruption, the same command goes on where it stopped.
 """
 
 import argparse
+import math
+import re
 import shlex
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
-from statistics import fmean
 
 import plot_runs
+from relora.analysis.figures import draw_loss_by_rate
 from relora.analysis.history import read_runs, shown
 from relora.analysis.jobs import device_shares, run_rows
-from relora.analysis.tuning import RateSearch, tune
+from relora.analysis.results import Result, mean_and_std, write_csv
+from relora.analysis.tuning import RateSearch, at_learning_rate, tune
 from relora.config import Config
 from relora.formats.run_folder import is_run_folder
 from relora.run.cli import parse_config
@@ -61,7 +68,18 @@ def parse_arguments(argv: Sequence[str] | None) -> tuple[argparse.Namespace, lis
     parser.add_argument("recipe", help="a YAML file or a shipped recipe's name")
     parser.add_argument("--ablation", action="store_true", help="add the ablation's four rows")
     parser.add_argument("--rows", nargs="+", action="extend", help="run only these rows")
-    parser.add_argument("--tune", action="store_true", help="first find each row's learning rate")
+    parser.add_argument(
+        "--row",
+        action="append",
+        default=[],
+        metavar='NAME="FLAGS"',
+        help="a row of your own; of the built-in rows, only those in --rows then run",
+    )
+    rates = parser.add_mutually_exclusive_group()
+    rates.add_argument("--tune", action="store_true", help="first find each row's learning rate")
+    rates.add_argument(
+        "--learning_rates", nargs="+", action="extend", type=float, help="run each row at each"
+    )
     parser.add_argument(
         "--seeds", nargs="+", action="extend", type=int, help="run each row with each of these"
     )
@@ -77,32 +95,58 @@ def _is_finetuning(config: Config) -> bool:
     return bool(config.model_name_or_path) and not config.warm_start_steps
 
 
-def _chosen_rows(args: argparse.Namespace, config: Config) -> dict[str, str]:
+def _built_in_rows(args: argparse.Namespace, config: Config) -> dict[str, list[str]]:
     rows = FINETUNING if _is_finetuning(config) else BASELINES
     if args.ablation:
         rows = rows | ABLATION
     for name in args.rows or []:
         if name not in rows:
             raise UserError(f"--rows {name} is none of this recipe's: {', '.join(rows)}.")
-    return {name: changes for name, changes in rows.items() if name in (args.rows or rows)}
+    names = args.rows or ([] if args.row else rows)
+    return {name: flags.split() for name, flags in rows.items() if name in names}
 
 
-def _report(labels: dict[Path, str], config: Config, output_dir: Path) -> None:
-    runs = read_runs(list(labels), list(labels.values()))
-    plot_runs.main(
-        [*map(str, labels), "--labels", *labels.values(), "--output_dir", str(output_dir)]
-    )
-    table = [["row", "perplexity", "each seed", "learning rate", "the paper, 130M"]]
-    for label in dict.fromkeys(labels.values()):
-        seeds = [run for run in runs if run.label == label]
-        values = [run.final_perplexity for run in seeds]
-        each = ", ".join(map(shown, values))
-        rate = f"{seeds[0].last_peak_rate:.3g}"
-        table.append([label, shown(fmean(values)), each, rate, _PAPER.get(label, "")])
+def _own_rows(texts: list[str], built_in: dict[str, list[str]]) -> dict[str, list[str]]:
+    rows: dict[str, list[str]] = {}
+    for text in texts:
+        match = re.fullmatch(r"(\w[\w-]*)=(.*)", text, re.DOTALL)  # the name becomes a folder
+        if not match:
+            raise UserError(
+                f'--row {text} is not NAME="FLAGS", with letters, digits, _ or - in NAME.'
+            )
+        if match[1] in rows | built_in:
+            raise UserError(f"two rows are named {match[1]}. Rename one.")
+        try:
+            rows[match[1]] = shlex.split(match[2])
+        except ValueError as error:
+            raise UserError(f"--row {text}: {error}.") from None
+    return rows
+
+
+def _report(folders: dict[tuple[str, float | None], list[Path]], config: Config, to: Path) -> None:
+    """`folders` has the seeds of each row at each of --learning_rates, or at None."""
+    labels = {
+        seed: f"{name} at {rate:g}" if rate else name
+        for (name, rate), seeds in folders.items()
+        for seed in seeds
+    }
+    plot_runs.main([*map(str, labels), "--labels", *labels.values(), "--output_dir", str(to)])
+    results = [Result(name, read_runs(seeds, None)) for (name, _), seeds in folders.items()]
+    table = [["row", "perplexity", "std", "each seed", "learning rate", "the paper, 130M"]]
+    for result in results:
+        mean, std = mean_and_std(result.perplexities)
+        cells = [result.name, shown(mean), "" if math.isnan(std) else f"{std:.2f}"]
+        cells += [", ".join(map(shown, result.perplexities)), f"{result.learning_rate:.3g}"]
+        table.append([*cells, _PAPER.get(result.name, "")])
     if _is_finetuning(config):  # the paper's figures are of pretraining
         table = [cells[:-1] for cells in table]
     say("")
     plot_runs.print_table(table)
+    write_csv(results, to / "results.csv")
+    say(f"The table is in {to / 'results.csv'}")
+    if any(rate for _, rate in folders):
+        draw_loss_by_rate(results, to / "loss_by_rate.png")
+        say(f"Drawn: {to / 'loss_by_rate.png'}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -116,35 +160,46 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise UserError(f"{args.recipe} is a recipe for {config.method}; give one for relora.")
         if args.jobs is not None and args.jobs < 1:
             raise UserError("--jobs must be at least 1.")
-        chosen = _chosen_rows(args, config)
+        if not all(0 < rate < math.inf for rate in args.learning_rates or []):
+            raise UserError("--learning_rates must be above 0.")
+        built_in = _built_in_rows(args, config)
+        chosen = built_in | _own_rows(args.row, built_in)
         jobs = args.jobs or (1 if args.launcher or config.dry_run else None)
         # With tuning, each row has a rate of its own, and so its own warm start.
-        shares_warm_start = "full" in chosen and not (args.tune or config.dry_run)
+        shares_warm_start = "full" in built_in and not (args.tune or config.dry_run)
 
-        def row(name: str, seed: int | None) -> tuple[Path, list[str]]:
-            own = folder if seed is None else folder / f"seed_{seed}"
-            row_flags = [*shared, *chosen[name].split()]
+        def row(name: str, seed: int | None, rate: float | None = None) -> tuple[Path, list[str]]:
+            parent, row_flags = folder, [*shared, *chosen[name]]
+            row_config = parse_config(row_flags)  # refuses a mistyped flag before any run starts
+            if rate is not None:
+                parent /= f"lr_{rate:g}"
+                row_flags += at_learning_rate(row_config, rate)
             if seed is not None:
+                parent /= f"seed_{seed}"
                 row_flags += ["--seed", str(seed)]
-            if shares_warm_start and name != "full" and parse_config(row_flags).warm_start_steps:
-                row_flags += ["--warm_start_from", str(own / "full")]
-            return own / name, row_flags
+            # The flags of a user's row may change the warm start, so it trains its own.
+            can_share = shares_warm_start and name in built_in and name != "full"
+            if can_share and row_config.warm_start_steps:
+                row_flags += ["--warm_start_from", str(parent / "full")]
+            return parent / name, row_flags
 
         def run(rows: dict[Path, list[str]]) -> None:
             run_rows(rows, [*launcher, str(TRAINER)], device_shares(jobs, len(rows)))
 
-        seeds = args.seeds or [None]
+        seeds, rates = args.seeds or [None], args.learning_rates or [None]
         searches = {name: RateSearch(*row(name, seeds[0])) for name in chosen}
         done = tune(searches, run) if args.tune and not config.dry_run else set()
-        rows, labels = {}, {}
-        for seed in seeds:
-            for name in chosen:
-                own, row_flags = searches[name].at_best_rate(*row(name, seed))
-                labels[own] = name
-                if own not in done:
-                    rows[own] = row_flags
+        rows, keys = {}, {}
+        for seed, rate, name in product(seeds, rates, chosen):
+            own, row_flags = searches[name].at_best_rate(*row(name, seed, rate))
+            keys[own] = name, rate
+            if own not in done:
+                rows[own] = row_flags
         run(rows)
-        if begun := {own: name for own, name in labels.items() if is_run_folder(own)}:
+        begun = defaultdict(list)
+        for own in filter(is_run_folder, keys):
+            begun[keys[own]].append(own)
+        if begun:
             _report(begun, config, folder)
 
 

@@ -1,6 +1,7 @@
 """Compare runs: a table, their loss and learning rate, and the rank of what each has learnt.
 
 python plot_runs.py runs/A runs/B [--labels A B] [--output_dir plots]
+python plot_runs.py runs/compare_demo      # every run in this folder, with the seeds grouped
 """
 
 import argparse
@@ -9,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from relora.analysis.figures import colours_for, draw_curves, draw_ranks, draw_spectra
+from relora.analysis.grouping import find_runs, group_seeds
 from relora.analysis.history import (
     History,
     comparison_table,
@@ -29,7 +31,7 @@ from relora.util.terminal import printable, say
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("runs", nargs="+", type=Path, help="the trainer's output folders")
+    parser.add_argument("runs", nargs="+", type=Path, help="output folders, or a folder of them")
     parser.add_argument(
         "--labels", nargs="+", action="extend", help="one a run; runs that share one are averaged"
     )
@@ -85,7 +87,8 @@ def _analyse_ranks(runs: Sequence[History], threshold: float, folder: Path) -> l
 def main(argv: Sequence[str] | None = None) -> None:
     with exit_on_user_error(), explain_out_of_memory("analysing the runs"):
         args = parse_arguments(argv)
-        runs = mark_unlike(read_runs(args.runs, args.labels))
+        runs = read_runs(find_runs(args.runs), args.labels)
+        runs = mark_unlike(runs if args.labels else group_seeds(runs))
         print_table(comparison_table(runs))
         seeds = seeds_table(runs)
         if len(seeds) > 1:  # more than its header

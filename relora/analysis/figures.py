@@ -13,9 +13,9 @@ from matplotlib.lines import Line2D
 from torch.nn.utils.rnn import pad_sequence
 
 from relora.analysis.history import History
+from relora.analysis.results import Result, mean_and_std
 from relora.analysis.spectra import Spectra, kinds_in
-from relora.util.errors import warn
-from relora.util.files import superseded_name
+from relora.util.files import rename_unless_ours
 
 _SIGNATURE = "relora plot_runs.py"
 _MOST_RESTART_MARKS = 60
@@ -111,6 +111,23 @@ def draw_ranks(
     _save(figure, path)
 
 
+def draw_loss_by_rate(results: Sequence[Result], path: Path) -> None:
+    figure = Figure(figsize=(8.5, 4), layout="constrained")
+    panel, lines = figure.subplots(), {}
+    for name in dict.fromkeys(result.name for result in results):
+        own = sorted((r.learning_rate, *mean_and_std(r.losses)) for r in results if r.name == name)
+        rates, means, deviations = np.nan_to_num(own, nan=np.nan, posinf=np.nan).T
+        lines[name] = panel.errorbar(rates, means, deviations, fmt="o-", capsize=3).lines[0]
+    ticks = sorted({result.learning_rate for result in results})
+    panel.set(xscale="log", xlabel="peak learning rate", ylabel="final held-out loss")
+    panel.set_xticks(ticks, [f"{rate:g}" for rate in ticks])
+    panel.set_xticks([], minor=True)
+    panel.set_title("Mean and standard deviation over the seeds; diverged runs leave a gap")
+    panel.grid(alpha=0.25)
+    _legend(figure, lines, loc="outside right center")
+    _save(figure, path)
+
+
 def _legend(owner: Axes | Figure, lines: dict[str, Line2D], **placing: Any) -> None:
     """Left to itself, matplotlib hides a label that starts with `_`, and typesets one with `$`."""
     legend = owner.legend(lines.values(), ["label"] * len(lines), frameon=False, **placing)
@@ -124,8 +141,7 @@ def _save(figure: Figure, path: Path) -> None:
     figure.savefig(
         picture, format=path.suffix[1:] or None, dpi=110, metadata={"Creator": _SIGNATURE}
     )
-    if path.exists() and not (path.is_file() and _SIGNATURE.encode() in path.read_bytes()):
-        warn(f"{path} may be yours, and is now {path.rename(superseded_name(path))}.")
+    rename_unless_ours(path, _SIGNATURE)
     path.write_bytes(picture.getvalue())
 
 

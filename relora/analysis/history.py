@@ -48,14 +48,6 @@ class History:
         has_diverged = is_too_high or sum("skipped" in row for row in recent) == limit
         return math.inf if has_diverged else math.nan
 
-    @property
-    def last_peak_rate(self) -> float:
-        """The adapters', or else that of the blocks' matrices."""
-        config = self.config
-        if method_named(config.method).adapters and config.lora_learning_rate is not None:
-            return config.lora_learning_rate
-        return config.learning_rate or 0.0
-
     def rates(self) -> dict[int, float]:
         """Of every step, as the log can miss a re-warmup; or as logged, if the schedule differs."""
         logged, config = self.series("lr"), self.config
@@ -64,7 +56,7 @@ class History:
         schedule = schedule_of(config, config.max_steps)
         steps = range(1, max(logged) + 1)
         factors = {step: schedule.lr_factor(step - 1) for step in steps}
-        first, later = config.learning_rate or 0.0, self.last_peak_rate
+        first, later = config.learning_rate or 0.0, last_peak_rate(config)
         rates = {
             step: factor * (later if step > config.warm_start_steps else first)
             for step, factor in factors.items()
@@ -80,6 +72,13 @@ class History:
         cycle = config.relora_steps or 0
         first = [config.warm_start_steps + cycle * n for n in range(1, unlogged + 1)]
         return first + logged
+
+
+def last_peak_rate(config: Config) -> float:
+    """The adapters', or else that of the blocks' matrices."""
+    if method_named(config.method).adapters and config.lora_learning_rate is not None:
+        return config.lora_learning_rate
+    return config.learning_rate or 0.0
 
 
 def read_runs(folders: Sequence[Path], labels: Sequence[str] | None) -> list[History]:

@@ -1,18 +1,31 @@
-"""The search for a run's learning rate: halve or double it until both neighbours are worse."""
+"""Running a variant at other learning rates: at given ones, or in a search for the best."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from relora.analysis.history import read_runs, shown
+from relora.analysis.history import last_peak_rate, read_runs, shown
+from relora.config import Config
+from relora.run.rates import RATES
 from relora.util.terminal import say
 
 _FARTHEST = 64  # factor from the first rate, beyond which the search gives up
 
 
+def at_learning_rate(config: Config, rate: float) -> list[str]:
+    """Flags that make `rate` the main peak rate. Other given rates keep their ratio to it."""
+    own = last_peak_rate(config)
+    return ["--learning_rate", str(rate), *(_scaled_rates(config, rate / own) if own else [])]
+
+
+def _scaled_rates(config: Config, factor: float) -> list[str]:
+    rates = {name: rate for name in RATES if (rate := getattr(config, name)) is not None}
+    return [f"--{name}={rate * factor:.12g}" for name, rate in rates.items()]
+
+
 @dataclass
 class RateSearch:
-    """The first trial is the run as it is. The others multiply the rates that it resolved."""
+    """Halves or doubles the rates that the first run resolved, until both neighbours are worse."""
 
     folder: Path
     flags: list[str]
@@ -34,9 +47,7 @@ class RateSearch:
         if factor == 1:
             return folder, flags
         first = read_runs([self.folder], None)[0].config
-        for name in ("learning_rate", "lora_learning_rate"):
-            if (rate := getattr(first, name)) is not None:
-                flags = [*flags, f"--{name}", str(rate * factor)]
+        flags = [*flags, *_scaled_rates(first, factor)]
         return folder.with_name(f"{folder.name}_x{factor:g}"), flags
 
 
@@ -53,7 +64,7 @@ def tune(
         folders.update(rows)
     say("\nEach learning rate that was tried, with its perplexity:")
     for name, search in searches.items():
-        first = read_runs([search.folder], None)[0].last_peak_rate
+        first = last_peak_rate(read_runs([search.folder], None)[0].config)
         tried = sorted(search.perplexities.items())
         say(f"  {name}: " + ", ".join(f"{first * f:.3g}: {shown(value)}" for f, value in tried))
     return folders

@@ -114,6 +114,12 @@ def superseded_name(path: Path) -> Path:
     return next(name for name in names if not os.path.lexists(name))
 
 
+def rename_unless_ours(path: Path, signature: str) -> None:
+    """Before writing `path`. A file that lacks our `signature` is a user's, and is kept."""
+    if path.exists() and not (path.is_file() and signature.encode() in path.read_bytes()):
+        warn(f"{path} may be yours, and is now {path.rename(superseded_name(path))}.")
+
+
 def _sort_out(old: Path, new: Path, own_files: Callable[[Path], Iterable[Path]]) -> None:
     if _is_folder(old):
         remove_files(old, own_files(old))

@@ -1,5 +1,6 @@
 """The script that runs a recipe beside its baselines."""
 
+import csv
 import shlex
 import signal
 import subprocess
@@ -11,8 +12,11 @@ import yaml
 from tiny import arguments, assert_identical, eval_losses, losses, rows, train
 
 import compare_methods
+import plot_runs
 import train_relora
 from relora.analysis import jobs
+from relora.analysis.tuning import at_learning_rate
+from relora.run.cli import parse_config
 
 ROWS = compare_methods.BASELINES | compare_methods.ABLATION
 
@@ -182,3 +186,59 @@ def test_the_comparison_uses_the_launcher_and_names_one_that_is_missing(tmp_path
     with pytest.raises(SystemExit, match="2"):
         compare_methods.main(["demo", "--launcher", str(tmp_path / "absent")])
     assert "cannot run --launcher" in capfd.readouterr().err
+
+
+def test_own_rows_at_several_rates_and_seeds_give_a_table_and_a_plot(
+    tmp_path, fine_tuning, compare, capsys
+):
+    folder = tmp_path / "runs"
+    folder.mkdir()
+    (folder / "results.csv").write_text("my notes")
+    rates, own = ["0.002", "0.02"], "mine=--optimizer_reset zero --run_name 'my idea'"
+    flags = ["--rows", "lora", "--row", own, "--learning_rates", *rates, "--seeds", "1", "2"]
+    assert compare(*flags, options=fine_tuning | {"max_steps": 4}) == ["lora", "mine"] * 4
+
+    table = list(csv.DictReader((folder / "results.csv").read_text().splitlines()))
+    assert [(line["row"], line["learning_rate"]) for line in table] == [
+        (name, rate) for rate in rates for name in ("lora", "mine")
+    ]
+    for line in table:
+        runs = [folder / f"lr_{line['learning_rate']}/seed_{n}" / line["row"] for n in (1, 2)]
+        options = options_of(runs[1])
+        assert (options["learning_rate"], options["seed"]) == (float(line["learning_rate"]), 2)
+        assert (options["optimizer_reset"] == "zero") == (line["row"] == "mine")
+        first, second = (eval_losses(run)[-1] for run in runs)
+        assert float(line["loss_mean"]) == pytest.approx((first + second) / 2, rel=1e-5)
+        assert float(line["loss_std"]) == pytest.approx(abs(first - second) / 2**0.5, rel=1e-3)
+    assert (folder / "loss_by_rate.png").is_file()
+    assert (folder / "results.superseded-1.csv").read_text() == "my notes"
+
+    capsys.readouterr()
+    plot_runs.main([str(folder), "--no_spectra", "--output_dir", str(tmp_path / "plots")])
+    means = capsys.readouterr().out.split("mean perplexity")[1].split("\n\n")[0].splitlines()[1:]
+    assert [line.split()[:2] for line in means] == [
+        [f"lr_{rate}/{name}", "2"] for rate in rates for name in ("lora", "mine")
+    ]
+
+
+def test_a_swept_rate_is_the_adapters_and_the_recipes_other_rates_follow_it():
+    recipe = ["--learning_rate", "1e-3", "--lora_learning_rate", "4e-3"]
+    swept = parse_config([*recipe, *at_learning_rate(parse_config(recipe), 2e-3)])
+    assert (swept.learning_rate, swept.lora_learning_rate) == (5e-4, 2e-3)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--row", "../up=--seed 1"], "NAME="),
+        (["--row", "a=", "--row", "a=--seed 1"], "two rows are named a"),
+        (["--row", "a=--run_name 'open"], "quotation"),
+        (["--row", "a=", "--row", "b=--lora_rr 4"], "--lora_r"),
+        (["--learning_rates", "0"], "above 0"),
+        (["--learning_rates", "1e-3", "--tune"], "--tune"),
+    ],
+)
+def test_a_mistake_in_a_row_is_refused_before_any_run(tmp_path, compare, capsys, flags, cause):
+    with pytest.raises(SystemExit, match="2"):
+        compare(*flags)
+    assert cause in capsys.readouterr().err and not (tmp_path / "runs").exists()

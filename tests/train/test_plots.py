@@ -10,6 +10,7 @@ from matplotlib.text import Text
 from tiny import rows, train, weights
 
 import plot_runs
+from relora.analysis.grouping import group_seeds
 from relora.analysis.history import read_runs, seeds_table
 from relora.analysis.spectra import update_ranks, update_spectra
 
@@ -148,3 +149,18 @@ def test_labels_are_drawn_as_they_were_typed(tmp_path, runs, monkeypatch):
         ]
         assert sorted(text.get_text() for text in texts) == sorted(labels * copies)
         assert not any(text.get_parse_math() for text in texts)
+
+
+def test_seeds_are_grouped_but_not_a_fork_and_its_baseline(runs):
+    def labels(**seeds):
+        run = history(runs / "tuned")
+        copies = [
+            replace(run, folder=runs / name, label=name, config=replace(run.config, seed=seed))
+            for name, seed in seeds.items()
+        ]
+        return [run.label for run in group_seeds([*copies, history(runs / "cold")])][:-1]
+
+    assert labels(a=1, b=2) == ["a and its other seeds"] * 2
+    assert labels(base=1, fork=1) == ["base", "fork"]
+    assert labels(base_seed1=1, base_seed2=2, fork_seed1=1) == ["base", "base", "fork"]
+    assert labels(seed_1=1, seed_2=2) == [runs.name] * 2
