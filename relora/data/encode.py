@@ -11,11 +11,12 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from relora.data.cache import digest
-from relora.data.chat import ChatFormat, Span
+from relora.data.chat import ChatFormat
 from relora.data.copies import RecordHashes, hash_record, hash_sentences
 from relora.data.options import DataOptions
 from relora.data.records import Chat, Located, Record, Text, Tokens, located
 from relora.data.rows import STARTS_EXAMPLE, UNTRAINED
+from relora.data.sequences import Sequence, Span
 from relora.util.errors import UserError
 
 USUAL_LENGTH = 1024  # of a row of running text or packed examples, with no --max_length
@@ -75,7 +76,7 @@ class Encoder:
             ]
         specials = [self.opening, self._own_closing, tokenizer.bos_token, tokenizer.eos_token]
         sizes = [self.max_length, self.row_length, self._vocab_size]
-        return digest([rules, specials, self.chat.template, self.chat.stop_tokens, sizes])
+        return digest([rules, specials, self.chat.templates, self.chat.stop_tokens, sizes])
 
     def checked(self, ids: Any) -> np.ndarray:
         """As they are stored."""
@@ -101,7 +102,9 @@ class Encoder:
                     self._add(result, record, record.ids, record.trained)
                 elif not rendered and "marked" not in record.notes:
                     result.tags.add("empty")
-            for text, spans in rendered:
+            for text, spans, thinking in rendered:
+                if thinking is not None:
+                    result.tags.add("thinking on" if thinking else "thinking off")
                 texts.append(text)
                 pending.append((where, record, result, spans))
 
@@ -125,18 +128,18 @@ class Encoder:
                 self._add(result, record, ids, trained)
         return results
 
-    def _render(self, record: Record) -> list[tuple[str, list[Span]]]:
+    def _render(self, record: Record) -> list[Sequence]:
         if isinstance(record, Chat) and record.responses:
             if self._options.chat_template == "own" and not self.chat.has_own:
                 raise UserError(
                     "the model has no chat template of its own. Give --chat_template a Jinja file "
                     "or chatml, or --tokenizer that of the model's instruction-tuned version."
                 )
-            return self.chat.render(record)
+            return self.chat.render(record, self._options.train_on_prompts)
         if not isinstance(record, Text):
             return []
         is_blank = record.starts and record.ends and not record.text.strip()
-        return [] if is_blank else [(record.text, [])]
+        return [] if is_blank else [Sequence(record.text, [])]
 
     def _enclose(self, ids: list[int], piece: Text) -> list[int]:
         if piece.starts and ids[: len(self.opening)] != self.opening:

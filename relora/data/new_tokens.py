@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from transformers import AddedToken, PreTrainedTokenizerBase
 
-from relora.data.chat import WRITTEN_IN_MESSAGES, template_text
+from relora.data.chat import WRITTEN_IN_MESSAGES, named_templates
 from relora.data.options import DataOptions
 from relora.data.templates import Template
 from relora.util.errors import UserError
@@ -64,7 +64,9 @@ def extend_tokenizer(
 
 def missing_markers(tokenizer: PreTrainedTokenizerBase, options: DataOptions) -> list[str]:
     """What the chat template frames its turns with, and the vocabulary has only in pieces."""
-    template = Template(tokenizer, template_text(tokenizer, options.read_chat_template()))
+    template = Template(
+        tokenizer, named_templates(tokenizer, options.read_chat_template())["default"]
+    )
     frames = ""
     for roles in (["user", "assistant"], ["system", "user", "assistant", "user"]):
         with suppress(UserError):  # a template may refuse a system message

@@ -20,7 +20,7 @@ from relora.data.options import DataOptions
 from relora.data.sources import Source, open_sources
 from relora.data.subsets import sliced, training_subset, without_duplicates
 from relora.data.token_cache import tokenise
-from relora.util.errors import UserError
+from relora.util.errors import UserError, warn
 from relora.util.terminal import printable
 
 
@@ -34,6 +34,9 @@ class Data:
     end_token: str | None  # of the responses, if there are any
     longest: int  # the tokens of the longest row
     train_parts: Parts
+    # For each position of the template's thinking switch that was trained, the most common first:
+    # its `apply_chat_template` arguments, and the number of records.
+    thinking_modes: list[tuple[dict[str, bool | str], int]]
 
     @property
     def packs_examples(self) -> bool:
@@ -51,6 +54,8 @@ class Data:
             lines.append(
                 f"{name} data: {len(rows):,} rows, {tokens:,} tokens, {targets:,} predicted; {note}"
             )
+        for kwargs, count in self.thinking_modes:
+            lines.append(f"thinking: {count:,} records have prompts with the arguments {kwargs}")
         return lines
 
     def examples(self, tokenizer: PreTrainedTokenizerBase) -> str:
@@ -88,8 +93,14 @@ def prepare_data(
     needs_training = options.dataset and not (eval_names and rows_needed == 0)
     training = _training_parts(encoder, options, rows_needed) if needs_training else []
     every = training + evaluation
-    if (options.read_chat_template() or _has_chats(every)) and encoder.chat.replaces_own:
-        tokenizer.chat_template = encoder.chat.template
+    if options.read_chat_template() or _has_chats(every):
+        tokenizer.chat_template = encoder.chat.exported(has_tools=_count(every, "tools") > 0)
+    if pairs := _count(training, "preference pair"):
+        warn(
+            f"{pairs:,} records are preference pairs. They are trained as plain examples, and the "
+            "rejected answers are not used. For DPO, use TRL's trainer: see docs/library.md."
+        )
+    thinking = {True: _count(training, "thinking on"), False: _count(training, "thinking off")}
 
     eval_counts = [len(part.rows) for part in evaluation]
     if not eval_names:
@@ -132,6 +143,7 @@ def prepare_data(
         encoder.chat.end_token if _has_chats(training) else None,
         options.max_length or max(part.longest for part in every),
         training,
+        [(encoder.chat.switch_kwargs(on), n) for on, n in (+Counter(thinking)).most_common()],
     )
 
 
@@ -214,7 +226,11 @@ def _group_parts(
 
 
 def _has_chats(parts: Parts) -> bool:
-    return any(part.counts["chats"] for part in parts)
+    return _count(parts, "chats") > 0
+
+
+def _count(parts: Parts, tag: str) -> int:
+    return sum(part.counts[tag] for part in parts)
 
 
 def _describe(parts: Parts) -> str:

@@ -20,6 +20,7 @@ from relora.data.fields import (
     field_name,
     is_filled,
     turns_if_any,
+    without_nulls,
 )
 from relora.data.options import DataOptions
 from relora.data.turns import add_to_response, read_tools, read_turns, refuse_media, role_of
@@ -28,6 +29,7 @@ from relora.util.errors import UserError
 _MAX_TURNS = 10_000
 _PIECE_CHARACTERS = 2**14
 _WORD_GAP = re.compile(r"(?<=\S) (?=\S)")
+_REJECTED = {"rejected", "rejected_response", "rejected_messages", "non_preferred_output"}
 _TOKEN_MASKS = (
     *("completion_mask", "assistant_masks", "assistant_mask", "response_mask", "loss_mask"),
     *("label_mask", "labels_mask", "train_mask", "loss_weight", "loss_weights", "weights"),
@@ -36,7 +38,7 @@ _TOKEN_MASKS = (
 
 @dataclass
 class _Noted:
-    # What the summary counts of a record: "unused:FIELD", or "marked" if it is left out.
+    # What the summary counts of a record, such as "unused:FIELD", or "marked" if it is left out.
     notes: set[str] = field(default_factory=set, compare=False, repr=False, kw_only=True)
 
 
@@ -55,6 +57,7 @@ class Chat(_Noted):
     responses: list[int]  # which messages are trained on
     tools: list[Any]
     untrained: dict[int, list[tuple[int, int]]] = field(default_factory=dict)  # parts of those
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -122,6 +125,10 @@ def parse_record(raw: Any, options: DataOptions) -> Record:
         record = Text("", notes={"marked"})
     elif isinstance(record, Chat):
         refuse_media(fields.unused())
+        if record.tools:
+            record.notes.add("tools")
+        if not _REJECTED.isdisjoint(fields.unused()):
+            record.notes.add("preference pair")
     record.notes.update(f"unused:{name[:40]}" for name in fields.unused())
     return record
 
@@ -255,4 +262,13 @@ def _chat(context: list[Any], answers: list[Any], fields: Fields, options: DataO
     first = len(turns) - len(answered)
     responses = [index for index, turn in enumerate(turns) if index >= first and turn.is_trained]
     untrained = {index: turns[index].untrained for index in responses if turns[index].untrained}
-    return Chat([turn.message for turn in turns], responses, read_tools(fields, turns), untrained)
+    messages, tools = [turn.message for turn in turns], read_tools(fields, turns)
+    return Chat(messages, responses, tools, untrained, _template_kwargs(fields))
+
+
+def _template_kwargs(fields: Fields) -> dict[str, Any]:
+    name = "chat_template_kwargs"
+    kwargs = decoded(fields.take(name)) if fields.is_unused(name) else None
+    if not isinstance(kwargs, dict | None):
+        raise UserError(f"{name} must be a JSON object, not {kwargs!r:.40}.")
+    return without_nulls(kwargs or {})

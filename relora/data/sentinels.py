@@ -107,9 +107,9 @@ def find_sentinels(with_sentinels: str, text: str, pieces: list[Piece]) -> list[
     return [Sentinel(at, n, pieces[n // 2]) for n, at in zip(numbers, positions, strict=False)]
 
 
-def lost_pieces(pieces: list[Piece], found: list[Sentinel]) -> list[Piece]:
+def lost_pieces(pieces: list[Piece], with_sentinels: str) -> list[Piece]:
     """Those that the template has left out. A call is there if any part of it is."""
-    seen = {sentinel.number for sentinel in found}
+    seen = set(map(int, SENTINEL.findall(with_sentinels)))
     shown = {index for index in range(len(pieces)) if {2 * index, 2 * index + 1} <= seen}
     calls = {pieces[index] for index in shown if pieces[index].call is not None}
     return [piece for n, piece in enumerate(pieces) if n not in shown and piece not in calls]

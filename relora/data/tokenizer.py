@@ -10,8 +10,9 @@ from relora.data.cache import cached, options_key
 from relora.data.options import DataOptions
 from relora.data.records import Chat, Text
 from relora.data.sources import Source, open_sources, read_sources
-from relora.formats.side_files import read_tokenizer
+from relora.formats.side_files import read_json_or_empty, read_tokenizer
 from relora.util.errors import UserError
+from relora.util.textfile import read_text
 
 _END_TOKEN = "<|endoftext|>"
 _SAMPLE_CHARACTERS = 50_000_000
@@ -38,6 +39,25 @@ def load_tokenizer(
         key = [[source.identity(options) for source in sources], options_key(options), vocab_size]
         folder = cached(options, "tokenizers", key, lambda new: _train(sources, vocab_size, new))
     return read_tokenizer(folder, trust_remote_code, config)
+
+
+def find_chat_templates(folders: list[Path | None]) -> str | dict[str, str] | None:
+    """Those of the first folder that has any, as transformers' tokenizer or processor reads them.
+
+    An adapter's folder may have a template but no tokenizer, or a tokenizer but no template.
+    """
+    for folder in filter(None, folders):
+        files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+        files = {"default": folder / "chat_template.jinja"} | files
+        if named := {name: read_text(path) for name, path in files.items() if path.is_file()}:
+            return named["default"] if list(named) == ["default"] else named
+        for name in ("tokenizer_config.json", "processor_config.json", "chat_template.json"):
+            found = read_json_or_empty(folder / name).get("chat_template")
+            if found and isinstance(found, list):
+                return {entry["name"]: entry["template"] for entry in found}
+            if found:
+                return found
+    return None
 
 
 def require_end_token(tokenizer: PreTrainedTokenizerBase, stop_ids: list[int]) -> None:

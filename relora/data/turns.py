@@ -19,6 +19,10 @@ _THOUGHTS = (
 _BODIES = ("value", "content", "refusal")
 _CALLS = ("tool_calls", "tool_call", "function_calls", "function_call", "tool_use")
 _ARGUMENTS = ("arguments", "args", "input", "parameters")
+# Where the prompt ended in <think>, as DeepSeek-R1's does, a response has only the closing tag.
+_INLINE_REASONING = re.compile(
+    r"\s*<think>(.*?)</think>\s*|((?:(?!<think>).)*?)\n</think>\n\s*", re.DOTALL
+)
 _MEDIA = re.compile(r"(input_)?(image|audio|video)s?(_(url|path|file)s?)?")
 
 
@@ -65,6 +69,19 @@ def add_to_response(turns: list[Any], record: Fields) -> list[Any]:
     own = _take_calls(last)
     last["tool_calls"] = own + [call for call in calls if call not in own]
     return [*turns[:-1], last]
+
+
+def split_inline_reasoning(content: str) -> tuple[str | None, str]:
+    """The reasoning with which a response starts, or None if there is none; and the answer."""
+    found = _INLINE_REASONING.match(content) if "</think>" in content else None
+    return (
+        ((found[1] or found[2] or "").strip(), content[found.end() :]) if found else (None, content)
+    )
+
+
+def has_reasoning(message: dict[str, Any]) -> bool:
+    in_field = any(isinstance(message.get(key), str) for key in REASONING)
+    return in_field or split_inline_reasoning(message["content"])[0] is not None
 
 
 def refuse_media(names: list[str]) -> None:

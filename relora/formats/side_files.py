@@ -28,7 +28,7 @@ _TOKENIZER = (
     rf"{_VOCABULARY}|(tokenizer_config|special_tokens_map|added_tokens)\.json"
     r"|merges\.txt|bpe\.codes"
 )
-_TEMPLATE = r"chat_template\.(jinja|json)|additional_chat_templates"
+_TEMPLATE = r"chat_template\.(jinja|json)|additional_chat_templates(/.+)?"
 _PROCESSOR = r"((audio|image|video)_)?(pre)?processor_config\.json"
 _SETTINGS = rf"((generation|tokenizer|base_model)_)?config\.json|{_PROCESSOR}"
 _LICENCE = r"(LICEN[CS]E|NOTICE)([-_.][A-Z][\w-]*)?(\.(txt|md|rst|pdf))?"
@@ -45,10 +45,10 @@ def find_side_files(folders: list[Path]) -> dict[str, Path | str]:
         own_tokenizer = _tokenizer_files(folder)
         files = _matching(folder, f"{_TEMPLATE}|{_OTHER}") | _named_code(folder) | own_tokenizer
         # A tokenizer or a template replaces all files of the earlier one, which might override it.
-        if _embedded_template(files) or any(_is(_TEMPLATE, name) for name in files):
+        if _embedded_templates(files) or any(_is(_TEMPLATE, name) for name in files):
             chosen = {name: path for name, path in chosen.items() if not _is(_TEMPLATE, name)}
-        elif "tokenizer_config.json" in files and (template := _embedded_template(chosen)):
-            chosen.setdefault("chat_template.jinja", template)
+        elif "tokenizer_config.json" in files and "chat_template.jinja" not in chosen:
+            chosen |= _embedded_templates(chosen)
         if any(_is(f"{_VOCABULARY}|{_CUSTOM_VOCABULARY}", name) for name in own_tokenizer):
             chosen = {name: path for name, path in chosen.items() if name not in tokenizer}
         chosen |= files
@@ -62,6 +62,7 @@ def copy_side_files(files: Mapping[str, Path | str], output: Path) -> None:
         if name == TRAINED_CONFIG and (output / "config.json").exists():
             continue
         if isinstance(source, str):
+            (output / name).parent.mkdir(exist_ok=True)
             (output / name).write_text(source, encoding="utf-8")
         elif source.is_dir():
             (output / name).mkdir()
@@ -201,17 +202,23 @@ def _without_paths(settings: dict[str, Any], has_own_code: bool) -> dict[str, An
 def _embed_own_template(folder: Path) -> None:
     """Older tools read only the template in tokenizer_config.json, if it has one."""
     template, settings = folder / "chat_template.jinja", folder / "tokenizer_config.json"
-    embedded = _embedded_template({settings.name: settings})
+    embedded = _embedded_templates({settings.name: settings}).get(template.name)
     if embedded and template.is_file() and embedded != template.read_text("utf-8"):
         changed = read_json(settings) | {"chat_template": template.read_text("utf-8")}
         settings.write_text(json_text(changed), encoding="utf-8")
 
 
-def _embedded_template(files: dict) -> str | None:
-    template = read_json_or_empty(files.get("tokenizer_config.json")).get("chat_template")
-    if isinstance(template, list):  # several, by name
-        return next((t["template"] for t in template if t["name"] == "default"), None)
-    return template
+def _embedded_templates(files: dict) -> dict[str, str]:
+    """The templates in tokenizer_config.json, by the names that they would have as files."""
+    found = read_json_or_empty(files.get("tokenizer_config.json")).get("chat_template") or []
+    entries = found if isinstance(found, list) else [{"name": "default", "template": found}]
+    return {_template_file(entry["name"]): entry["template"] for entry in entries}
+
+
+def _template_file(name: str) -> str:
+    if name == "default":
+        return "chat_template.jinja"
+    return f"additional_chat_templates/{Path(name).name}.jinja"
 
 
 def _matching(folder: Path, pattern: str) -> dict[str, Path]:

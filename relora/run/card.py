@@ -41,6 +41,7 @@ def write_card(
     manifest: Manifest,
     note: str,
     losses: dict[str, float],
+    template_kwargs: list[dict[str, bool | str]],
     has_own_config: bool = False,
 ) -> None:
     """`library` is transformers for a plain model, and peft for an adapter.
@@ -74,6 +75,7 @@ def write_card(
         "started from": _EARLIER_STAGE if is_later_stage else None,
         "licence of the base": header.get("license", "not stated") if base else None,
         "data": list(map(_public_name, config.dataset)),
+        "apply_chat_template arguments in training": template_kwargs or None,
         "steps": manifest.step,
         "tokens": manifest.tokens,
         "held-out loss, as trained": manifest.eval_loss and round(manifest.eval_loss, 4),

@@ -14,7 +14,7 @@ from relora.data.encode import USUAL_LENGTH
 from relora.data.held_out import Parts
 from relora.data.new_tokens import extend_tokenizer
 from relora.data.prepare import Data, prepare_data
-from relora.data.tokenizer import load_tokenizer, require_end_token
+from relora.data.tokenizer import find_chat_templates, load_tokenizer, require_end_token
 from relora.fast.kernels import set_attention
 from relora.fast.sequence_parallel import part_of_rows
 from relora.formats.base_files import BaseFiles
@@ -33,7 +33,6 @@ from relora.run.peaks import plans_for_cpu
 from relora.schedule import Schedule
 from relora.util.errors import UserError, explain_out_of_memory
 from relora.util.hub import model_folder, read_json
-from relora.util.textfile import read_text
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
@@ -142,8 +141,8 @@ def make_plan(
     folder = _tokenizer_folder(given, source, checkpoint, model_files)
     vocab_size = text_config.vocab_size
     tokenizer = load_tokenizer(given, folder, vocab_size, given.trust_remote_code, model_config)
-    if adapter and not given.tokenizer and (adapter / "chat_template.jinja").is_file():
-        tokenizer.chat_template = read_text(adapter / "chat_template.jinja")
+    template_folders = [folder] if given.tokenizer else [adapter, folder, source and model_files]
+    tokenizer.chat_template = find_chat_templates(template_folders) or tokenizer.chat_template
     is_saved = checkpoint and folder == checkpoint.folder
     settled = checkpoint.manifest.options.get("special_tokens") if checkpoint and is_saved else None
     added = extend_tokenizer(tokenizer, given, settled or [])

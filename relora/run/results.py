@@ -52,12 +52,13 @@ def export(
     weights, progress = state.weights, state.progress
     manifest = output.manifest(progress)
     auto_class = auto_class_for(weights.model.config).__name__
+    modes = [kwargs for kwargs, _ in plan.data.thinking_modes]
     state.optimizer.state.clear()  # room for measuring the exports
 
     with output.writing(run / "final") as folder:
         note, losses = _write_final(weights, plan, manifest, folder, accelerator)
         if folder:
-            write_card(folder, "transformers", auto_class, config, manifest, note, losses)
+            write_card(folder, "transformers", auto_class, config, manifest, note, losses, modes)
     if "final_loss" in losses:
         perplexity = evaluation_row(progress.step, losses["final_loss"])["eval_perplexity"]
         monitor.log({"step": progress.step, **losses, "final_perplexity": perplexity})
@@ -72,7 +73,9 @@ def export(
                 note = _write_closest(saved, config, folder, accelerator.device)
             if folder:
                 has_config = output.changes_config
-                write_card(folder, "peft", auto_class, config, manifest, note, losses, has_config)
+                write_card(
+                    folder, "peft", auto_class, config, manifest, note, losses, modes, has_config
+                )
 
     if state.average:
         with output.writing(run / "ema") as folder:

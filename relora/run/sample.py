@@ -51,7 +51,8 @@ def _prompt_ids(plan: Plan) -> list[int]:
     tokenizer, text = plan.tokenizer, str(plan.config.sample_prompt)
     if plan.data.end_token:  # the data has chats
         template = Template(tokenizer, tokenizer.get_chat_template())
-        chat = template.apply([{"role": "user", "content": text}], [], prompting=True)
+        kwargs = plan.data.thinking_modes[0][0] if plan.data.thinking_modes else {}
+        chat = template.apply([{"role": "user", "content": text}], [], True, kwargs)
         return tokenizer(chat, add_special_tokens=False).input_ids
     ids = tokenizer(text).input_ids
     return ids[:-1] if ids[1:] and ids[-1] == tokenizer.eos_token_id else ids

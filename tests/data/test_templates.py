@@ -33,8 +33,9 @@ def laid_out(tmp_path):
         path = str(write_jsonl(tmp_path / "a.jsonl", [{"messages": messages, **record}]))
         options = DataOptions(dataset=[path], eval_dataset=[aside()], max_length=512)
         stop_ids = tokenizer.convert_tokens_to_ids(list(stops))
-        row = prepare_data(options, tokenizer, len(tokenizer), None, stop_ids).train[0]
-        return tokenizer.decode(row.input_ids), trained_texts(row, tokenizer)
+        rows = prepare_data(options, tokenizer, len(tokenizer), None, stop_ids).train
+        text = " | ".join(tokenizer.decode(row.input_ids) for row in rows)
+        return text, [part for row in rows for part in trained_texts(row, tokenizer)]
 
     return build
 

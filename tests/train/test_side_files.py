@@ -12,9 +12,10 @@ from tokenizers import normalizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import merge_lora
+from relora.data.tokenizer import find_chat_templates
 from relora.formats.base_files import with_length
 from relora.formats.run_folder import open_checkpoint, write_manifest
-from relora.formats.side_files import find_side_files
+from relora.formats.side_files import copy_side_files, find_side_files
 from relora.merge.tokens import check_tokenizers
 from relora.util.errors import UserError
 
@@ -115,6 +116,16 @@ def test_another_tools_adapter_stops_at_its_tokenizers_end_token(tmp_path, chat_
     adapter = save_adapter(tmp_path / "adapter", chat_base)
     AutoTokenizer.from_pretrained(chat_base, eos_token="<|im_end|>").save_pretrained(adapter)
     assert stops(merged(adapter)) == {"<|endoftext|>", "<|im_end|>"}
+
+
+def test_named_templates_outlive_a_later_tokenizer_that_has_none(tmp_path):
+    named = {"default": "{{ 1 }}", "tool_use": "{{ 2 }}"}
+    entries = [{"name": name, "template": text} for name, text in named.items()]
+    for name, settings in (("base", {"chat_template": entries}), ("adapter", {}), ("merged", {})):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "tokenizer_config.json").write_text(json.dumps(settings))
+    copy_side_files(find_side_files([tmp_path / "base", tmp_path / "adapter"]), tmp_path / "merged")
+    assert find_chat_templates([tmp_path / "merged"]) == named
 
 
 def test_the_config_beside_a_starting_adapter_reaches_every_output(tmp_path, chat_base, corpus):
