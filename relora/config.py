@@ -204,6 +204,11 @@ class OptimizerOptions:
     new_schedule_after_warm_start: bool = option(
         False, "give the adapters' phase a warm-up and a decay of its own, as in the paper"
     )
+    schedule_span: Literal["phase", "cycle"] | None = option(
+        None,
+        "as the paper's code does: warm up from 0 and decay fully, after the warm start "
+        "or in each cycle",
+    )
     decay_steps: int | None = option(
         None, "length of warmup_stable_decay's decay (default: a fifth)", within=_POSITIVE
     )

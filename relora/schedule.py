@@ -35,6 +35,7 @@ class Schedule:
     relora_warmup_steps: int = 0
     relora_anneal_steps: int = 0
     starts_anew: bool = False  # after the warm start, with a warm-up and a decay of its own
+    span: str | None = None  # "phase" or "cycle": exactly the schedules of the paper's code
 
     @property
     def restart_steps(self) -> Sequence[int]:
@@ -55,6 +56,8 @@ class Schedule:
 
     def lr_factor(self, step: int) -> float:
         """The share of the peak rate for the update that follows `step` completed steps."""
+        if self.span:
+            return self._as_in_papers_code(step)
         if not (self.starts_anew and 0 < self.warm_start_steps <= step):
             return self._base(step) * self._around_restarts(step)
         # As in the paper's runs: laid out for the whole run's length, and left before its end.
@@ -62,16 +65,37 @@ class Schedule:
         base = since / self.warmup_steps if since < self.warmup_steps else self._base(since)
         return base * self._around_restarts(step)
 
+    def _as_in_papers_code(self, step: int) -> float:
+        """Each phase, or each cycle, has a schedule of its own. Every warm-up starts at 0."""
+        start = self.warm_start_steps if step >= self.warm_start_steps else 0
+        since, length = step - start, self.max_steps - start
+        has_restarted = self.restarts_done(step) > 0
+        in_cycle = since % self.relora_steps if self.relora_steps else since
+        if self.span == "cycle" and self.relora_steps and step >= self.warm_start_steps:
+            if has_restarted and in_cycle < min(2, self.warmup_steps):
+                return 1e-7
+            since, length = in_cycle, self.relora_steps
+        if since < self.warmup_steps:
+            return since / self.warmup_steps
+        if has_restarted and in_cycle < self.relora_warmup_steps:
+            target = self._decay(since - in_cycle + self.relora_warmup_steps, length)
+            return target * in_cycle / self.relora_warmup_steps
+        return self._decay(since, length)
+
     def _base(self, step: int) -> float:
         if step < self.warmup_steps:
             return (step + 1) / self.warmup_steps
+        return self._decay(step, self.max_steps)
+
+    def _decay(self, step: int, length: int) -> float:
+        """After the warm-up, in a schedule of `length` steps."""
         if self.shape == "constant":
             return 1.0
         decay_start = self.warmup_steps
         if self.shape == "warmup_stable_decay":
-            decay_steps = self.decay_steps or math.ceil(self.max_steps / 5)
-            decay_start = max(decay_start, self.max_steps - decay_steps)
-        progress = max(0, step - decay_start) / max(1, self.max_steps - decay_start)
+            decay_steps = self.decay_steps or math.ceil(length / 5)
+            decay_start = max(decay_start, length - decay_steps)
+        progress = max(0, step - decay_start) / max(1, length - decay_start)
         height = (1 + math.cos(math.pi * progress)) / 2 if self.shape == "cosine" else 1 - progress
         return self.min_lr_ratio + (1 - self.min_lr_ratio) * height
 

@@ -218,3 +218,21 @@ AXOLOTL: dict[str, Rule] = {
     # Its examples have these, and it reads none of them.
     **each("adam_eps eta_min base_model_ignore_patterns gptq_disable_exllama", no_bearing),
 }
+
+
+def defaults(_: Options) -> dict[str, str]:
+    """Those that differ from ours."""
+    return {
+        "max_length": "512",
+        "drop_long_examples": "true",
+        "val_set_size": "0",
+        "per_device_train_batch_size": "1",
+        "min_lr_ratio": "0",
+        "save_total_limit": "4",
+        "relora_warmup_steps": "10",
+        "prune_ratio": "0.9",
+        "momentum": "0",
+        "warmup_ratio": "0.03",
+        "warmup_steps": "100",
+        "saves_per_epoch": "1",
+    }

@@ -2,14 +2,35 @@
 
 import os
 
+from relora.dialects import authors, axolotl, swift
 from relora.dialects.rules import Options, Unsupported, count, is_off, listed, number, word
-from relora.dialects.tables import AUTHORS_TOOL, AXOLOTL_TOOL, DEFAULTS
+from relora.dialects.tables import AUTHORS_TOOL, AXOLOTL_TOOL, SWIFT_TOOL
+
+_DEFAULTS = {
+    AXOLOTL_TOOL: axolotl.defaults,
+    AUTHORS_TOOL: authors.defaults,
+    SWIFT_TOOL: swift.defaults,
+}
+# If one of these is given, none of the others takes a default.
+_SET_TOGETHER = [
+    {"max_steps", "num_train_epochs"},
+    {"warmup_steps", "warmup_ratio"},
+    {"eval_steps", "evals_per_epoch"},
+    {"save_steps", "saves_per_epoch"},
+    {"val_set_size", "eval_dataset", "eval_split"},
+]
 
 
 def combine(options: Options, tool: str) -> None:
     """Turn the intermediate options, whose names start with an underscore, into ours."""
+    swift.resolve_flags(options)
+    if tool == SWIFT_TOOL:
+        swift.resolve_command(options)
+    if tool == AUTHORS_TOOL:
+        authors.resolve_command(options)
     _choose_method(options, tool)
-    _choose_cycle(options, tool)
+    authors.resolve_schedule(options)
+    _choose_reset(options, tool)
     _choose_batch(options, tool)
     _choose_model(options)
     _choose_rows(options)
@@ -49,26 +70,19 @@ def combine(options: Options, tool: str) -> None:
 
 def take_defaults(options: Options, tool: str) -> list[str]:
     """Add those of the tool's defaults that bear on this run. Returns them as flags."""
-    defaults, method = dict(DEFAULTS.get(tool, {})), word(options.get("method", "relora"))
-    unused = set(options)
+    defaults = _DEFAULTS[tool](options) if tool else {}
+    method = word(options.get("method", "relora"))
+    unused = set(options).union(*(group for group in _SET_TOGETHER if group & options.keys()))
     if method != "relora":
         unused |= {"relora_warmup_steps", "prune_ratio"}
     if method not in ("relora", "lora"):
         unused |= {"lora_r", "lora_dropout"}
     if word(options.get("optim")) != "sgd":
         unused.add("momentum")
+    else:
+        unused.add("adam_beta2")
     if word(options.get("lr_scheduler_type")) == "constant":
         unused.add("min_lr_ratio")
-    if options.keys() & {"eval_dataset", "eval_split"}:
-        unused.add("val_set_size")
-    if options.keys() & {"warmup_steps", "warmup_ratio"}:
-        unused.add("warmup_steps")
-    elif tool == AXOLOTL_TOOL:
-        defaults |= {"warmup_ratio": "0.03", "warmup_steps": "100"}
-    if tool == AXOLOTL_TOOL and not options.keys() & {"save_steps", "saves_per_epoch"}:
-        defaults["saves_per_epoch"] = "1"
-    if tool == AUTHORS_TOOL and "model_name_or_path" in options and "lora" in method:
-        defaults["modules_to_save"] = "all-embedding,all-norm,(lm_head|embed_out)"
     taken = {name: value for name, value in defaults.items() if name not in unused}
     options |= taken
     return [f"--{name} {value}" for name, value in taken.items()]
@@ -109,9 +123,7 @@ def _choose_method(options: Options, tool: str) -> None:
         raise Unsupported(
             "jagged_restart_steps without relora: re-warmups come only with restarts here"
         )
-    # Other tools train all weights unless they are told of an adapter.
-    implies_adapter = tool != AXOLOTL_TOOL and options.keys() & {"relora_steps", "lora_r"}
-    if adapter is None and tool and not implies_adapter:
+    if adapter is None and tool == AXOLOTL_TOOL:
         adapter = "full"
     if "method" in options:
         return
@@ -126,22 +138,9 @@ def _choose_method(options: Options, tool: str) -> None:
         options["method"] = "relora" if has_cycle else "lora"
 
 
-def _choose_cycle(options: Options, tool: str) -> None:
-    is_relora = options.get("method", "relora") == "relora"
-    has_rewarmups = not options.get("_no_rewarmup")
-    if cycle := options.get("_cycle_length"):
-        if is_relora and has_rewarmups:
-            options.setdefault("relora_steps", cycle)
-        period = options.get("relora_steps" if has_rewarmups else "max_steps")
-        if period is None or count(period) != count(cycle):
-            raise Unsupported(
-                "cycle_length must be that of --relora, with --scheduler cosine_restarts: "
-                "the rate warms up again at the restarts, and nowhere else"
-            )
-    if not is_relora:
+def _choose_reset(options: Options, tool: str) -> None:
+    if options.get("method", "relora") != "relora":
         return
-    if not has_rewarmups:
-        options["relora_warmup_steps"] = "0"
     reset = options.get("_reset", "random" if tool == AUTHORS_TOOL else None)
     if reset and options.setdefault("optimizer_reset", reset) == "random":
         options.setdefault("prune_ratio", "0.999")  # what Axolotl and the authors call a reset
@@ -150,7 +149,8 @@ def _choose_cycle(options: Options, tool: str) -> None:
 def _choose_batch(options: Options, tool: str) -> None:
     rows = options.get("_rows_a_process")
     if "_accumulation" in options:
-        size = options.get("per_device_train_batch_size", 1 if tool == AXOLOTL_TOOL else 8)
+        usual = 1 if tool in (AXOLOTL_TOOL, SWIFT_TOOL) else 8
+        size = options.get("per_device_train_batch_size", usual)
         rows = count(size) * count(options["_accumulation"])
     if rows is None:
         return

@@ -1,4 +1,7 @@
-"""The settings of transformers, ms-swift and the paper's authors. Each key is a regex."""
+"""The settings of transformers, and those of ours that other tools give other values.
+
+Each key is a regex.
+"""
 
 import re
 from pathlib import Path
@@ -9,29 +12,25 @@ from relora.dialects.rules import (
     Rule,
     Unsupported,
     choice,
-    count,
     each,
     is_off,
     is_on,
     listed,
     nested,
     no_bearing,
-    number,
     refused,
-    required,
     sliced_split,
     steps_or_share,
     switch,
     unless_off,
     word,
 )
-from relora.formats.run_folder import MANIFEST
 from relora.util.errors import UserError
 from relora.util.hub import read_json
 
-AXOLOTL_TOOL, AUTHORS_TOOL = "Axolotl", "the paper's authors"
+AXOLOTL_TOOL, AUTHORS_TOOL, SWIFT_TOOL = "Axolotl", "the paper's authors", "ms-swift"
 
-_OPTIMIZERS = {
+OPTIMIZERS = {
     "adam(_zero)?|(optimi_)?adamw(_(torch|torch_fused|hf|apex_fused))?": "adamw",
     "(ao_)?adamw_(bnb_|torch_)?8bit": "adamw_8bit",
     "adamw_torch_4bit|ao_adamw_(4bit|fp8)": {
@@ -41,10 +40,8 @@ _OPTIMIZERS = {
     "paged_adamw(_32bit)?": "paged_adamw",
 }
 SCHEDULES = {"constant_with_warmup": "constant", "cosine_with_min_lr": "cosine"}
-_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-_NF4 = {"quantize": "nf4", "_double": "true"}
-_INITS = {"true": "random", "pissa": "pissa", "olora": "olora", "lora[-_]ga": "lora_ga"}
-_METHODS = "lora|full|llamapro|adalora|vera|boft|fourierft|bone|ia3"
+DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+NF4 = {"quantize": "nf4", "_double": "true"}
 
 
 def _precision(name: str) -> Rule:
@@ -84,27 +81,6 @@ def _counted_datasets(value: Any) -> Options:
     if len(counts := {match and match[2] for match in found}) > 1:
         raise Unsupported("--draw_records is one count for all sources; see --dataset_weights")
     return {"dataset": [match[1] for match in found if match], "draw_records": counts.pop()}
-
-
-def _tuner(option: str) -> Rule:
-    return lambda value: {"tuner_options": [f"{option}={value}"]}
-
-
-def _relora(value: Any) -> Options:
-    """Axolotl's is a switch, and the authors' is the length of a cycle."""
-    if word(value)[:1].isdigit() and count(value):
-        return {"_restarts": True, "_adapter": "lora", "relora_steps": value}
-    return {"_restarts": is_on(value)}
-
-
-def _warmed_up(value: Any) -> Options:
-    if not (manifest := Path(str(value)).expanduser() / MANIFEST).is_file():
-        raise Unsupported("it is no checkpoint of this trainer; --warm_start_steps trains one")
-    return {"warm_start_from": value, "warm_start_steps": str(read_json(manifest).get("step"))}
-
-
-def _pruning(kind: str) -> Rule:
-    return lambda value: {"optimizer_reset": kind, "prune_ratio": value} if number(value) else {}
 
 
 def special_tokens(value: Any) -> Options:
@@ -149,10 +125,14 @@ ROWS_IN_A_PASS = choice(
 
 # Our own keys, which other tools give other values.
 OWN: dict[str, Rule] = {
-    "optim": choice("optim", _OPTIMIZERS, strict=False),
-    "lr_scheduler_type": choice("lr_scheduler_type", SCHEDULES, strict=False),
-    "dtype": choice("dtype", _DTYPES, strict=False),
-    "quantize": choice("quantize", {"4bit": _NF4, "8bit": "int8"}, strict=False),
+    "optim": choice("optim", OPTIMIZERS, strict=False),
+    "lr_scheduler_type": choice(
+        "lr_scheduler_type",
+        SCHEDULES | {"constant": {"lr_scheduler_type": "constant", "_constant": True}},
+        strict=False,
+    ),
+    "dtype": choice("dtype", DTYPES, strict=False),
+    "quantize": choice("quantize", {"4bit": NF4, "8bit": "int8"}, strict=False),
     "max_steps": choice("max_steps", {"-1": {}}, strict=False),
     "resume_from_checkpoint": choice(
         "resume_from_checkpoint", {"true": "auto", "false": {}}, False
@@ -178,7 +158,7 @@ TRANSFORMERS: dict[str, Rule] = {
     "eval(uation)?_strategy": _strategy("eval"),
     "save_strategy": _strategy("save"),
     "torch_compile": lambda value: {} if word(value) == "auto" else {"compile": value},
-    "load_in_4bit": switch(**_NF4),
+    "load_in_4bit": switch(**NF4),
     "load_in_8bit": switch(quantize="int8"),
     "dataset_name|dataset_path|train_file": "dataset",
     "dataset_config_name": "dataset_config",
@@ -221,120 +201,4 @@ TRANSFORMERS: dict[str, Rule] = {
         full_determinism label_names length_column_name skip_memory_metrics project trackio_.*""",
         no_bearing,
     ),
-}
-
-SWIFT: dict[str, Rule] = {
-    "model|model_id_or_path": "model_name_or_path",
-    "(tuner|train|sft)_type": choice("method", {m: {"_adapter": m} for m in _METHODS.split("|")}),
-    "lora_rank": "lora_r",
-    "lora_bias": "train_bias",
-    "lorap_lr_ratio|loraplus_lr_ratio": "lora_plus_ratio",
-    "init_weights|peft_init_lora_weights": choice("lora_init", _INITS),
-    "lora_ga_batch_size": "gradient_batch_size",
-    "target_regex|lora_target_modules|galore_target_modules": "target_modules",
-    "freeze_parameters(_regex)?": "freeze_modules",
-    "freeze_parameters_ratio": "freeze_layers",
-    "trainable_parameters(_regex)?": "trainable_modules",
-    "torch_dtype": choice("dtype", _DTYPES | {"auto": {}}, strict=False),
-    "attn_impl": choice("attn_implementation", {"flash_attn": "flash_attention_2"}, strict=False),
-    "quant_bits": choice("quantize", {"4": _NF4, "8": "int8"}),
-    "quant_method": refused("only bitsandbytes' formats are offered", harmless="bnb"),
-    "bnb_4bit_quant_type": "_4bit_type",
-    "bnb_4bit_use_double_quant|use_double_quant": "_double_if_4bit",
-    "split_dataset_ratio": "val_set_size",
-    "interleave_prob": "dataset_weights",
-    "shuffle_buffer_size": "shuffle_window",
-    "(truncation|excess_length)_strategy": choice(
-        "drop_long_examples", {"delete|drop": "true", "right|truncate": "false"}
-    ),
-    "loss_scale": choice("train_on_prompts", {"default": "false", "all": "true"}),
-    "use_galore": switch(_galore=True),
-    "galore_update_proj_gap": "galore_update_steps",
-    "llamapro_num_new_blocks": "llamapro_blocks",
-    "vera_rank": _tuner("r"),
-    **{f"vera_{name}": _tuner(name) for name in ("d_initial", "projection_prng_key")},
-    **{f"fourier_{name}": _tuner(name) for name in ("n_frequency", "scaling")},
-    **{
-        f"boft_{n}": _tuner(f"boft_{n}")
-        for n in ("block_size", "block_num", "n_butterfly_factor", "dropout")
-    },
-    **{
-        f"adalora_{n}": _tuner(n)
-        for n in ("target_r", "init_r", "tinit", "tfinal", "beta1", "beta2", "orth_reg_weight")
-    },
-    "template": refused("the tokenizer's own is used, or --chat_template", unless="chat_template"),
-    "system|default_system_message": refused("give each record a `system` field"),
-    **each("freeze_(vit|aligner)", required("only the language model is tuned")),
-    **each(
-        "adapters lisa_.* reft_.* galore_.* freeze_llm new_special_tokens columns rope_scaling",
-        refused(),
-    ),
-    "(sequence|context)_parallel_(size|degree)": "sequence_parallel_size",
-    "model_(author|name)": refused("it is not written into records; put it in the data"),
-    **each(
-        """model_type use_hf dataset_num_proc load_from_cache_file lazy_tokenize
-        strict add_version check_model padding_(free|side) device_map max_memory swanlab_.*
-        tuner_backend bnb_4bit_(compute_dtype|quant_storage)""",
-        no_bearing,
-    ),
-}
-
-AUTHORS: dict[str, Rule] = {
-    "use_peft": lambda value: {"_adapter": "lora" if is_on(value) else "full"},
-    "relora": _relora,
-    "cycle_length": "_cycle_length",
-    "restart_warmup_steps": "relora_warmup_steps",
-    "num_training_steps": "max_steps",
-    "batch_size": "per_device_train_batch_size",
-    "lr": "learning_rate",
-    "optimizer": choice(
-        "optim", _OPTIMIZERS | {name: name for name in ("paged_adamw_8bit", "sgd", "muon")}
-    ),
-    "scheduler": choice(
-        "lr_scheduler_type",
-        {
-            "cosine_restarts": "cosine",
-            **{s: {"lr_scheduler_type": s, "_no_rewarmup": True} for s in ("cosine", "linear")},
-        },
-    ),
-    "reset_optimizer_on_relora": lambda value: {"_reset": "random" if is_on(value) else "none"},
-    **{f"optimizer_{kind}_pruning": _pruning(kind) for kind in ("random", "magnitude")},
-    "clip_grad_norm": "max_grad_norm",
-    "eval_every": "eval_steps",
-    "save_every": "save_steps",
-    "save_dir": "output_dir",
-    "keep_checkpoints": "save_total_limit",
-    "autoresume|auto_resume_from_checkpoints": switch(resume_from_checkpoint="auto"),
-    "resume_from": "resume_from_checkpoint",
-    "warmed_up_model|continue_from": _warmed_up,
-    "activation_checkpointing": "gradient_checkpointing",
-    "distributed_type": choice("fsdp", {"ddp": "false", "fsdp": "true"}),
-    "megatron_dataset_config": refused("give its .bin files as --dataset", unless="dataset"),
-    "max_train_tokens": refused("give --max_steps", unless="max_steps"),
-    **each("train_scaling adjust_step skip_batches continue_from_peft", refused()),
-    "train_ln": required("name what to train in full with --modules_to_save"),
-    **each("tags comment workers profile force_keep_original use_hf_model", no_bearing),
-}
-
-# Where those tools' defaults differ from ours.
-DEFAULTS: dict[str, dict[str, str]] = {
-    AXOLOTL_TOOL: {
-        "max_length": "512",
-        "drop_long_examples": "true",
-        "val_set_size": "0",
-        "per_device_train_batch_size": "1",
-        "min_lr_ratio": "0",
-        "save_total_limit": "4",
-        "relora_warmup_steps": "10",
-        "prune_ratio": "0.9",
-        "momentum": "0",
-    },
-    AUTHORS_TOOL: {
-        "max_length": "512",
-        "learning_rate": "1e-4",
-        "warmup_steps": "1000",
-        "seed": "0",
-        "lora_r": "128",
-        "lora_dropout": "0.1",
-    },
 }

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from relora.dialects import tables
+from relora.dialects.authors import AUTHORS
 from relora.dialects.axolotl import AXOLOTL
 from relora.dialects.combine import combine, take_defaults
 from relora.dialects.rules import Options, Rule, Unsupported, applied, is_off, word
+from relora.dialects.swift import SWIFT
 from relora.util.errors import UserError, did_you_mean, warn
 
 # A flag for one of these replaces the file's value for the others.
@@ -23,14 +25,16 @@ _ALTERNATIVES = [
     {"method", "_adapter"},
     {"chat_template", "_jinja"},
     {"packing", "_packing"},
+    {"relora_warmup_steps", "_restart_warmup"},
+    {"target_modules", "_target_regex"},
 ]
 # A flag for one of these also drops what the file's value for it has implied.
 _IMPLIED = {
-    "lr_scheduler_type": "_no_warmup",
-    "dataset_split": "dataset_slice",
-    "eval_split": "eval_slice",
-    "wandb_mode": "_no_wandb",
-    "relora_warmup_steps": "_no_rewarmup",
+    "lr_scheduler_type": ["_no_warmup", "_constant", "_scheduler"],
+    "dataset_split": ["dataset_slice"],
+    "eval_split": ["eval_slice"],
+    "wandb_mode": ["_no_wandb"],
+    "optimizer_reset": ["_prunes"],
 }
 _ADDED_UP = (
     "target_modules",
@@ -44,7 +48,14 @@ _ADDED_UP = (
 # These add up when flags give them under several names. In a file, that is a contradiction.
 _ADDED_UP_IN_FLAGS = ("dataset", "eval_dataset", "modules_to_save", "rank_pattern", "alpha_pattern")
 # Other tools' settings whose rule is a function of a list.
-_LISTS = ("datasets", "test_datasets", "pretraining_dataset", "tokens", "eot_tokens")
+_LISTS: tuple[str, ...] = (
+    "datasets",
+    "test_datasets",
+    "pretraining_dataset",
+    "tokens",
+    "eot_tokens",
+)
+_LISTS += ("freeze_parameters", "trainable_parameters", "galore_target_modules", "interleave_prob")
 
 
 class Setting(NamedTuple):
@@ -86,7 +97,7 @@ def translate(in_file: Settings, flags: Settings, own: Collection[str]) -> Setti
         )
 
     replaced = {name for group in _ALTERNATIVES if group & line.settings.keys() for name in group}
-    replaced |= {implied for name, implied in _IMPLIED.items() if name in line.settings}
+    replaced |= {implied for name in line.settings for implied in _IMPLIED.get(name, [])}
     if "quantize" in flags:  # other tools' flags for 4 bits leave the type to the file
         replaced.add("_4bit_type")
     settings = {name: value for name, value in file.settings.items() if name not in replaced}
@@ -125,7 +136,12 @@ def _tool_of(in_file: Settings, flags: Settings) -> str:
     """The tool whose defaults apply; empty for ours."""
     if is_axolotl(in_file):
         return tables.AXOLOTL_TOOL
-    return tables.AUTHORS_TOOL if "num_training_steps" in (in_file or flags) else ""
+    keys = (in_file or flags).keys()  # flags only vary a file
+    if keys & {"model", "model_id_or_path"}:
+        return tables.SWIFT_TOOL
+    # The paper's code demands a batch size and one of these two.
+    is_complete = "batch_size" in keys and keys & {"dataset_path", "megatron_dataset_config"}
+    return tables.AUTHORS_TOOL if is_complete or "num_training_steps" in keys else ""
 
 
 def _read(given: Settings, own: Collection[str], in_axolotl_file: bool) -> _Source:
@@ -208,7 +224,7 @@ def _rule(key: str, own: Collection[str], in_axolotl_file: bool) -> Rule | None:
         return rule
     if key in own:
         return tables.OWN.get(key, key)
-    if rule := find(tables.TRANSFORMERS, tables.SWIFT, tables.AUTHORS):
+    if rule := find(tables.TRANSFORMERS, SWIFT, AUTHORS):
         return rule
     # Outside an Axolotl file, its patterns for what has no bearing would hide our users' typos.
     return find(AXOLOTL) if in_axolotl_file or key in _plain_keys() else None
@@ -216,7 +232,7 @@ def _rule(key: str, own: Collection[str], in_axolotl_file: bool) -> Rule | None:
 
 def _plain_keys() -> list[str]:
     """The tables' keys that are names, and no patterns."""
-    every = {**tables.TRANSFORMERS, **tables.SWIFT, **tables.AUTHORS, **AXOLOTL}
+    every = {**tables.TRANSFORMERS, **SWIFT, **AUTHORS, **AXOLOTL}
     return [
         name
         for pattern in every

@@ -27,7 +27,7 @@ from relora.util.hub import (
 )
 from relora.util.terminal import say
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST = "checkpoint.json"
 WARM_START = "warm_start"
 CONFIG, METRICS = "config.yaml", "metrics.jsonl"

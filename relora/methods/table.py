@@ -96,7 +96,8 @@ def ignored_options(config: Config) -> list[str]:
     conditions = {
         "prune_ratio": config.optimizer_reset in ("magnitude", "random"),
         "relora_warmup_steps": method.restarts or warms_up_again,
-        "new_schedule_after_warm_start": warms_up_again,
+        "new_schedule_after_warm_start": warms_up_again and not config.schedule_span,
+        "relora_anneal_steps": not config.schedule_span,
         "gradient_batch_size": config.lora_init == "lora_ga"
         or (method.restarts and config.restart_init == "gradient"),
         "decay_steps": config.lr_scheduler_type == "warmup_stable_decay",

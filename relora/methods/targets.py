@@ -42,23 +42,28 @@ def select_adapted(model: PreTrainedModel, config: Config) -> Selection:
 
 
 def select_unfrozen(model: PreTrainedModel, config: Config) -> Selection:
-    frozen = matching_modules(model, config.freeze_modules or [], "--freeze_modules")
+    names = _matching_parameters(model, config.freeze_modules or [], "--freeze_modules")
     if config.freeze_layers:
         blocks = decoder_blocks(model)
         lower = map(re.escape, blocks[: round(config.freeze_layers * len(blocks))])
-        frozen += matching_modules(model, ["all-embedding", *lower], "--freeze_layers")
-    names = parameters_of(model, frozen)
+        names |= _matching_parameters(model, ["all-embedding", *lower], "--freeze_layers")
     for tie in tied_weights(model).items():
         if names.intersection(tie):
             names.update(tie)
     trained = parameters_of(model, text_modules(model)) - names
-    flag, every = "--trainable_modules", parameters_of(model, list(_parameter_owners(model)))
-    for pattern in _split(config.trainable_modules or []):  # which may name single parameters too
-        named = set(filter(_regex(pattern, flag).fullmatch, every))
-        trained |= named or parameters_of(model, matching_modules(model, [pattern], flag))
+    trained |= _matching_parameters(model, config.trainable_modules or [], "--trainable_modules")
     if not trained:
         raise UserError("--freeze_modules and --freeze_layers leave nothing to train.")
     return Selection([], trained)
+
+
+def _matching_parameters(model: PreTrainedModel, patterns: list[str], flag: str) -> set[str]:
+    """A pattern may name modules or single parameters."""
+    every, found = parameters_of(model, list(_parameter_owners(model))), set()
+    for pattern in _split(patterns):
+        named = set(filter(_regex(pattern, flag).fullmatch, every))
+        found |= named or parameters_of(model, matching_modules(model, [pattern], flag))
+    return found
 
 
 def select_projected(model: PreTrainedModel, config: Config) -> Selection:

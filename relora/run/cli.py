@@ -30,6 +30,7 @@ _KEPT_UNLESS_GIVEN += ["rounding", "ema_steps", "llamapro_blocks", "hub_commits"
 # What an Axolotl file implies for these has changed since the runs of format 2.
 _IMPLIED_ANEW = {"momentum", "warmup_steps", "lora_embedding_learning_rate"}
 _IMPLIED_ANEW |= {"packing", "separate_documents", "drop_long_examples"}
+_TRANSLATED_ANEW = {"freeze_modules", "trainable_modules", "target_modules", "tuner_options"}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
@@ -71,8 +72,12 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
     resumed = manifest_to_resume(config.output_dir, config.resume_from_checkpoint)
     if resumed and recipe and is_shipped(recipe):
         config = _as_it_began(config, resumed.options, _DEFAULTS.keys() - given_by_flags)
-    elif resumed and resumed.first_format <= 2:
-        read_anew = _read_anew(config, in_file, given, settings)
+    elif resumed and resumed.first_format <= 3:
+        read_anew = _implied_anew(in_file, given, settings)
+        if resumed.first_format <= 2:
+            read_anew |= _read_anew(config, in_file, given, settings)
+        lengths: dict[str, Any] = dict.fromkeys(read_anew & {"max_steps", "num_train_epochs"})
+        config = dataclasses.replace(config, **lengths)  # the run had our default of one epoch
         config = _as_it_began(config, resumed.options, read_anew)
     config = with_launcher_settings(config, is_resumed=bool(resumed))
     return _with_defaults_of_run(config, resumed.options) if resumed else config
@@ -84,6 +89,18 @@ def _with_paths(config: Config, recipe: Path | None) -> Config:
         output_dir = f"runs/{recipe.stem if recipe else config.method}"
     model_config = config.model_config and find_model_config(config.model_config, recipe)
     return dataclasses.replace(config, output_dir=output_dir, model_config=model_config)
+
+
+def _implied_anew(in_file: Settings, flags: Settings, merged: Settings) -> set[str]:
+    """What ms-swift's and the authors' settings imply has changed since the runs of format 3."""
+    if is_axolotl(in_file):
+        return set()
+    given = in_file | flags
+    stated = {setting.where for setting in given.values()}
+    implied = {name for name, setting in merged.items() if setting.where not in stated}
+    if "num_epochs" in given:
+        implied.discard("num_train_epochs")
+    return implied | (_TRANSLATED_ANEW & merged.keys() - given.keys())
 
 
 def _read_anew(config: Config, in_file: Settings, flags: Settings, merged: Settings) -> set[str]:

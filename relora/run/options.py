@@ -89,6 +89,7 @@ def schedule_of(config: Config, max_steps: int) -> Schedule:
         relora_warmup_steps=0 if method.keeps_optimizer else rewarmup,
         relora_anneal_steps=config.relora_anneal_steps,
         starts_anew=config.new_schedule_after_warm_start and not method.keeps_optimizer,
+        span=config.schedule_span,
     )
 
 

@@ -141,7 +141,9 @@ def make_plan(
     folder = _tokenizer_folder(given, source, checkpoint, model_files)
     vocab_size = text_config.vocab_size
     tokenizer = load_tokenizer(given, folder, vocab_size, given.trust_remote_code, model_config)
-    template_folders = [folder] if given.tokenizer else [adapter, folder, source and model_files]
+    template_folders = (
+        [adapter, folder, model_files] if source and not given.tokenizer else [folder]
+    )
     tokenizer.chat_template = find_chat_templates(template_folders) or tokenizer.chat_template
     is_saved = checkpoint and folder == checkpoint.folder
     settled = checkpoint.manifest.options.get("special_tokens") if checkpoint and is_saved else None

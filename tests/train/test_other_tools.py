@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 
 import pytest
 import yaml
@@ -341,6 +342,52 @@ def test_a_warmup_ratio_of_zero_leaves_the_steps_as_in_transformers(tmp_path, fi
     assert rows(run)[0]["lr"] == pytest.approx(5e-3 / 4)
 
 
+def test_ms_swift_freezes_parameters_by_the_start_of_their_names_or_a_search():
+    model = tiny_model(num_hidden_layers=11)
+    flags = """--model m --tuner_type full --freeze_parameters model.layers.1 model.embed
+        --freeze_parameters_regex norm\\.weight|mlp --trainable_parameters_regex 10.*up_"""
+    expected = {
+        name
+        for name, _ in model.named_parameters()
+        if not name.startswith(("model.layers.1", "model.embed"))
+        and not re.search(r"norm\.weight|mlp", name)
+    }
+    expected.add("model.layers.10.mlp.up_proj.weight")
+    assert select_unfrozen(model, parse_config(flags.split())).trained == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tuner", "expected"),
+    [
+        ("lora", {"r": 8}),
+        ("adalora", {"lora_alpha": 32, "lora_dropout": 0.05, "tinit": 0, "tfinal": 0}),
+        ("ia3", {"feedforward_modules": ".*mlp.*"}),
+        ("bone", {"r": 4}),
+    ],
+)
+def test_an_ms_swift_command_trains_its_tuner(tmp_path, base, corpus, tuner, expected):
+    flags = f"--model {base} --dataset {corpus} --tuner_type {tuner} --max_steps 3 --max_length 64"
+    train_relora.main([*flags.split(), "--truncation_strategy=right", f"--output_dir={tmp_path}"])
+    saved = json.loads((tmp_path / "checkpoint-3/adapter_config.json").read_text())
+    assert {name: saved[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "began"),
+    [
+        ("--model m", {"method": "relora", "learning_rate": 1e-3, "num_train_epochs": None}),
+        ("--num_training_steps 9 --scheduler linear", {"min_lr_ratio": 0.1, "schedule_span": None}),
+        ("--model m --tuner_type full --freeze_parameters mlp", {"freeze_modules": ["mlp"]}),
+    ],
+)
+def test_a_stored_run_keeps_what_its_command_meant_when_it_began(monkeypatch, flags, began):
+    options = dataclasses.asdict(parse_config(flags.split())) | began
+    manifest = Manifest(4, 0, 0, options, "", None, "", "float32", "id", first_format=3)
+    monkeypatch.setattr("relora.run.cli.manifest_to_resume", lambda *_: manifest)
+    assert vars(parse_config(flags.split())).items() >= began.items()
+
+
 def test_a_flag_can_make_a_baseline_of_a_relora_file(axolotl):
     assert axolotl(NEW_KEYS, "--method lora").method == "lora"
 
@@ -428,7 +475,7 @@ def test_an_axolotl_file_trains_and_its_config_yaml_repeats_the_run(tmp_path, ba
         ("--num_training_steps 9 --batch_size 2", "--method full --warmup_steps 1000"),
         ("--num_training_steps 9 --use_peft True", "--method lora"),
         (
-            "--num_training_steps 9 --relora 3 --scheduler cosine",
+            "--num_training_steps 9 --use_peft --relora 3 --scheduler cosine",
             "--method relora --relora_warmup_steps 0 --optimizer_reset random --prune_ratio 0.999",
         ),
         (
@@ -449,6 +496,31 @@ def test_an_axolotl_file_trains_and_its_config_yaml_repeats_the_run(tmp_path, ba
             """--model_name_or_path m --method lora --lora_r 8 --dataset a/b c/d --quantize fp4
             --draw_records 500 --double_quantization --dtype bfloat16 --lora_plus_ratio 16""",
         ),
+        (
+            "--model_name_or_path m --dataset_path d --batch_size 2 --use_peft --wandb_watch false",
+            "--max_steps 10000 --eval_steps 1000 --lora_r 128 --train_bias all",
+        ),
+        (
+            "--num_training_steps 9 --use_peft --relora 3 --cycle_length 9",
+            "--optimizer_reset none --relora_warmup_steps 0 --schedule_span phase",
+        ),
+        (
+            "--model m",
+            """--method lora --lora_r 8 --lora_dropout 0.05 --learning_rate 1e-4 --weight_decay 0.1
+            --adam_beta2 0.95 --num_train_epochs 3 --per_device_train_batch_size 1
+            --total_batch_size 16 --min_lr_ratio 0 --drop_long_examples --gradient_checkpointing""",
+        ),
+        (
+            """--model m --tuner_type full --use_galore --max_steps 9
+            --per_device_train_batch_size 3""",
+            """--method galore --learning_rate 1e-5 --galore_update_steps 50 --galore_scale 1
+            --num_train_epochs none --total_batch_size 18""",
+        ),
+        ("--model m --lr_scheduler_type constant --warmup_steps 5", "--warmup_steps 0"),
+        ("--model m --init_weights lora-ga --lora_ga_batch_size 3", "--gradient_batch_size 6"),
+        ("--model m --lorap_lr_ratio 4", "--lora_embedding_learning_rate 1e-6"),
+        ("--model m --target_modules a --target_regex b", "--target_modules ^(?:b)$"),
+        ("--model m --relora_steps 7", "--method relora --lora_r 8"),
         ("--tuner_type lora --relora_steps 7", "--method relora"),
         ("--config demo --use_galore true", "--method galore"),
         ("--config demo --relora false", "--method lora"),
@@ -472,6 +544,17 @@ def test_flags_of_other_tools(theirs, ours):
         ("--relora 5 --cycle_length 7 --scheduler cosine_restarts", "cycle_length must be"),
         ("--method relora --use_galore", "--use_galore contradicts --method"),
         ("--method lora --relora 5", "--relora contradicts --method"),
+        ("--num_training_steps 9 --relora 3", "without --use_peft"),
+        ("--scheduler linear --min_lr_ratio 0.2", "linear ends at 0"),
+        ("--reset_optimizer_on_relora true --optimizer_random_pruning 0.5", "a pruning flag needs"),
+        ("--model m --quant_bits 4", "without --quant_method bnb"),
+        ("--model m --use_galore", "needs --tuner_type full"),
+        ("--model m --lorap_lr_ratio 4 --use_dora", "also changes the rates of DoRA"),
+        ("--model m --tuner_type vera", "Give --target_modules"),
+        ("--freeze_parameters_ratio 0.5", "counts parameters, not blocks"),
+        ("--interleave_prob 0.5 0.5", "needs --max_steps"),
+        ("--split_dataset_ratio 1", "must be below 1"),
+        ("--use_hf false", "ModelScope is not read"),
         ("--lr fast", "--lr must be a number"),
         ("--bf16 perhaps", "true or false"),
         ("--train_scaling --label_smoothing_factor 0.1", "train_scaling.*label_smoothing"),

@@ -1,8 +1,10 @@
 import math
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import get_scheduler
 
 from relora.run.cli import parse_config
 from relora.run.options import schedule_of
@@ -77,3 +79,44 @@ def test_the_papers_recipes_follow_the_authors_second_schedule(scale, method):
 def test_full_training_has_no_second_schedule():
     config = parse_config(["--config", "paper_130m", "--method", "full"])
     assert schedule_of(config, 20_000).lr_factor(5000) > 0.85
+
+
+def rates_of(flags, steps):
+    schedule = schedule_of(parse_config(flags.split()), steps)
+    return [schedule.lr_factor(step) for step in range(schedule.warm_start_steps, steps)]
+
+
+def cosine(progress):
+    return 0.55 + 0.45 * math.cos(math.pi * progress)
+
+
+def test_the_authors_readme_command_gets_their_schedule(tmp_path):
+    (tmp_path / "checkpoint.json").write_text('{"step": 5000}')
+    flags = f"""--use_peft --relora 5000 --cycle_length 5000 --restart_warmup_steps 100
+        --scheduler cosine_restarts --warmup_steps 500 --num_training_steps 20000
+        --warmed_up_model {tmp_path}"""
+    expected = [step / 500 for step in range(500)] + [cosine(n / 14_500) for n in range(14_500)]
+    for restart in (5000, 10_000):  # a straight line from 0 to the cosine
+        expected[restart : restart + 100] = [expected[restart + 100] * n / 100 for n in range(100)]
+    assert rates_of(flags, 20_000) == pytest.approx(expected)
+
+
+def test_the_authors_default_scheduler_repeats_in_each_cycle():
+    flags = "--use_peft --relora 10 --cycle_length 10 --warmup_steps 4 --num_training_steps 20"
+    first = [0, 0.25, 0.5, 0.75, *(cosine(n / 6) for n in range(6))]
+    assert rates_of(flags, 20) == pytest.approx([*first, 1e-7, 1e-7, *first[2:]])
+
+
+@pytest.mark.parametrize(
+    ("flags", "name"),
+    [
+        ("--num_training_steps 20 --scheduler linear", "linear"),
+        ("--model m", "cosine"),
+        ("--model m --lr_scheduler_type constant", "constant"),
+        ("--model m --lr_scheduler_type constant_with_warmup", "constant_with_warmup"),
+    ],
+)
+def test_schedules_that_other_tools_take_from_transformers(flags, name):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    [factor] = get_scheduler(name, optimizer, 4, 20).lr_lambdas
+    assert rates_of(f"{flags} --warmup_steps 4", 20) == pytest.approx(list(map(factor, range(20))))
