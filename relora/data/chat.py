@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 
 from transformers import PreTrainedTokenizerBase
 
@@ -12,12 +13,14 @@ from relora.data.control_tokens import ControlTokens
 from relora.data.records import Chat
 from relora.data.sequences import QUESTION, REPLY, Sequence, SequenceBuilder
 from relora.data.templates import BUILT_IN, Template
+from relora.data.turns import split_inline_reasoning
 from relora.util.errors import UserError
 
 # What a template looks for in a message's text, as in `'</think>' in content`.
 _LOOKED_FOR = re.compile(
     r"""(?:split|startswith|endswith|replace)\((["'])(.+?)\1|(["'])([^"']+)\3 (?:not )?in """
 )
+_FEW_RESPONSES = 16  # too few to be worth tokenising a chat twice
 WRITTEN_IN_MESSAGES = re.compile("think|tool_call|tool_response", re.IGNORECASE)
 
 
@@ -48,6 +51,22 @@ class ChatFormat:
         messages, tools, kwargs = self.control_tokens.with_aliases(given)
         chat = replace(chat, messages=messages, tools=tools, template_kwargs=kwargs)
         return (self._tool_use if tools else self._default).build(chat, train_on_prompts)
+
+    def within(self, chat: Chat, max_length: int) -> Chat:
+        """The chat up to its first response that lies beyond `max_length` tokens.
+
+        Each later response might be rendered in a sequence of its own, only to be cut off.
+        """
+        if len(chat.responses) <= _FEW_RESPONSES:
+            return chat
+        texts = [split_inline_reasoning(message["content"])[1] for message in chat.messages]
+        tokens = self._tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
+        starts = [0, *accumulate(map(len, tokens))]
+        for count, turn in enumerate(chat.responses, 1):
+            if starts[turn] > max_length:
+                messages, responses = chat.messages[: turn + 1], chat.responses[:count]
+                return replace(chat, messages=messages, responses=responses)
+        return chat
 
     def exported(self, has_tools: bool) -> str | dict[str, str]:
         """The `chat_template` with which transformers renders the prompts that were trained."""

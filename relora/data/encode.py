@@ -135,7 +135,8 @@ class Encoder:
                     "the model has no chat template of its own. Give --chat_template a Jinja file "
                     "or chatml, or --tokenizer that of the model's instruction-tuned version."
                 )
-            return self.chat.render(record, self._options.train_on_prompts)
+            chat = self.chat.within(record, self.max_length)
+            return self.chat.render(chat, self._options.train_on_prompts)
         if not isinstance(record, Text):
             return []
         is_blank = record.starts and record.ends and not record.text.strip()
@@ -166,7 +167,7 @@ class Encoder:
             return
         tokens = tokens[: self.max_length]
         if (tokens[1:] & UNTRAINED).all():
-            result.tags.add("dropped")
+            result.tags.add("cut" if result.examples else "dropped")  # a chat may have several
             return
         if isinstance(record, Text) and self._own_closing:
             # As such a tokenizer's own truncation does, which the paper's runs used.

@@ -163,4 +163,6 @@ def defaults(options: Options) -> dict[str, str]:
     if "model_name_or_path" in options and options.get("method", "relora") in ("relora", "lora"):
         found["modules_to_save"] = "all-embedding,all-norm,(lm_head|embed_out)"
         found["train_bias"] = "all"
+    if Path(str(options.get("dataset")), "validation").is_dir():  # as their pretokenize.py saves it
+        found["eval_split"] = "validation"
     return found

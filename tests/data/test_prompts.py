@@ -5,8 +5,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from data.support import make_tokenizer, prepare_whole, write_jsonl
+from data.support import make_tokenizer, prepare_whole, token_lists, write_jsonl
 
+from relora.data.templates import Template
 from relora.data.tokenizer import find_chat_templates
 from relora.util.errors import UserError
 
@@ -98,6 +99,22 @@ def test_an_earlier_response_gets_its_own_sequence_only_where_that_changes_its_p
     assert first.endswith(f"{EMPTY_BLOCK}«one<|im_end|>»") and second.count("«") == 1
     assert len(sequences(published("qwen3_8"), chat)) == 1
     assert len(sequences(published("qwen3"), chat, {"train_on_prompts": True})) == 1
+
+
+def test_responses_beyond_max_length_are_not_rendered_one_by_one(tmp_path, monkeypatch):
+    renderings, apply = [], Template.apply
+    monkeypatch.setattr(Template, "apply", lambda *a: renderings.append(1) or apply(*a))
+
+    def prepared(rounds):
+        renderings.clear()
+        chat = [QUESTION, answer("the quick river " * 5)] * rounds
+        path = write_jsonl(tmp_path / "a.jsonl", [{"messages": chat}])
+        data = prepare_whole(path, make_tokenizer(chat_template=published("qwen3")), max_length=150)
+        assert "1 cut at --max_length, 0 dropped" in data.summary()[0]
+        return token_lists(data.train), len(renderings)
+
+    (short, _), (long, count), (_, longer_count) = map(prepared, [16, 50, 500])
+    assert short == long and count == longer_count
 
 
 def test_a_system_turn_that_only_the_prompt_shows_is_kept(sequences):

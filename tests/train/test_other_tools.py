@@ -342,6 +342,13 @@ def test_a_warmup_ratio_of_zero_leaves_the_steps_as_in_transformers(tmp_path, fi
     assert rows(run)[0]["lr"] == pytest.approx(5e-3 / 4)
 
 
+def test_the_authors_saved_dataset_is_evaluated_on_its_validation_split(tmp_path):
+    flags = ["--dataset_path", str(tmp_path), "--batch_size", "2"]
+    assert parse_config(flags).eval_split is None
+    (tmp_path / "validation").mkdir()
+    assert parse_config(flags).eval_split == "validation"
+
+
 def test_ms_swift_freezes_parameters_by_the_start_of_their_names_or_a_search():
     model = tiny_model(num_hidden_layers=11)
     flags = """--model m --tuner_type full --freeze_parameters model.layers.1 model.embed
