@@ -29,7 +29,7 @@ from relora.util.errors import UserError
 _MAX_TURNS = 10_000
 _PIECE_CHARACTERS = 2**14
 _WORD_GAP = re.compile(r"(?<=\S) (?=\S)")
-_REJECTED = {"rejected", "rejected_response", "rejected_messages", "non_preferred_output"}
+_REJECTED = {"rejected", "rejected_response", "rejected_messages"}
 _TOKEN_MASKS = (
     *("completion_mask", "assistant_masks", "assistant_mask", "response_mask", "loss_mask"),
     *("label_mask", "labels_mask", "train_mask", "loss_weight", "loss_weights", "weights"),

@@ -161,7 +161,7 @@ class Template:
     def reasoning_tags(self) -> tuple[str, str]:
         """The tag that opens the reasoning, and all that lies between it and the answer."""
         text = self._with_reasoning(self._reasoning_field or REASONING[0])
-        found = re.search(r"([<\[][^<\[]*?)\s*THOUGHT(.*)ANSWERED", text, re.DOTALL)
+        found = re.search(r"([<\[][^<\[]*?)\s*THOUGHT(\s*\S.*)ANSWERED", text, re.DOTALL)
         return (found[1], found[2]) if found else ("<think>", "\n</think>\n\n")
 
     @cached_property

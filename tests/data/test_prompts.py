@@ -82,6 +82,11 @@ def test_reasoning_in_a_response_is_text_only_if_the_template_has_no_field(seque
     assert sequences(PROMPTING, inline) == [f"<user>Q</s><assistant>«{content}</s>»"]
 
 
+def test_a_header_before_untagged_reasoning_opens_no_block(sequences):
+    untagged = PROMPTING.replace("{{ m.content", "{{ m.thinking + ' ' if m.thinking }}{{ m.content")
+    assert sequences(untagged, [QUESTION, answer()]) == ["<user>Q</s><assistant>«A</s>»"]
+
+
 def test_tags_later_in_a_response_are_no_reasoning(sequences):
     [text] = sequences(published("qwen3_8"), [QUESTION, answer("Write <think>R</think>.")])
     assert text.endswith(f"{EMPTY_BLOCK}«Write <think>R</think>.<|im_end|>»")
