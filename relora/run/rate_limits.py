@@ -28,8 +28,8 @@ _SEQUENCES, _LENGTH = 4, 128
 # The most that a step at the peak rate may change the loss of such a sequence, to first order and
 # in nats per token. docs/finetuning.md has the measurements. Other optimizers take AdamW's row.
 _LIMITS = {
-    "adamw": {"matrices": 2.0, "adapters": 1.2, "embeddings": 0.2},
-    "stateless": {"matrices": 12.0, "adapters": 5.0, "embeddings": 0.4},
+    "adamw": {"matrices": 2.3, "adapters": 1.25, "embeddings": 0.2},
+    "stateless": {"matrices": 14.0, "adapters": 5.0, "embeddings": 0.6},
     "sgd": {"matrices": 3.0, "adapters": 0.3, "embeddings": 1.0},
 }
 
@@ -45,6 +45,8 @@ def limit_default_rates(model: PreTrainedModel, plan: Plan, phase: Phase) -> Con
     highest = {
         kind: limits[kind] / slope if slope > 0 else math.inf for kind, slope in slopes.items()
     }
+    if config.lora_init != "random":  # these start along directions in which the loss curves most
+        highest["adapters"] /= 2
 
     rates = {"learning_rate": min(config.learning_rate or 0, highest["matrices"])}
     if config.lora_learning_rate is None:  # the adapters, if any, take --learning_rate
