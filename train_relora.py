@@ -19,6 +19,7 @@ from functools import partial
 import torch
 from accelerate import Accelerator
 
+from relora.fast.stateless import Stateless
 from relora.inits import start_cycle
 from relora.loss import autocast, predict
 from relora.methods.tuners import is_adalora, orthogonality_penalty
@@ -80,7 +81,7 @@ def set_up_phase(
     source = plan.weights_at(progress.checkpoint)
     weights, selection = load_weights(plan, phase, source, is_resumed, accelerator)
     model = weights.model
-    unreached = preparation.prepare_model(model, plan, accelerator.device)
+    reached = preparation.prepare_model(model, plan, accelerator.device)
     if not is_resumed:
         preparation.start_first_cycle(weights, plan, phase.start)
     preparation.try_largest_pass(model, selection, plan, phase)
@@ -89,9 +90,10 @@ def set_up_phase(
     optimizer = build_optimizer(model, config, phase.optim, selection.projected)
     # On a CPU, Accelerate enables neither a scaler nor FSDP, so those and autocast are PyTorch's.
     scaler = torch.amp.GradScaler(accelerator.device.type, enabled=config.mixed_precision == "fp16")
-    # FSDP has sharded the model as it loaded, and the stateless optimizer averages by itself.
-    if not config.fsdp and phase.optim != "stateless":
-        accelerator.ddp_handler = preparation.ddp_options(model, selection, config, unreached)
+    if isinstance(optimizer, Stateless):  # it averages the gradients itself, in place of DDP
+        optimizer.gradient_order = reached
+    elif not config.fsdp:  # FSDP has sharded the model as it loaded
+        accelerator.ddp_handler = preparation.ddp_options(model, selection, config, reached)
         model = accelerator.prepare(model)
     state = TrainState(model, weights, optimizer, scaler, config, progress, phase.start)
     if config.ema_decay and phase == plan.phases[-1]:

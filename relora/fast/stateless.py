@@ -4,9 +4,9 @@ A gradient is freed as soon as it is applied, so training all weights takes litt
 the weights themselves.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -29,57 +29,109 @@ class Stateless(torch.optim.AdamW):
     def __init__(self, groups: Any, seed: int, betas: tuple[float, float], eps: float) -> None:
         super().__init__(groups, betas=betas, eps=eps, fused=True)
         self._seed = seed
-        self._numbers = {p: n for n, p in enumerate(p for g in groups for p in g["params"])}
+        self._group_of = {p: group for group in self.param_groups for p in group["params"]}
+        self._numbers = {parameter: number for number, parameter in enumerate(self._group_of)}
+        self._sums: dict[nn.Parameter, torch.Tensor] = {}
+        # FSDP averages the gradients itself. DDP would too, but it holds all of them at once.
+        is_sharded = any(isinstance(parameter, DTensor) for parameter in self._group_of)
+        self._has_replicas = distributed.is_initialized() and not is_sharded
+        # Replicas average their gradients in this order, so it must be the same on every rank.
+        # The closer it is to the order in which they arrive, the fewer have to wait in memory.
+        self.gradient_order: list[nn.Parameter] = []
         self.applied_norms: list[torch.Tensor] = []  # of the gradients that this step has freed
+
+    def earlier_pass(self) -> AbstractContextManager:
+        """For each micro-batch of a step but the last."""
+        return self._on_each_gradient(self._sum_in_float32)
 
     @contextmanager
     def last_pass(self) -> Iterator[None]:
-        """In a backward pass inside this block, each gradient is complete as it arrives."""
+        """For a step's last micro-batch, whose backward pass updates the matrices."""
         self.applied_norms = []
-        hooks = [
-            parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, group))
-            for group in self.param_groups
-            for parameter in group["params"]
-        ]
-        try:
+        # A rank's own data can change the order of arrival, so no collective may follow that.
+        order = list(self.gradient_order) if self._has_replicas else []
+        waiting, arrived = deque(order), set()
+
+        def on_gradient(parameter: nn.Parameter) -> None:
+            arrived.add(parameter)
+            if not self._has_replicas:
+                self._finish(parameter)
+            while waiting and waiting[0] in arrived:
+                self._finish(waiting.popleft())
+
+        with self._on_each_gradient(on_gradient):
             yield
-        finally:
-            for hook in hooks:
-                hook.remove()
+        for parameter in waiting:
+            self._finish(parameter)
+        finished = set(order) if self._has_replicas else arrived
+        for parameter in self._with_gradients([p for p in self._group_of if p not in finished]):
+            self._finish(parameter)
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            for parameter in group["params"]:
-                if group.get("rule") and parameter.grad is not None:  # the last pass missed it
-                    self._apply(group, parameter)
             group["steps"] = group.get("steps", 0) + 1
         super().step()
 
-    def _on_gradient(self, group: dict[str, Any], parameter: Any) -> None:
-        # FSDP has averaged the gradient by now. DDP would too, but it holds every gradient.
-        if distributed.is_initialized() and not isinstance(parameter, DTensor):
-            distributed.all_reduce(parameter.grad.div_(distributed.get_world_size()))
-        if group.get("rule"):
-            self._apply(group, parameter)
+    @contextmanager
+    def _on_each_gradient(self, hook: Callable[[Any], None]) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for parameter in self._group_of:
+                hooks.enter_context(parameter.register_post_accumulate_grad_hook(hook))
+            yield
+
+    def _sum_in_float32(self, parameter: Any) -> None:
+        """Autograd would sum in the weight's bf16, whose error grows with each micro-batch."""
+        if parameter.dtype == torch.float32:
+            return
+        if parameter in self._sums:
+            self._sums[parameter] += parameter.grad
+        else:
+            self._sums[parameter] = parameter.grad.float()
+        parameter.grad = None
+
+    def _with_gradients(self, parameters: list[nn.Parameter]) -> list[nn.Parameter]:
+        """Those that have a gradient on any rank."""
+        found = [p.grad is not None or p in self._sums for p in parameters]
+        if self._has_replicas and parameters:
+            counts = torch.tensor(found, dtype=torch.int32, device=parameters[0].device)
+            distributed.all_reduce(counts)
+            found = counts.tolist()
+        return [parameter for parameter, count in zip(parameters, found, strict=True) if count]
 
     @torch.no_grad()
-    def _apply(self, group: dict[str, Any], weight: Any) -> None:
-        gradient, weight.grad = whole(weight.grad), None
+    def _finish(self, parameter: Any) -> None:
+        """Complete the step's gradient. A matrix's is then applied and freed."""
+        if parameter.grad is None:  # only another rank, or an earlier micro-batch, has reached it
+            parameter.grad = torch.zeros_like(parameter)
+        gradient = parameter.grad
+        if parameter in self._sums:
+            gradient = self._sums.pop(parameter).add_(gradient)
+        if self._has_replicas:
+            _average_over_ranks(gradient)
+        if (group := self._group_of[parameter]).get("rule"):
+            gradient, parameter.grad = whole(gradient), None
+            self._apply(group, parameter, gradient)
+
+    def _apply(self, group: dict[str, Any], parameter: Any, gradient: torch.Tensor) -> None:
         norm = torch.linalg.vector_norm(gradient, dtype=torch.float32)
         self.applied_norms.append(norm)
-        # A gradient that is not finite counts as zero. Branching on it would wait for the device.
-        gradient.masked_fill_(~norm.isfinite(), 0)
+        # A gradient that is not finite changes nothing. Branching on it would wait for the device.
+        is_finite = norm.isfinite()
+        gradient.masked_fill_(~is_finite, 0)
         rate = group["lr"]
+        decay = torch.where(is_finite, 1 - rate * group["weight_decay"], 1)
         if group["rule"] == "orthogonal":
-            direction, rate = orthogonalised(gradient), rate * muon_gain(weight)
+            direction, rate = orthogonalised(gradient), rate * muon_gain(parameter)
         else:
-            direction = self._scaled_rows(group, weight, gradient)
-        decay = 1 - group["lr"] * group["weight_decay"]
+            direction = self._scaled_rows(group, parameter, gradient, is_finite)
+        # Weights that were copied or split from one tensor share autograd's version counter.
+        # Without `.data`, updating one of them would stop the backward pass at the next.
+        weight = local(parameter).data
         if weight.dtype == torch.float32:
-            local(weight).mul_(decay).add_(own_part(direction, weight), alpha=-rate)
+            weight.mul_(decay).add_(own_part(direction, parameter), alpha=-rate)
             return
         # Most updates are under half a step of bf16, so rounding to nearest would drop them.
-        noise = f"update {self._seed} {group.get('steps', 0)} {self._numbers[weight]}"
+        noise = f"update {self._seed} {group.get('steps', 0)} {self._numbers[parameter]}"
         rows, offset = max(1, _ENTRIES_AT_ONCE // weight[0].numel()), 0
         for part, change in zip(weight.split(rows), direction.split(rows), strict=True):
             exact = part.float().mul_(decay).add_(change, alpha=-rate)
@@ -87,13 +139,25 @@ class Stateless(torch.optim.AdamW):
             offset += part.numel()
 
     def _scaled_rows(
-        self, group: dict[str, Any], weight: nn.Parameter, gradient: torch.Tensor
+        self,
+        group: dict[str, Any],
+        weight: nn.Parameter,
+        gradient: torch.Tensor,
+        is_finite: torch.Tensor,
     ) -> torch.Tensor:
         """Adam with no momentum, and one second moment for each token instead of each entry."""
         state, (_, decay) = self.state[weight], group["betas"]
         squares = torch.linalg.vector_norm(gradient, dim=1, dtype=torch.float32).square_()
         if not state:
             state["row_avg_sq"] = torch.zeros_like(squares)
-        average = state["row_avg_sq"].lerp_(squares / gradient.shape[1], 1 - decay)
+        average = state["row_avg_sq"].lerp_(squares / gradient.shape[1], is_finite * (1 - decay))
         unbiased = average / (1 - decay ** (group.get("steps", 0) + 1))
         return gradient.div_((unbiased.sqrt() + group["eps"])[:, None])
+
+
+def _average_over_ranks(gradient: torch.Tensor) -> None:
+    """In float32, so that the error does not grow with the number of ranks."""
+    for part in gradient.view(-1).split(_ENTRIES_AT_ONCE):
+        exact = part.float().div_(distributed.get_world_size())
+        distributed.all_reduce(exact)
+        part.copy_(exact)

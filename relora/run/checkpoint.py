@@ -52,11 +52,9 @@ class TrainState:
 
     def accumulating(self, accelerator: Accelerator, is_last: bool) -> AbstractContextManager:
         """For one pass of a step. The ranks exchange their gradients only in the last."""
-        if not is_last:
-            return accelerator.no_sync(self.model)
         if isinstance(self.optimizer, Stateless):
-            return self.optimizer.last_pass()
-        return nullcontext()
+            return self.optimizer.last_pass() if is_last else self.optimizer.earlier_pass()
+        return nullcontext() if is_last else accelerator.no_sync(self.model)
 
     def after_update(self, step: int) -> None:
         """AdaLoRA's pruning, which needs the gradients, and the moving average."""

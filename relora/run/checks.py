@@ -1,15 +1,12 @@
 """Options that are out of range, contradict each other or would be ignored."""
 
 import dataclasses
-from typing import get_args, get_type_hints
-
-from torch import nn
+from typing import Any, get_args, get_type_hints
 
 from relora.config import Config, CycleOptions
 from relora.data.checks import check_data_options
 from relora.methods.table import ignored_options, method_named
 from relora.methods.targets import has_single_experts
-from relora.methods.tuners import SKIP_MODULES
 from relora.optim import OPTIMIZERS
 from relora.schedule import Schedule
 from relora.util.errors import UserError, did_you_mean, warn
@@ -88,14 +85,27 @@ def check_length(config: Config, schedule: Schedule) -> None:
         )
 
 
-def check_ranks_agree(config: Config, model: nn.Module, processes: int) -> None:
-    """The stateless optimizer averages each gradient as it comes, so all ranks need the same."""
-    if processes == 1 or "stateless" not in config.optimizers:
+def check_ranks_agree(config: Config, model: Any, processes: int) -> None:
+    """Refuse a run whose collectives would depend on the layers that each rank happens to use."""
+    if processes == 1:
         return
-    if has_single_experts(list(model.state_dict())) or config.method in SKIP_MODULES:
+    if any(getattr(module, "layerdrop", 0) for module in model.get_decoder().modules()):
         raise UserError(
-            "in this run each process may reach other layers, such as other experts, and the "
-            "stateless optimizer cannot average those. Use one process, or another optimizer."
+            "this model has LayerDrop, so each process would skip other blocks. "
+            "Use one process, or set its layerdrop to 0 in config.json."
+        )
+    if "stateless" not in config.optimizers:
+        return
+    if has_single_experts(list(model.state_dict())) and not config.fsdp:
+        raise UserError(
+            "each process reaches other experts of this model, so the stateless optimizer cannot "
+            "average their gradients as they arrive. Use one process, --fsdp or another optimizer."
+        )
+    has_dropout = any(entry.startswith("module_dropout=") for entry in config.tuner_options or [])
+    if has_dropout and config.optim == "stateless":
+        raise UserError(
+            "with module_dropout each process skips other adapters, so the stateless optimizer "
+            "cannot average their gradients as they arrive. Use one process, or another optimizer."
         )
 
 
@@ -158,6 +168,11 @@ def _contradictions(config: Config) -> list[tuple[object, str]]:
         (
             config.method == "galore" and config.optim != "adamw",
             "--method galore is a form of AdamW, and takes no other --optim.",
+        ),
+        (
+            config.method == "adalora" and config.optim == "stateless",
+            "--method adalora prunes by the gradients of a whole step, which --optim stateless "
+            "does not keep. Use another optimizer.",
         ),
         (
             "stateless" in optimizers

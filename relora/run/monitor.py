@@ -97,7 +97,10 @@ class Monitor:
             row["skipped"] = True
         if skipped and progress.nonfinite_steps:
             cause = f"loss {row['loss']}, gradient norm {row['grad_norm']}"
-            self.say(f"step {progress.step}: {cause}; update skipped")
+            outcome = "update skipped"
+            if self._plan.phases_left(progress.step - 1)[0].optim == "stateless":
+                outcome += ", except in matrices whose own gradient was finite"
+            self.say(f"step {progress.step}: {cause}; {outcome}")
         self.log(row)
         self._show(row)
 

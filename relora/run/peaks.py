@@ -141,7 +141,9 @@ class PhaseMemory:
         gradients = 4 * trained / self.shards
         buckets = gradients if self.processes > 1 and not config.fsdp else 0  # DDP's, which stay
         if self.optim == "stateless":
-            gradients, buckets = self._stateless_gradients(accumulates), 0
+            buckets = 0
+            if not accumulates:  # one matrix has a gradient at a time, in the weight's own type
+                gradients = max(p.numel() * n for p, n in self.bytes.items() if p.requires_grad)
         # A step's first pass makes the gradients only as it frees the activations.
         in_pass = buckets + gradients if accumulates else buckets
         head_gradient = self.bytes[self.head] * self.head.numel() if self.head.requires_grad else 0
@@ -165,11 +167,6 @@ class PhaseMemory:
             overhead = _CONTEXT + _HEAP_HOLES[compute_bytes(config)] * (saved + running)
             return [dataclasses.replace(peak, overhead=overhead) for peak in peaks]
         return peaks
-
-    def _stateless_gradients(self, accumulates: bool) -> float:
-        """In the weights' own type: all of them, or with a single pass only the largest."""
-        sizes = [p.numel() * size for p, size in self.bytes.items() if p.requires_grad]
-        return sum(sizes) / self.shards if accumulates else max(sizes)
 
     def _tokens(self, rows: int) -> int:
         """Of a pass. With no --max_length, long examples go in smaller ones."""

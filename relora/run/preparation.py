@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from accelerate import DistributedDataParallelKwargs, PartialState
-from torch import distributed
+from torch import distributed, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
@@ -21,13 +22,14 @@ from relora.fast.kernels import apply_liger, set_attention
 from relora.fast.lora import speed_up_lora
 from relora.fast.packed import attend_by_example, attends_by_example
 from relora.fast.sequence_parallel import attend_across_ranks
+from relora.formats.transformers_model import blocks_of
 from relora.inits import start_adapters, start_cycle
 from relora.loss import autocast, predict
 from relora.methods.targets import Selection, has_single_experts, may_leave_gradients_out
 from relora.methods.tuners import SKIP_MODULES
 from relora.restart import lora_layers
 from relora.run.layout import sequence_group
-from relora.run.peaks import optimizer_bytes
+from relora.run.peaks import count_trainable, optimizer_bytes
 from relora.run.plan import Phase, Plan
 from relora.run.probe import discarding_gradients, keeps_examples_apart, probe
 from relora.seeds import seed_dropout
@@ -35,10 +37,10 @@ from relora.util.errors import UserError, explain_out_of_memory
 from relora.weights.exact import ExactWeights
 
 
-def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> list[str]:
+def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> list[nn.Parameter]:
     """Turn on activation checkpointing, the fast paths and the compiler, as the options ask.
 
-    Returns the trained parameters that text does not reach.
+    Returns the trained parameters that text reaches, in the order of their gradients.
     """
     config = plan.config
     if config.attn_implementation:
@@ -49,7 +51,8 @@ def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> l
     is_narrow = config.fsdp or "flash" in str(config.attn_implementation)
     probing = partial(autocast, config, device) if is_narrow else nullcontext
     with probing():
-        unreached = probe(model, config, device)
+        reached = probe(model, config, device)
+    _reduce_unused_experts(model)
     if plan.data.packs_examples:
         with probing():
             if not keeps_examples_apart(model):
@@ -84,7 +87,14 @@ def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> l
     elif config.fast_paths and not config.use_liger_kernel:
         recompute_activations(model, config.gradient_checkpointing)
     model.train()
-    return unreached
+    return reached
+
+
+def _reduce_unused_experts(model: PreTrainedModel) -> None:
+    """Each rank's tokens reach other experts, and FSDP would reduce only the gradients it has."""
+    for block in blocks_of(model):
+        if isinstance(block, FSDPModule) and has_single_experts(list(block.state_dict())):
+            block.set_reduce_scatter_unused_params(True)
 
 
 @torch.no_grad()
@@ -106,10 +116,10 @@ def _check_split_rows(model: PreTrainedModel, plan: Plan) -> None:
 
 
 def ddp_options(
-    model: PreTrainedModel, selection: Selection, config: Config, unreached: list[str]
+    model: PreTrainedModel, selection: Selection, config: Config, reached: list[nn.Parameter]
 ) -> DistributedDataParallelKwargs:
     has_gaps = may_leave_gradients_out(model, selection) or config.method in SKIP_MODULES
-    has_gaps |= bool(unreached)
+    has_gaps |= len(reached) < sum(parameter.requires_grad for parameter in model.parameters())
     return _DDPOptions(find_unused_parameters=has_gaps, gradient_as_bucket_view=True)
 
 
@@ -171,15 +181,17 @@ def try_largest_pass(
         shapes.add((most_rows, min(longest, plan.max_tokens // most_rows)))
 
     shards = job.num_processes if config.fsdp else 1
-    size = optimizer_bytes(model, selection, config, phase.optim) // shards
-    room_for_optimizer = torch.empty(size, dtype=torch.uint8, device=job.device)
+    size = optimizer_bytes(model, selection, config, phase.optim)
+    frees_gradients = phase.optim == "stateless"
+    if frees_gradients and any(rows < rows_a_process for rows, _ in shapes):
+        size += 4 * count_trainable(model)  # its sums over a step's micro-batches
+    room_for_optimizer = torch.empty(size // shards, dtype=torch.uint8, device=job.device)
     tokens = torch.from_numpy(plan.data.train[0].input_ids)
     for rows, length in sorted(shapes):
         ids = tokens[torch.arange(length) % len(tokens)].repeat(rows, 1)
         batch = plan.own_tokens({"input_ids": ids, "labels": ids}, job.process_index)
         with autocast(config, job.device):
             loss = predict(model, batch).loss
-        frees_gradients = phase.optim == "stateless" and rows >= rows_a_process
         with discarding_gradients(model) if frees_gradients else nullcontext():
             loss.backward()
     model.zero_grad()

@@ -16,8 +16,11 @@ _LENGTH = 8
 
 
 @explain_out_of_memory("training")
-def probe(model: Any, config: Config, device: torch.device) -> list[str]:
-    """Returns the trained parameters that text does not reach."""
+def probe(model: Any, config: Config, device: torch.device) -> list[nn.Parameter]:
+    """Returns the trained parameters that text reaches, in the order of their gradients.
+
+    The tokens are fixed, so every rank finds the same order.
+    """
     kind = model.config.model_type
     ids = torch.arange(3, 3 + _LENGTH, device=device)[None]
     asked = {"output_router_logits": True} if router_weight(model) else {}
@@ -39,7 +42,7 @@ def probe(model: Any, config: Config, device: torch.device) -> list[str]:
 
     unreached = [n for n, p in model.named_parameters() if p.requires_grad and p not in reached]
     _check_reach(model, config, unreached)
-    return unreached
+    return list(reached)
 
 
 def keeps_examples_apart(model: Any) -> bool:

@@ -114,4 +114,4 @@ class OutputFolder:
         broken = sum(rows.isfinite().logical_not().sum() for rows in trained)
         if sum_over_ranks(self._accelerator, broken)[0]:
             cause = f"the weights are not finite at step {step}, so they were not saved"
-            exit_diverged(cause, self._accelerator)
+            exit_diverged(cause, state, self._accelerator)

@@ -16,6 +16,7 @@ import psutil
 from accelerate import Accelerator
 from torch import distributed, nn
 
+from relora.fast.stateless import Stateless
 from relora.run.checkpoint import TrainState
 from relora.run.distributed import first_rank_decides
 from relora.run.launcher import launcher_process
@@ -154,21 +155,23 @@ def count_bad_step(state: TrainState, loss: float, grad_norm: float) -> None:
 
 def exit_after_bad_steps(state: TrainState, accelerator: Accelerator) -> NoReturn:
     count, step, limit = state.progress.nonfinite_steps, state.progress.step, state.config.max_loss
-    cause = (
-        f"{count} steps in a row had a non-finite loss or gradient. Their "
-        f"updates were skipped, and checkpoint-{step} holds the state before them"
-    )
+    problem = "a non-finite loss or gradient"
+    outcome = f"Their updates were skipped, and checkpoint-{step} holds the state before them"
     if limit:
-        cause = (
-            f"{count} steps in a row had a loss above --max_loss {limit:g}, or a non-finite loss "
-            f"or gradient. The run is saved as checkpoint-{step}"
+        problem = f"a loss above --max_loss {limit:g}, or {problem}"
+        outcome = f"The run is saved as checkpoint-{step}"
+    elif isinstance(state.optimizer, Stateless):
+        outcome = (
+            "The stateless optimizer still updated each matrix whose own gradient was finite, "
+            f"and checkpoint-{step} includes those updates"
         )
-    exit_diverged(cause, accelerator)
+    exit_diverged(f"{count} steps in a row had {problem}. {outcome}", state, accelerator)
 
 
-def exit_diverged(cause: str, accelerator: Accelerator) -> NoReturn:
+def exit_diverged(cause: str, state: TrainState, accelerator: Accelerator) -> NoReturn:
     accelerator.wait_for_everyone()
+    uses_fp16 = state.config.mixed_precision == "fp16" or state.config.dtype == "float16"
     raise SystemExit(
         f"error: {cause}. Start a new run, from a checkpoint with --model_name_or_path if you "
-        "like, with a lower learning rate or with bf16 instead of fp16."
+        f"like, with a lower learning rate{' or with bf16 instead of fp16' if uses_fp16 else ''}."
     )

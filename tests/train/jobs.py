@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import train_relora
+from relora.fast.stateless import Stateless
 from relora.sharded import local
 
 real_restart, real_seed_dropout = train_relora.restart_adapters, train_relora.seed_dropout
@@ -60,6 +61,14 @@ def seed_dropout(seed, step, *rest):
     real_seed_dropout(seed, step, *rest)
 
 
+def apply(optimizer, *rest):
+    """Counts the matrices that have a gradient while the stateless optimizer updates one."""
+    groups = (group["params"] for group in optimizer.param_groups if group["rule"])
+    held = 1 + sum(matrix.grad is not None for matrices in groups for matrix in matrices)
+    report["most_gradients"] = max(held, report.get("most_gradients", 0))
+    real_apply(optimizer, *rest)
+
+
 def rms_norm(norm, x):
     """With `mixes_tokens`, a layer that looks back one token, as a convolution does."""
     return real_rms_norm(norm, x + torch.nn.functional.pad(x, (0, 0, 1, -1)))
@@ -73,6 +82,7 @@ def export(state, *rest):
 
 train_relora.restart_adapters, train_relora.seed_dropout = restart, seed_dropout
 train_relora.export = export
+real_apply, Stateless._apply = Stateless._apply, apply
 real_rms_norm = LlamaRMSNorm.forward
 for job in json.loads(Path(sys.argv[1]).read_text()):
     LlamaRMSNorm.forward = rms_norm if job.get("mixes_tokens") else real_rms_norm

@@ -91,7 +91,8 @@ def test_stateless_training_needs_about_what_lora_does(plan_8b):
     lora = needed(plan_8b(f"{flags} --method lora"))
     stateless = f"{flags} --method full --optim stateless"
     assert needed(plan_8b(stateless)) < 1.25 * lora
-    assert needed(plan_8b(f"{stateless} --total_batch_size 2")) > 1.8 * lora
+    sums = needed(plan_8b(f"{stateless} --total_batch_size 2")) - needed(plan_8b(stateless))
+    assert sums == pytest.approx(4 * 8.03e9 / 2**30, rel=0.1)  # in float32
     warm_start = f"{flags} --max_steps 9 --warm_start_steps 2"
     assert needed(plan_8b(f"{warm_start} --warm_start_optim stateless")) < 1.25 * lora
     assert needed(plan_8b(warm_start)) > 6 * lora

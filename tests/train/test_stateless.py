@@ -1,37 +1,31 @@
 """--optim stateless: each matrix is updated inside the backward pass."""
 
-import json
-from pathlib import Path
+import copy
+import re
 
 import pytest
 import torch
+from launching import UNEVEN, launch, reports
 from safetensors.torch import load_file
 from tiny import (
-    arguments,
     assert_alike,
     assert_identical,
     eval_losses,
     rows,
-    run_process,
     save_base,
     tiny_model,
-    torchrun,
     train,
     weights,
 )
 
 import train_relora
-from relora.config import Config
 from relora.fast.stateless import Stateless
-from relora.run.checks import check_ranks_agree
-from relora.util.errors import UserError
 
 STATELESS = {"method": "full", "optim": "stateless"}
-UNEVEN = {"packing": False, "total_batch_size": 5}
 
 
-def optimizer_for(*matrices, lr, rule="orthogonal", seed=0):
-    groups = [{"params": list(matrices), "lr": lr, "weight_decay": 0.0, "rule": rule}]
+def optimizer_for(*matrices, lr, rule="orthogonal", seed=0, weight_decay=0.0):
+    groups = [{"params": list(matrices), "lr": lr, "weight_decay": weight_decay, "rule": rule}]
     return Stateless(groups, seed, betas=(0.9, 0.95), eps=1e-8)
 
 
@@ -86,12 +80,36 @@ def test_bf16_weights_keep_updates_far_below_their_precision(rule):
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_gradient_that_is_not_finite_is_never_applied(rule, bad):
     weight, gradient = torch.nn.Parameter(torch.ones(4, 6)), torch.ones(4, 6)
-    optimizer = optimizer_for(weight, lr=0.1, rule=rule)
+    optimizer = optimizer_for(weight, lr=0.1, rule=rule, weight_decay=0.1)
+    step(optimizer, (weight * gradient).sum())
+    before = copy.deepcopy([weight, optimizer.state_dict()["state"]])
     step(optimizer, (weight * gradient.index_fill(0, torch.tensor(1), bad)).sum())
-    assert torch.equal(weight, torch.ones(4, 6))
+    torch.testing.assert_close([weight, optimizer.state_dict()["state"]], before, rtol=0, atol=0)
     assert not optimizer.applied_norms[0].isfinite()
     step(optimizer, (weight * gradient).sum())
-    assert (weight < 1).all()
+    assert (weight < before[0]).all()
+
+
+def test_steps_that_were_applied_in_part_are_reported_so(
+    tmp_path, fine_tuning, monkeypatch, capsys
+):
+    compute_losses = train_relora.compute_losses
+
+    def overflow_between_the_blocks(state, batch):
+        def spoil(_module, _inputs, output):
+            output.register_hook(lambda gradient: gradient * torch.nan)
+
+        with state.weights.model.model.layers[0].register_forward_hook(spoil):
+            return compute_losses(state, batch)
+
+    monkeypatch.setattr(train_relora, "compute_losses", overflow_between_the_blocks)
+    with pytest.raises(SystemExit, match="checkpoint-2 includes those updates") as stop:
+        train(tmp_path, **fine_tuning, **STATELESS, max_nonfinite_steps=2, weight_decay=0.1)
+    assert "fp16" not in stop.value.code
+    assert "skipped, except in matrices whose own gradient was finite" in capsys.readouterr().out
+    before, after = weights(fine_tuning["model_name_or_path"]), weights(tmp_path / "checkpoint-2")
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert changed == {name for name in before if re.search(r"layers\.1\..*proj|lm_head", name)}
 
 
 @pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16", "gradient_checkpointing": True}])
@@ -120,22 +138,42 @@ def test_one_matrix_has_a_gradient_at_a_time(tmp_path, fine_tuning, monkeypatch,
 
 def test_the_split_of_a_batch_changes_only_the_rounding(tmp_path, fine_tuning):
     settings = fine_tuning | STATELESS | UNEVEN
-    runs = [train(tmp_path / str(n), **settings, per_device_train_batch_size=n) for n in (5, 2)]
+    runs = [
+        train(tmp_path / str(n), **settings | {"per_device_train_batch_size": n}) for n in (5, 2)
+    ]
     assert_alike(*runs, tolerance=1e-3)
 
 
-def test_many_passes_accumulate_well_in_bf16():
+@pytest.mark.parametrize("rule", ["orthogonal", "rows"])
+def test_bf16_gradients_are_summed_in_float32(rule):
     torch.manual_seed(0)
-    gradients = torch.randn(256, 32, 48) + 0.1 * torch.randn(32, 48)
+    gradients = (torch.randn(256, 32, 48) + 0.1 * torch.randn(32, 48)).bfloat16()
 
     def change(dtype):
         weight = torch.nn.Parameter(torch.zeros(32, 48, dtype=dtype))
+        optimizer = optimizer_for(weight, lr=0.1, rule=rule)
         for gradient in gradients[1:]:
-            (weight * gradient).sum().backward()
-        step(optimizer_for(weight, lr=0.1), (weight * gradients[0]).sum())
-        return weight.detach().float().flatten()
+            with optimizer.earlier_pass():
+                (weight * gradient).sum().backward()
+        step(optimizer, (weight * gradients[0]).sum())
+        return weight.detach().float()
 
-    assert torch.cosine_similarity(change(torch.float32), change(torch.bfloat16), 0) > 0.995
+    # What remains is the one rounding of the weight itself.
+    torch.testing.assert_close(change(torch.bfloat16), change(torch.float32), rtol=2**-7, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_matrix_that_the_last_micro_batch_misses_is_updated_once(dtype):
+    early, late, unused = (torch.nn.Parameter(torch.ones(4, 6, dtype=dtype)) for _ in range(3))
+    optimizer = optimizer_for(early, late, unused, lr=0.5, weight_decay=0.1)
+    with optimizer.earlier_pass():
+        early.sum().backward()
+    step(optimizer, late.sum())
+    torch.testing.assert_close(early, late)
+    assert (early < 0.95).all() and (unused == 1).all()
+    before = early.clone()
+    step(optimizer, late.sum())
+    assert torch.equal(early, before)
 
 
 def test_the_logged_norm_is_that_of_the_whole_gradient(tmp_path, fine_tuning):
@@ -182,6 +220,7 @@ def test_the_warm_start_alone_may_be_stateless(tmp_path, pretraining, method):
     ("options", "cause"),
     [
         (STATELESS | {"mixed_precision": "fp16"}, "bf16 or float32"),
+        (STATELESS | {"method": "adalora"}, "gradients of a whole step"),
         ({"warm_start_steps": 2, "warm_start_optim": "stateles"}, "Did you mean stateless"),
     ],
 )
@@ -189,25 +228,38 @@ def test_what_cannot_work_is_refused(tmp_path, fine_tuning, refused, options, ca
     assert cause in refused(tmp_path, **fine_tuning, **options)
 
 
-def test_ranks_that_may_reach_other_experts_are_refused():
-    model = torch.nn.ModuleDict({"experts": torch.nn.ModuleList([torch.nn.Linear(2, 2)])})
-    check_ranks_agree(Config(**STATELESS), model, processes=1)
-    check_ranks_agree(Config(**STATELESS), tiny_model("mixtral"), processes=2)  # fused experts
-    with pytest.raises(UserError, match="Use one process"):
-        check_ranks_agree(Config(**STATELESS), model, processes=2)
+@pytest.mark.parametrize(
+    "method",
+    [
+        "llamapro",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("lora", "vera", "boft", "fourierft", "miss", "ia3", "loha", "lokr", "oft")
+        ),
+    ],
+)
+def test_other_methods_learn(tmp_path, corpus, method):
+    """LLaMA Pro's new blocks begin as copies of their neighbours."""
+    base = save_base(tmp_path / "base", corpus, tiny_model(num_hidden_layers=8))
+    options = {"oft": "oft_block_size=4"}.get(method)
+    settings = {"method": method, "optim": "stateless", "tuner_options": options, "max_steps": 4}
+    run = train(tmp_path / "run", model_name_or_path=base, dataset=corpus, **settings)
+    assert eval_losses(run)[-1] < eval_losses(run)[0]
 
 
 @pytest.mark.slow
 def test_replicas_stay_equal_and_match_one_process(tmp_path, fine_tuning):
-    settings = fine_tuning | STATELESS | UNEVEN | {"per_device_train_batch_size": 2}
-    jobs = {"wide": settings, "narrow": settings | {"dtype": "bfloat16"}}
-    listed = [{"argv": arguments(output_dir=tmp_path / name, **jobs[name])} for name in jobs]
-    (tmp_path / "jobs.json").write_text(json.dumps(listed))
-    done = run_process(torchrun(2, Path(__file__).with_name("jobs.py"), tmp_path / "jobs.json"))
+    """A LoRA layer's gradients arrive in one order for few tokens, and in the other for many."""
+    full = fine_tuning | STATELESS | UNEVEN
+    lora = full | {"method": "lora", "target_modules": "q_proj", "max_length": 64}
+    jobs = {"full": full, "lora": lora | {"total_batch_size": 3}}
+    narrow = {"one_pass": {"total_batch_size": 4}, "two_passes": {}}
+    jobs |= {name: full | {"dtype": "bfloat16"} | batch for name, batch in narrow.items()}
+    done = launch(tmp_path, 2, jobs.items())
     assert done.returncode == 0, done.stderr
-    for name in jobs:
-        first, second = (
-            json.loads((tmp_path / f"{name}.rank{n}.json").read_text()) for n in (0, 1)
-        )
+    for name, settings in jobs.items():
+        first, second = reports(tmp_path, name)
         assert first["checksum"] == second["checksum"]
-    assert_alike(tmp_path / "wide", train(tmp_path / "alone", **settings), tolerance=1e-3)
+        alone = train(tmp_path / f"{name}_alone", **settings)
+        assert_alike(tmp_path / name, alone, tolerance=2e-2 if name in narrow else 1e-3)
+    assert [report["most_gradients"] for report in reports(tmp_path, "one_pass")] == [1, 1]
