@@ -347,6 +347,10 @@ class Config(
         return [str(self.warm_start_optim), self.optim] if has_own else [self.optim]
 
     @property
+    def uses_fp16(self) -> bool:
+        return self.mixed_precision == "fp16" or self.dtype == "float16"
+
+    @property
     def processes_a_row(self) -> int:
         """How many processes work on the same rows."""
         return self.tensor_parallel_size * self.sequence_parallel_size

@@ -17,7 +17,8 @@ from relora.formats.adapter import Adapter
 from relora.formats.streaming import same_values
 from relora.util.errors import UserError, warn
 
-# Made of nn.Linear, and stored as they are in memory. These need no import of transformers.
+# Made of nn.Linear, stored as they are in memory, and with no tensor that must be float32.
+# These need no import of transformers.
 _STORED_AS_IS = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3")
 _LANGUAGE_TASKS = {"CAUSAL_LM": "AutoModelForCausalLM", "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM"}
 _TASKS_WITH_A_NEW_HEAD = {
@@ -34,6 +35,7 @@ class Layout:
     config: dict[str, Any]  # config.json, as the output will have it
     shapes: dict[str, torch.Size]
     stored_as: dict[str, str]
+    loaded_into: dict[str, str] = field(default_factory=dict)  # by stored name, converted or not
     transposed: set[str] = field(default_factory=set)  # kept as (in, out)
     ties: list[list[str]] = field(default_factory=list)
     converted: set[str] = field(default_factory=set)  # rearranged by transformers as it loads
@@ -42,6 +44,7 @@ class Layout:
     conversions: list[Any] = field(default_factory=list)  # those of transformers that apply
     rename: Callable[[str], str] = str
     model: Any = None  # on the meta device
+    is_unknown: bool = False  # transformers cannot build the model, so names are all we have
     resized: bool = False  # the adapters have another vocabulary, or other labels
 
     @property
@@ -87,7 +90,7 @@ def find_layout(
 ) -> Layout:
     as_is = Layout(config, {n: t.shape for n, t in stored.items()}, {n: n for n in stored})
     names_suffice = not needs_model and all(_names_suffice(a, as_is) for a in adapters)
-    if names_suffice and (not adapters or config.get("model_type") in _STORED_AS_IS):
+    if names_suffice and config.get("model_type") in _STORED_AS_IS:
         return as_is
     names = [name for adapter in adapters for name in adapter.tensors]
     names += [f"{module}.weight" for a in adapters for module in [*a.updates, *a.token_rows]]
@@ -104,7 +107,7 @@ def find_layout(
     if not layouts and names_suffice:
         if any(adapter.config.get("fan_in_fan_out") for adapter in adapters):
             as_is.transposed = set(stored)
-        return as_is
+        return replace(as_is, is_unknown=True)
     if not layouts:
         remedy = "Pass --trust_remote_code" if "auto_map" in config else "Update transformers"
         raise UserError(f"cannot build the model of {folder}/config.json ({cause}). {remedy}.")
@@ -214,6 +217,7 @@ def layout_of(model: Any, config: dict[str, Any], stored: dict[str, torch.Tensor
     stacks: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     for key in sorted(stored, key=loading.dot_natural_key):
         name, pattern = rename(key)
+        layout.loaded_into[key] = name
         if name not in state:
             layout.unused.append(key)
         if pattern is None and name in state:
@@ -281,20 +285,23 @@ def _resized_config(layout: Layout, adapters: list[Adapter]) -> dict[str, Any]:
     if size:
         warn(f"the adapter changes the vocabulary from {vocabulary} to {size} tokens")
         set_option(config, "vocab_size", size)
+        if hasattr(built.get_text_config(), "vocab_size_per_layer_input"):  # as transformers does
+            set_option(config, "vocab_size_per_layer_input", size)
     return config
 
 
 def _check_new_rows(adapter: Adapter, layout: Layout, new: range) -> None:
     """Rows that were neither trained nor saved had random values, which are lost."""
-    model, trained = layout.model, rows_by_weight(adapter, layout)
-    names = {module: name for name, module in model.named_modules()}
+    from relora.formats.vocabulary import token_layers  # which imports transformers
+
+    trained = rows_by_weight(adapter, layout)
     saved = {layout.resolve(name) for name in adapter.tensors}
-    for module in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
-        weight = f"{names[module]}.weight"
+    for layer in token_layers(layout.model):
+        weight = f"{layer}.weight"
         if saved.isdisjoint(layout.twins(weight)) and set(new).difference(trained.get(weight, ())):
             raise UserError(
                 f"the adapter adds tokens, but lacks some of their rows in {weight}, which would "
-                "be random. Save it with PEFT's save_embedding_layers=True."
+                "be random. Train it with that layer in modules_to_save or trainable_token_indices."
             )
 
 

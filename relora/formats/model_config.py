@@ -13,7 +13,7 @@ TRAINED_CONFIG = "base_model_config.json"
 _NO_BEARING = re.compile(
     r"_.*|.*(version|path|dtype|drop|dropout|dropout_prob|dropout_rate|loss_coef)|output_.*|"
     r"(quantization|compression)_config|quantization|architectures|auto_map|model_type|use_cache|"
-    r"return_dict|gradient_checkpointing|pretraining_tp|init.*|vocab_size|tie_word_embeddings"
+    r"return_dict|gradient_checkpointing|pretraining_tp|init.*|vocab_size.*|tie_word_embeddings"
 )
 # These count even where the base's file leaves them at their defaults.
 _SETTINGS = re.compile(

@@ -14,7 +14,7 @@ import torch
 from relora.formats.adapter import Adapter, Update
 from relora.formats.model_config import read_trained_config
 from relora.formats.run_folder import MANIFEST
-from relora.formats.weight_files import explain_damage, map_file, map_weights, write_shards
+from relora.formats.weight_files import explain_damage, has_nan, map_file, map_weights, write_shards
 from relora.util.errors import UserError
 from relora.util.hub import TRAINED_IN_FULL, holds_model, is_model_file, read_json
 from relora.util.terminal import say
@@ -22,6 +22,9 @@ from relora.util.terminal import say
 _PREFIX = "base_model.model."
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter|modules_to_save(\.default)?)(?=\.)")
+# torch.compile, activation checkpointing and FSDP 1 put these into the names of what they wrap.
+# A config may have them in a regex, with the dot escaped.
+_TORCH_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\\*\.")
 _PARTS = {
     "lora_A.weight": "A",
     "lora_B.weight": "B",
@@ -90,6 +93,7 @@ def _other_weights(folder: Path) -> list[Path]:
 
 
 def from_peft_keys(config: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Adapter:
+    config, tensors = _with_plain_names(config, tensors)
     _check_types(config)
     adapter = Adapter(config=config, not_plain=_not_plain(config))
     parts: dict[str, dict[str, Any]] = defaultdict(dict)
@@ -126,6 +130,29 @@ def from_peft_keys(config: dict[str, Any], tensors: dict[str, torch.Tensor]) -> 
             )
         adapter.updates[module] = Update(scale=scale, embedding=module in embeddings, **found)
     return adapter
+
+
+def readable_by_peft(folder: Path, scratch: Path) -> Path:
+    """`folder`, or a copy in `scratch` if its names have wrappers that the plain model lacks."""
+    config, tensors = read_json(folder / "adapter_config.json"), map_weights(folder, "adapter")
+    plain_config, plain_tensors = _with_plain_names(config, tensors)
+    if plain_config == config and plain_tensors.keys() == tensors.keys():
+        return folder
+    (scratch / "adapter_config.json").write_text(json.dumps(plain_config))
+    write_adapter_weights(plain_tensors, scratch)
+    return scratch
+
+
+def _with_plain_names(
+    config: dict[str, Any], tensors: dict[str, torch.Tensor]
+) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    renamed = {_TORCH_WRAPPERS.sub("", key): tensor for key, tensor in tensors.items()}
+    if len(renamed) < len(tensors):
+        raise UserError(
+            "the adapter has a tensor twice, with and without a wrapper such as _orig_mod in its "
+            "name. Save it again."
+        )
+    return json.loads(_TORCH_WRAPPERS.sub("", json.dumps(config))), renamed
 
 
 def _rows_by_token(
@@ -167,8 +194,16 @@ def write_peft(adapter: Adapter, folder: Path) -> None:
         raise ValueError("only LoRA on whole modules can be written")
     text = json.dumps(_peft_config(adapter), indent=2, default=sorted)
     (folder / "adapter_config.json").write_text(text + "\n")
-    tensors = _peft_tensors(adapter)
-    specs = {_PREFIX + key: (tensor.dtype, tuple(tensor.shape)) for key, tensor in tensors.items()}
+    write_adapter_weights({_PREFIX + key: t for key, t in _peft_tensors(adapter).items()}, folder)
+
+
+def write_adapter_weights(tensors: dict[str, torch.Tensor], folder: Path) -> None:
+    """The tensors are named as PEFT saves them."""
+    if broken := [key for key, tensor in tensors.items() if has_nan(tensor)]:
+        raise UserError(
+            f"{broken[0]} holds NaN, so the adapter is not written. Use intact weights."
+        )
+    specs = {key: (tensor.dtype, tuple(tensor.shape)) for key, tensor in tensors.items()}
     blocks = (tensor.cpu() for tensor in tensors.values())
     write_shards(folder, specs, blocks, sys.maxsize, "adapter_model")  # PEFT reads no shards
 

@@ -15,7 +15,13 @@ import torch
 
 from relora.formats.adapter import Update
 from relora.formats.rounding import round_to
-from relora.formats.weight_files import MAX_SHARD_SIZE, Specs, drop_mapped_pages, write_shards
+from relora.formats.weight_files import (
+    MAX_SHARD_SIZE,
+    Specs,
+    drop_mapped_pages,
+    has_nan,
+    write_shards,
+)
 from relora.util.errors import UserError, warn
 from relora.util.hub import QUANTIZATION_KEYS
 
@@ -161,6 +167,8 @@ def _jobs(
     adapters = [(_adapted_rows(matrix, change), change.weight) for change in changes]
 
     def merge_rows(rows: slice) -> tuple[torch.Tensor, Totals]:
+        if not changes and has_nan(matrix[rows]):
+            raise UserError(f"{name} holds NaN, so the model is not written. Use intact weights.")
         if not changes and matrix.dtype == dtype:
             return matrix[rows].flatten(), Totals()
         exact = start = matrix[rows].to(_wide(matrix))
@@ -176,8 +184,8 @@ def _jobs(
         overflow = not changes and base.dim() and (rounded.isinf() & exact.isfinite()).any()
         if overflow or not math.isfinite(sums.kept):
             raise UserError(
-                f"{name} would be NaN or infinite in {dtype}. Check the adapter and --weights, "
-                "or pass a --dtype with a wider range."
+                f"{name} would be NaN or infinite in {dtype}. Check the base, the adapter and its "
+                "weight in the merge, or write a type with a wider range."
             )
         return rounded.flatten(), sums
 

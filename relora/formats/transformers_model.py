@@ -15,6 +15,7 @@ from torch import nn
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from relora.formats.base_files import BaseFiles, written_config
+from relora.formats.float32 import keys_kept_in_float32
 from relora.formats.layout import Layout, build_config, layout_of, untie_parameters
 from relora.formats.model_config import changed_config
 from relora.formats.weight_files import Unfused, map_base
@@ -95,7 +96,7 @@ def load_model(
     tensors = {name: t if t.ndim > 1 else t.clone() for name, t in map_base(folder).items()}
     layout = layout_of(empty, {}, tensors)
     unused_tensors = {key: tensors[key] for key in layout.unused}
-    dtypes = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
+    dtype = dtype or _lossless_dtype(layout, tensors)
     unread = {} if read_experts else _leave_experts_unread(layout, tensors)
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # its loading report is replaced by the lines below
@@ -105,7 +106,7 @@ def load_model(
                 None,
                 config=copy.deepcopy(empty.config),
                 state_dict=tensors,
-                dtype=dtype or (dtypes.pop() if len(dtypes) == 1 else torch.float32),
+                dtype=dtype,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
                 use_kernels=False,  # or a loaded model would run other code than a random one
@@ -134,6 +135,16 @@ def load_model(
     base_files = BaseFiles(config, written_config(model), layout.stored_as, unused_tensors)
     experts = {model.get_parameter(name): stack for name, stack in unread.items()}
     return LoadedModel(model, base_files, experts)
+
+
+def _lossless_dtype(layout: Layout, tensors: dict[str, torch.Tensor]) -> torch.dtype:
+    """The files' 16-bit type if a load in it rounds nothing, and else float32."""
+    dtypes = {key: tensor.dtype for key, tensor in tensors.items() if tensor.is_floating_point()}
+    others = set(dtypes.values()) - {torch.float32}
+    if len(others) != 1:
+        return torch.float32
+    dtype, wide = others.pop(), {key for key in dtypes if dtypes[key] == torch.float32}
+    return dtype if not wide or wide <= keys_kept_in_float32(layout, dtype) else torch.float32
 
 
 @contextmanager

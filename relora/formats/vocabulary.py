@@ -1,18 +1,50 @@
-"""A model's rows for new tokens, in its embedding and its head."""
+"""A model's rows for new tokens, in every layer that has a row for each token."""
 
+import copy
 from collections.abc import Sequence
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from relora.formats.weight_files import copied
+from relora.util.errors import UserError
 
 _BLOCK = 4096  # rows of a matrix that are in float32 at once
 
 
 def vocabulary_size(model: PreTrainedModel) -> int:
     return model.config.get_text_config().vocab_size
+
+
+def token_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """The embedding, the head, and the per-layer embedding that some Gemma models have."""
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if module in ends or name.endswith("embed_tokens_per_layer")
+    }
+
+
+def check_can_grow(empty: PreTrainedModel) -> None:
+    """Refuse a model that `resize_token_embeddings` would leave at odds with its own config."""
+    refusal = f"a {empty.config.model_type} model cannot take new tokens"
+    remedy = "Train with the base's own tokens, and no --vocab_multiple."
+    size, grown = vocabulary_size(empty), copy.deepcopy(empty)
+    try:
+        grow_vocabulary(grown, size + 1)
+    except (AttributeError, NotImplementedError) as error:
+        raise UserError(f"{refusal}, since transformers cannot resize it. {remedy}") from error
+    with torch.device("meta"):
+        reloaded = type(grown)._from_config(grown.config).state_dict()
+    before, handled = empty.state_dict(), _token_parameters(grown)
+    for name, tensor in grown.state_dict(keep_vars=True).items():
+        rows_fit = tensor in handled and len(before[name]) == size
+        is_known = rows_fit or tensor.shape == before[name].shape
+        if not is_known or tensor.shape != reloaded[name].shape:
+            raise UserError(f"{refusal}, since {name} would not grow by their rows. {remedy}")
 
 
 def grow_vocabulary(model: PreTrainedModel, size: int) -> None:
@@ -29,11 +61,14 @@ def start_from_mean(model: PreTrainedModel, ids: Sequence[int]) -> None:
 
     A new token is then as likely as an average one, so the model's predictions hardly change.
     """
-    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-    for parameter in {*head.parameters(), *embedding.parameters()}:
+    for parameter in _token_parameters(model):
         if ids and not parameter.is_meta:
             rows = copied(parameter.data)  # a mapped tensor is read-only
             old = rows[: min(ids)]
             sums = [block.sum(0, dtype=torch.float32) for block in old.split(_BLOCK)]
             rows[list(ids)] = (torch.stack(sums).sum(0) / len(old)).to(rows.dtype)
             parameter.data = rows
+
+
+def _token_parameters(model: PreTrainedModel) -> set[nn.Parameter]:
+    return {parameter for layer in token_layers(model).values() for parameter in layer.parameters()}

@@ -142,6 +142,20 @@ def quantized_tensor(tensors: dict[str, torch.Tensor]) -> str | None:
     return None
 
 
+def has_nan(tensor: torch.Tensor) -> bool:
+    """By the maximum, which NaN spreads to, since `isnan` would allocate a whole mask."""
+    return tensor.is_floating_point() and tensor.numel() > 0 and bool(tensor.amax().isnan())
+
+
+def check_no_nan(folder: Path, prefix: str = "") -> None:
+    """Reads all of a model's or an adapter's weights, a block at a time."""
+    for name, tensor in (map_weights(folder, prefix) if prefix else map_base(folder)).items():
+        for block in tensor.flatten().split(2**24):
+            if has_nan(block):
+                raise UserError(f"{name} in {folder} holds NaN. Start from intact weights.")
+            drop_mapped_pages()
+
+
 def map_file(path: Path) -> dict[str, torch.Tensor]:
     """Tensors that take memory only from when they are read until `drop_mapped_pages`.
 

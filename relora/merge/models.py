@@ -14,7 +14,8 @@ import torch
 from huggingface_hub import constants
 
 from relora.formats.adapter import Adapter
-from relora.formats.layout import find_layout
+from relora.formats.float32 import keys_kept_in_float32
+from relora.formats.layout import Layout, find_layout
 from relora.formats.model_config import TRAINED_CONFIG, changed_config, trained_config_path
 from relora.formats.peft import write_peft
 from relora.formats.run_folder import DENSE_BASE, MANIFEST, is_run_folder
@@ -23,7 +24,7 @@ from relora.formats.streaming import inner_update, set_dtype, write_plain_model
 from relora.formats.torchtune import order_magnitudes
 from relora.formats.weight_files import MAX_SHARD_SIZE, Specs, map_base
 from relora.merge import with_peft
-from relora.merge.changes import find_changes, plan_merge
+from relora.merge.changes import MergePlan, find_changes, plan_merge
 from relora.merge.qlora import Quantization
 from relora.merge.tokens import check_tokenizers, finish_tokenizer, format_version
 from relora.merge.verify import verify_output
@@ -70,7 +71,7 @@ def merge(
         else:
             changes.append(find_changes(adapter, weight, layout))
     plan = plan_merge(stored, layout, changes)
-    specs = _specs(plan.tensors, stored, dtype)
+    specs = _specs(plan, stored, layout, dtype)
     size = sum(kind.itemsize * math.prod(shape) for kind, shape in specs.values())
     _check_disk(output, size)
     if plan.adopted and "auto_map" not in layout.config:  # a new head may make it another class
@@ -166,17 +167,29 @@ def _config_as_trained(config: dict[str, Any], adapters: list[Adapter]) -> dict[
 
 
 def _specs(
-    tensors: dict[str, torch.Tensor], stored: dict[str, torch.Tensor], dtype: torch.dtype | None
+    plan: MergePlan, stored: dict[str, torch.Tensor], layout: Layout, dtype: torch.dtype | None
 ) -> Specs:
-    """A tensor keeps the dtype that the base has for it, and a new one takes the commonest."""
-    counts = Counter(tensor.dtype for tensor in stored.values() if tensor.is_floating_point())
+    """Without `dtype`, a tensor keeps the base's type for it, and a new one takes the commonest.
+
+    A tensor that transformers keeps in float32 is never rounded.
+    """
+    sizes: Counter[torch.dtype] = Counter()
+    for tensor in filter(torch.is_floating_point, stored.values()):
+        sizes[tensor.dtype] += tensor.numel()
+    usual = sizes.most_common(1)[0][0]
+    if layout.model is not None:
+        sensitive = keys_kept_in_float32(layout, dtype or usual)
+    elif layout.is_unknown and usual != torch.float32:  # its authors have chosen these
+        sensitive = {key for key, tensor in stored.items() if tensor.dtype == torch.float32}
+    else:
+        sensitive = set()
     specs = {}
-    for key, tensor in tensors.items():
+    for key, tensor in plan.tensors.items():
         kind = stored.get(key, tensor).dtype
-        if kind.is_floating_point and dtype:
-            kind = dtype
-        elif kind.is_floating_point and key not in stored:
-            kind = counts.most_common(1)[0][0]
+        if kind.is_floating_point and key in sensitive and (dtype or plan.changes.get(key)):
+            kind = torch.float32
+        elif kind.is_floating_point:
+            kind = dtype or (kind if key in stored else usual)
         specs[key] = (kind, tuple(tensor.shape))
     return specs
 

@@ -13,7 +13,7 @@ from relora.formats.adapter import Adapter, Update
 from relora.formats.nemo import NEMO_CONFIG, NEMO_LAYER, attention_groups, load_rank, open_nemo
 from relora.formats.rounding import round_to
 from relora.formats.streaming import Totals
-from relora.formats.weight_files import explain_damage
+from relora.formats.weight_files import explain_damage, has_nan
 from relora.util.errors import UserError
 from relora.util.files import atomic_folder
 
@@ -92,6 +92,8 @@ def _merge_rank(
     ranks = config.get("tensor_model_parallel_size") or 1
     used = set()
     for key, weight in state.items():
+        if torch.is_tensor(weight) and has_nan(weight):
+            raise UserError(f"{key} in the base holds NaN. Use intact weights.")
         match = _KEY.fullmatch(key)
         if not match or match[2] not in _PARTS:
             continue

@@ -35,14 +35,15 @@ def verify_output(
             tensor += difference.to(tensor.dtype)
     trained = {name for own, _ in changed for name in own}
     del changed
-    expected = _logits(model)
+    tokens = _tokens(model, [adapter for adapter, _ in adapters])
+    expected = _logits(model, tokens)
     _round_as_written(model, layout, map_weights(output), trained, rounding)
-    noise = _distance(_logits(model), expected)
+    noise = _distance(_logits(model, tokens), expected)
     del model
     if [weight for _, weight in adapters] == [1]:  # only then is there an unmerged model to run
-        expected = _logits(attach(load_base(), adapters[0][0], layout))
+        expected = _logits(attach(load_base(), adapters[0][0], layout), tokens)
 
-    error = _distance(_logits(load_in_fp32(output, layout)), expected)
+    error = _distance(_logits(load_in_fp32(output, layout), tokens), expected)
     result = (
         f"logits differ from PEFT's by {error:.1e} of their norm; rounding explains {noise:.1e}"
     )
@@ -95,10 +96,20 @@ def _distance(logits: torch.Tensor, expected: torch.Tensor) -> float:
     return ((logits - expected).norm() / expected.norm()).item()
 
 
-def _logits(model: Any) -> torch.Tensor:
+def _tokens(model: Any, adapters: list[Adapter]) -> torch.Tensor:
+    """Random ones, after the vocabulary's last and some whose rows the adapters have trained."""
+    vocabulary = getattr(model.config.get_text_config(), "vocab_size", 1)
+    trained = {token for a in adapters for rows in a.token_rows.values() for token in rows}
+    chosen = [vocabulary - 1, *sorted(trained)[-15:]]
+    tokens = torch.randint(
+        min(vocabulary, 1000), (1, 32), generator=torch.Generator().manual_seed(0)
+    )
+    tokens[0, : len(chosen)] = torch.tensor(chosen)
+    return tokens
+
+
+def _logits(model: Any, tokens: torch.Tensor) -> torch.Tensor:
     config, generator = model.config, torch.Generator().manual_seed(0)
-    vocabulary = getattr(config.get_text_config(), "vocab_size", 1)
-    tokens = torch.randint(min(vocabulary, 1000), (1, 32), generator=generator)
     if model.main_input_name == "input_ids":
         inputs = {"input_ids": tokens}
     elif model.main_input_name == "pixel_values":

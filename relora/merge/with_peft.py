@@ -13,7 +13,7 @@ import torch
 
 from relora.formats.adapter import Adapter
 from relora.formats.layout import Layout, build_config, layout_of, untie_parameters
-from relora.formats.peft import write_peft
+from relora.formats.peft import readable_by_peft, write_peft
 from relora.formats.peft_experts import name_parameters
 from relora.formats.streaming import Change, same_values
 from relora.util.errors import UserError
@@ -128,6 +128,8 @@ def attach(model: Any, adapter: Adapter, layout: Layout | None) -> Any:
             tensors = {resolve(name): t for name, t in adapter.tensors.items()}
             rows = {resolve_module(layer): own for layer, own in adapter.token_rows.items()}
             write_peft(replace(named, updates=updates, tensors=tensors, token_rows=rows), folder)
+        else:
+            folder = readable_by_peft(folder, Path(scratch))
         with _asking_peft("load", "Check its adapter_config.json and --base."):
             config = peft.PeftConfig.from_pretrained(folder)
             config.base_model_name_or_path = model.name_or_path

@@ -14,6 +14,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from relora.formats.transformers_model import tied_weights
+from relora.formats.vocabulary import token_layers
 from relora.formats.weight_files import copied
 from relora.methods.targets import Selection, takes_adapter
 from relora.util.errors import UserError
@@ -43,6 +44,7 @@ def frozen_matrices(
     # On a tied base, PEFT would give the embedding's rows to the head too.
     if not base_is_tied and embedding not in sharing:
         found[embedding] = [embedding]
+    found |= {name: [name] for name in token_layers(model) if name not in (head, embedding)}
     learning = {*selection.adapted, *(name.removesuffix(".weight") for name in selection.trained)}
     return {owner: layers for owner, layers in found.items() if learning.isdisjoint(layers)}
 
@@ -57,12 +59,14 @@ def needed_rows(
     model: PreTrainedModel, matrices: dict[str, list[str]], targets: list[int]
 ) -> dict[str, list[int]]:
     """The targets that the head cannot tell apart; of those, what the embedding cannot either."""
-    head, _ = end_layers(model)
+    head, embedding = end_layers(model)
     if not any(head in layers for layers in matrices.values()):
         return {}
     padding = getattr(model.get_input_embeddings(), "padding_idx", None)
     needed = {}
-    for owner in matrices:
+    for owner, layers in matrices.items():
+        if head not in layers and embedding not in layers:
+            continue
         matrix = getattr(model.get_submodule(owner), "weight", torch.empty(0))
         targets = needed[owner] = _with_twins(matrix, targets, padding)
     return needed

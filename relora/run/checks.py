@@ -175,8 +175,7 @@ def _contradictions(config: Config) -> list[tuple[object, str]]:
             "does not keep. Use another optimizer.",
         ),
         (
-            "stateless" in optimizers
-            and (config.mixed_precision == "fp16" or config.dtype == "float16"),
+            "stateless" in optimizers and config.uses_fp16,
             "the stateless optimizer applies a gradient before fp16's loss scaling can check it. "
             "Use bf16 or float32.",
         ),

@@ -6,7 +6,6 @@ Under FSDP every rank calls these functions, and only the one that was given a f
 import copy
 import itertools
 import re
-import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -20,8 +19,9 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from relora.formats.adapter import Adapter, Update
 from relora.formats.base_files import BaseFiles
+from relora.formats.float32 import names_kept_in_float32
 from relora.formats.low_rank import for_serving
-from relora.formats.peft import write_peft
+from relora.formats.peft import write_adapter_weights, write_peft
 from relora.formats.streaming import (
     Change,
     Totals,
@@ -78,12 +78,17 @@ def write_model(
     if not folder:
         deque(on_disk(tensor_named), maxlen=0)  # this rank's part in gathering them
         return Totals()
-    specs: Specs = {}
-    for key, meta in on_disk(layout.__getitem__):
-        kind = torch.float32 if key in in_float32 else dtype
-        specs[key] = kind if meta.is_floating_point() else meta.dtype, tuple(meta.shape)
-    specs |= {key: (tensor.dtype, tuple(tensor.shape)) for key, tensor in base_files.unused.items()}
     architecture = next(c for c in type(model).__mro__ if not c.__name__.startswith("FSDP"))
+    sensitive = names_kept_in_float32(architecture, model.config, dtype)
+
+    def as_written(name: str) -> torch.Tensor:
+        kind = torch.float32 if plain_name(model, name) in sensitive else dtype
+        return layout[name].to(kind) if layout[name].is_floating_point() else layout[name]
+
+    specs: Specs = {}
+    for key, meta in on_disk(as_written):
+        specs[key] = torch.float32 if key in in_float32 else meta.dtype, tuple(meta.shape)
+    specs |= {key: (tensor.dtype, tuple(tensor.shape)) for key, tensor in base_files.unused.items()}
     config = base_files.config_of(model) | {"architectures": [architecture.__name__]}
     set_dtype(config, dtype)
     totals = write_plain_model(folder, config, specs, tasks(), rounding)
@@ -206,8 +211,7 @@ def _write_tuner(weights: ExactWeights, adapter: Adapter, folder: Path) -> None:
         tensors[f"base_model.model.{module}{inside}.{leaf}"] = tensor
     vars(config).update(adapter.config)
     config.save_pretrained(folder)
-    specs = {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}
-    write_shards(folder, specs, (t.cpu() for t in tensors.values()), sys.maxsize, "adapter_model")
+    write_adapter_weights(tensors, folder)
 
 
 def write_tensors(

@@ -10,10 +10,10 @@ from relora.formats.peft_experts import name_parameters
 from relora.formats.run_folder import SavedModel
 from relora.formats.torchtune import may_be_reordered, order_magnitudes
 from relora.formats.transformers_model import LoadedModel, tied_weights, untie
+from relora.formats.vocabulary import token_layers
 from relora.formats.weight_files import map_weights
 from relora.merge.with_peft import merge_into
 from relora.methods.targets import takes_adapter
-from relora.methods.tokens import end_layers
 from relora.methods.tuners import TUNERS
 from relora.run.plan import Phase, Plan
 from relora.util.errors import UserError
@@ -48,7 +48,7 @@ def why_no_cycle(saved: Adapter, plan: Plan, phase: Phase) -> str | None:
         if update.bias is not None and getattr(layers.get(name), "bias", None) is None:
             return f"it gives {name} a bias, which the base lacks"
         is_growing = (plan.new_tokens.grown_to or 0) > plan.new_tokens.saved_rows
-        if is_growing and name in end_layers(plan.empty_model):
+        if is_growing and name in token_layers(plan.empty_model):
             return f"it adapts {name}, which the new tokens make longer"
     continues_dora = bool(method.adapters and config.use_dora)
     if not continues_dora and saved.config.get("use_dora"):

@@ -56,7 +56,7 @@ from relora.run.trained_rows import (
 )
 from relora.seeds import derive_seed, generator_for
 from relora.sharded import assign
-from relora.util.errors import explain_out_of_memory
+from relora.util.errors import UserError, explain_out_of_memory
 from relora.util.files import temporary_name
 from relora.util.hub import model_folder
 from relora.util.terminal import say
@@ -122,7 +122,7 @@ def load_weights(
     for name, layer in lora_layers(model).items():
         reinit(layer, generator_for("init", config.seed, phase.start, name))
     _replay(weights, saved, resuming)
-    _start_magnitudes(weights, saved)
+    _start_magnitudes(weights, saved, config.uses_fp16)
     return weights, selection
 
 
@@ -241,13 +241,22 @@ def _replay(weights: ExactWeights, saved: Adapter, resuming: bool) -> None:
         weights.merge(module, a, b, ranks.get(module))
 
 
-def _start_magnitudes(weights: ExactWeights, saved: Adapter) -> None:
+def _start_magnitudes(weights: ExactWeights, saved: Adapter, uses_fp16: bool) -> None:
     """DoRA's: the saved ones, or else the weight's own norms, which leave it as it is."""
+    with_zero_rows = []
     for module, layer in lora_layers(weights.model).items():
         if (norms := magnitude(layer)) is None:
             continue
         start = saved.updates[module].magnitude if module in saved.updates else None
         if start is None:
             weight = weights.tensor(f"{module}.weight", with_adapter=False)
-            start = torch.linalg.vector_norm(weight.T if is_transposed(layer) else weight, dim=1)
+            rows = weight.T if is_transposed(layer) else weight
+            start = torch.linalg.vector_norm(rows, dim=1)
+            if not start.all() or (uses_fp16 and not rows.half().any(dim=1).all()):
+                with_zero_rows.append(module)
         assign(norms, start)
+    if with_zero_rows:
+        raise UserError(
+            "DoRA divides each row of a weight by its norm, and some rows are zero. Leave out "
+            f"--use_dora, or add --exclude_modules {' '.join(with_zero_rows)}"
+        )

@@ -9,8 +9,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from relora.formats.peft import read_peft
 from relora.formats.run_folder import Checkpoint, SavedModel
-from relora.formats.vocabulary import vocabulary_size
-from relora.methods.tokens import end_layers
+from relora.formats.vocabulary import check_can_grow, token_layers, vocabulary_size
 
 _MOST_SHOWN = 20
 
@@ -47,6 +46,9 @@ def plan_new_tokens(
         grown_to = size
     # An adapter must hold every row that its base lacks.
     ids = sorted({*earlier, *unstarted, *range(base_rows, size)})
+    lengths = (len(p) for layer in token_layers(model).values() for p in layer.parameters())
+    if ids and ids[-1] >= min(base_rows, *lengths):
+        check_can_grow(model)
     return NewTokens(ids, unstarted, grown_to, saved_rows)
 
 
@@ -60,7 +62,7 @@ def token_names(tokenizer: PreTrainedTokenizerBase, ids: Iterable[int]) -> str:
 def _rows_of_adapter(model: PreTrainedModel, folder: Path) -> int:
     """It may hold a longer matrix, or the rows that follow the base's last."""
     adapter, size = read_peft(folder, mapped=True), vocabulary_size(model)
-    for layer in end_layers(model):
+    for layer in token_layers(model):
         size = max(size, len(adapter.tensors.get(f"{layer}.weight", ())))
         while size in adapter.token_rows.get(layer, ()):
             size += 1

@@ -9,6 +9,7 @@ from accelerate import Accelerator
 from relora.config import Config
 from relora.data.new_tokens import missing_markers
 from relora.formats.run_folder import SavedModel
+from relora.formats.weight_files import check_no_nan
 from relora.methods.table import method_named
 from relora.run.commits import with_hub_commits
 from relora.run.distributed import on_main
@@ -32,6 +33,7 @@ from relora.run.saving import OutputFolder
 from relora.run.summary import summarise
 from relora.run.trackers import check_trackers
 from relora.util.errors import UserError
+from relora.util.hub import model_folder
 from relora.util.terminal import say
 
 
@@ -55,6 +57,8 @@ def plan_run(given: Config, accelerator: Accelerator) -> tuple[Plan, OutputFolde
         lines.append(f"going on from: {plan.checkpoint.folder}, after step {identity.step}")
     else:
         on_main(accelerator, lambda: check_is_same_attempt(plan.config, rates_to_measure(given)))
+        if not given.dry_run:
+            on_main(accelerator, lambda: _check_weights(plan.source))
     if given.push_to_hub and not given.dry_run:  # last, so that a refusal leaves no repository
         repo = str(given.hub_model_id)
         on_main(accelerator, lambda: create_repository(repo, given.hub_private_repo))
@@ -74,6 +78,14 @@ def print_plan(given: Config, accelerator: Accelerator) -> None:
         on_main(accelerator, lambda: rehearse_loading(plan))
         on_main(accelerator, lambda: preview_folder(plan.config, plan.checkpoint))
     say("", memory_table(plan), "", plan.data.examples(plan.tokenizer))
+
+
+def _check_weights(source: SavedModel | None) -> None:
+    """No export may hold NaN, and it is better to learn of one before the training than after."""
+    if source:
+        check_no_nan(model_folder(source.base))
+    if source and source.adapter:
+        check_no_nan(source.adapter, "adapter")
 
 
 def _token_lines(plan: Plan) -> list[str]:

@@ -170,8 +170,8 @@ def exit_after_bad_steps(state: TrainState, accelerator: Accelerator) -> NoRetur
 
 def exit_diverged(cause: str, state: TrainState, accelerator: Accelerator) -> NoReturn:
     accelerator.wait_for_everyone()
-    uses_fp16 = state.config.mixed_precision == "fp16" or state.config.dtype == "float16"
+    other_type = " or with bf16 instead of fp16" if state.config.uses_fp16 else ""
     raise SystemExit(
         f"error: {cause}. Start a new run, from a checkpoint with --model_name_or_path if you "
-        f"like, with a lower learning rate{' or with bf16 instead of fp16' if uses_fp16 else ''}."
+        f"like, with a lower learning rate{other_type}."
     )

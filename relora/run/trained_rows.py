@@ -5,7 +5,7 @@ from transformers import PreTrainedModel
 
 from relora.formats.adapter import Adapter
 from relora.formats.transformers_model import tied_weights, untie
-from relora.formats.vocabulary import grow_vocabulary, start_from_mean
+from relora.formats.vocabulary import grow_vocabulary, start_from_mean, token_layers
 from relora.formats.weight_files import copied
 from relora.methods.targets import Selection
 from relora.methods.tokens import end_layers, frozen_matrices, needed_rows, special_targets
@@ -28,14 +28,13 @@ def saved_in_full(
     """The tensors with new tokens for which an adapter cannot hold the rows alone."""
     if not plan.new_tokens.ids:
         return {}
-    head, embedding = end_layers(model)
     ties = tied_weights(model)
     as_rows = {f"{layer}.weight" for layers in trained for layer in layers} - replaced.keys()
     if tied_weights(plan.empty_model) and not ties:  # PEFT would give both ends the same rows
-        as_rows = set()
+        as_rows -= {f"{layer}.weight" for layer in end_layers(model)}
     found = {}
-    for layer in (head, embedding):
-        for name, parameter in model.get_submodule(layer).named_parameters(layer):
+    for prefix, layer in token_layers(model).items():
+        for name, parameter in layer.named_parameters(prefix):
             if name in replaced or name not in {*as_rows, *ties}:
                 found[name] = parameter.data
     return found

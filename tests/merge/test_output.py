@@ -181,6 +181,16 @@ def test_an_unknown_architecture_merges_by_name(tmp_path):
     assert_same_logits(out, model)
 
 
+def test_an_unknown_architecture_keeps_the_float32_tensors_of_a_16_bit_base(tmp_path):
+    simple_case(tmp_path, dtype=torch.bfloat16)
+    tiny.edit_json(tmp_path / "base/config.json", model_type="new", architectures=["NewModel"])
+    norm = {"model.norm.weight": torch.linspace(0.9, 1.1, 16)}
+    tiny.edit_tensors(tmp_path / "base", lambda found: found | norm)
+    found = tiny.tensors(run(tmp_path / "adapter", tmp_path / "out", "--dtype", "float16"))
+    assert torch.equal(found.pop("model.norm.weight"), norm["model.norm.weight"])
+    assert {tensor.dtype for tensor in found.values()} == {torch.float16}
+
+
 def test_the_common_path_imports_neither_transformers_nor_peft(tmp_path):
     model = simple_case(tmp_path)
     flags = ["--adapter", tmp_path / "adapter", "--output_dir", tmp_path / "out"]

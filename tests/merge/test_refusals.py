@@ -234,3 +234,25 @@ def test_too_little_disk_is_said_before_the_work(root, capsys, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=size * 0.75))
     assert "MB free" in refusal(capsys, root / "adapter", root / "out")
     run(root / "adapter", root / "out", "--dtype", "bfloat16")
+
+
+@pytest.mark.parametrize("flags", [["--verify"], ["--dtype", "bfloat16"]])
+def test_nan_in_a_tensor_that_the_adapter_leaves_alone(tmp_path, capsys, flags):
+    tiny.simple_case(tmp_path)
+    name = "model.embed_tokens.weight"
+    tiny.edit_tensors(
+        tmp_path / "base",
+        lambda found: found | {name: found[name].index_fill(0, torch.tensor(1), torch.nan)},
+    )
+    assert f"{name} holds NaN" in refusal(capsys, tmp_path / "adapter", tmp_path / "out", *flags)
+
+
+@pytest.mark.parametrize("part", ["lora_magnitude_vector", "lm_head"])
+@pytest.mark.parametrize("flags", [[], ["--to_peft", "--rank", "2"]])
+def test_nan_outside_an_adapters_factors(tmp_path, capsys, part, flags):
+    tiny.simple_case(tmp_path, use_dora=True, modules_to_save=["lm_head"])
+    tiny.edit_tensors(
+        tmp_path / "adapter",
+        lambda found: found | {key: t * torch.nan for key, t in found.items() if part in key},
+    )
+    assert "NaN" in refusal(capsys, tmp_path / "adapter", tmp_path / "out", *flags)

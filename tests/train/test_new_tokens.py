@@ -6,7 +6,8 @@ import re
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from architectures import shapes
+from safetensors.torch import load_file, save_file
 from tiny import (
     SHAPES,
     VOCAB,
@@ -42,7 +43,13 @@ def adding(tmp_path_factory, corpus):
 
     @functools.cache
     def options(kind="llama", spare=0, dtype=torch.float32):
-        shape = SHAPES["gpt2"] | {"rotary_dim": 4} if kind == "gptj" else {}  # its head has a bias
+        per_layer = {"vocab_size_per_layer_input": VOCAB + spare, "hidden_size_per_layer_input": 8}
+        shape = {
+            "gptj": SHAPES["gpt2"] | {"rotary_dim": 4},  # its head has a bias
+            "gemma4_text": SHAPES["llama"]
+            | per_layer
+            | {"head_dim": 8, "tie_word_embeddings": True},
+        }.get(kind, {})
         model = tiny_model(kind, **shape, vocab_size=VOCAB + spare, initializer_range=0.3)
         folder = save_base(tmp_path_factory.mktemp(kind), corpus, model.to(dtype))
         tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -129,6 +136,16 @@ def test_rows_start_from_the_mean_and_spare_ones_are_used_first(tmp_path, adding
         ("llama", 8, {"target_modules": ["all-linear", "embed_tokens"]}),
         ("qwen2", 0, {"modules_to_save": "embed_tokens"}),
         ("gptj", 0, {}),
+        ("gemma4_text", 0, {}),
+        *(
+            pytest.param("gemma4_text", spare, options, marks=pytest.mark.slow)
+            for spare, options in [
+                (8, {"dtype": "bfloat16"}),
+                (0, {"target_modules": ["all-linear", "all-embedding"]}),
+                (0, {"method": "ia3"}),
+                (0, {"method": "full", "adapter_rank": 64}),
+            ]
+        ),
         ("qwen2", 0, {"method": "ia3"}),
         ("qwen2", 0, {"method": "llamapro"}),
         ("llama", 0, {"method": "full", "adapter_rank": 32}),
@@ -147,6 +164,39 @@ def test_new_tokens_resume_and_are_in_every_export(tmp_path, adding, kind, spare
     if (run / "adapter").exists() and "quantize" not in options:
         assert_card_loads_final(settings["model_name_or_path"], run)
         assert_merge_is_final(run)
+
+
+def test_a_per_layer_embedding_gets_trained_rows_that_a_merge_insists_on(tmp_path, adding, capsys):
+    settings = adding("gemma4_text") | {"embedding_learning_rate": 1e-12}
+    base, run = settings["model_name_or_path"], train(tmp_path / "run", **settings)
+    layer = "model.embed_tokens_per_layer"
+    old, new = (weights(folder)[f"{layer}.weight"] for folder in (base, run / "final"))
+    torch.testing.assert_close(new, torch.cat([old, old.mean(0).expand(3, -1)]))
+    saved = load_file(path := run / "adapter/adapter_model.safetensors")
+    (rows,) = (key for key in saved if layer in key)
+    assert len(saved.pop(rows)) == 3
+    save_file(saved, path)
+    with pytest.raises(SystemExit):
+        merge_lora.main(["--adapter", str(run / "adapter"), "--output_dir", str(tmp_path / "out")])
+    assert f"lacks some of their rows in {layer}.weight" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "tensor"),
+    [
+        ("deepseek_v4", {}, "tid2eid"),  # it routes by token id
+        ("gemma4_text", {"vocab_size_per_layer_input": VOCAB - 8}, "embed_tokens_per_layer"),
+    ],
+)
+def test_a_table_that_cannot_grow_with_the_vocabulary_is_refused(
+    tmp_path, corpus, refused, kind, changes, tensor
+):
+    config = shapes.tiny_config(kind)
+    config.update(changes)
+    shape = save_base(tmp_path / "shape", corpus, config)
+    assert tensor in refused(
+        tmp_path / "run", model_config=shape, dataset=corpus, vocab_multiple=32
+    )
 
 
 def test_the_embedding_can_be_padded_to_a_multiple(tmp_path, base, fine_tuning):

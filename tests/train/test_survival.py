@@ -199,10 +199,10 @@ def test_two_runs_cannot_write_one_folder(tmp_path, fine_tuning, refused):
 
 
 def poisoned(folder, corpus, bad_rows):
-    """Ten rows, and a base whose embedding of one token, found in `bad_rows` of them, is NaN."""
+    """Ten rows, and a base whose embedding of one token, found in `bad_rows` of them, is inf."""
     base = save_base(folder / "base", corpus, model := tiny_model())
     (token,) = AutoTokenizer.from_pretrained(base)("#").input_ids
-    model.model.embed_tokens.weight.data[token] = torch.nan
+    model.model.embed_tokens.weight.data[token] = torch.inf
     model.save_pretrained(base)
     texts = ["the red fox # sees"] * bad_rows + ["a tall tree finds"] * (10 - bad_rows)
     data = folder / "rows.jsonl"
