@@ -60,6 +60,12 @@ POINTS = {
     "wide_full": ("wide", 1, 128, "--method full --mixed_precision bf16"),
     "full": ("llama", 2, 256, "--method full --total_batch_size 4"),
     "stateless": ("wide", 1, 128, f"--method full --optim stateless {_BF16}"),
+    "stateless_sums": (
+        "wide",
+        1,
+        128,
+        f"--method full --optim stateless {_BF16} --total_batch_size 3",
+    ),
     "stateless_passes": ("llama", 2, 256, "--method full --optim stateless --total_batch_size 4"),
     "plain": ("llama", 4, 256, "--fast_paths false --lora_dropout 0.1"),
     "dora": ("llama", 2, 256, "--use_dora"),

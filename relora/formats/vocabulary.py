@@ -28,9 +28,14 @@ def token_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
     }
 
 
+def token_parameters(model: PreTrainedModel) -> set[nn.Parameter]:
+    """Those layers' weights and biases, but not those of a norm inside an embedding."""
+    return {p for layer in token_layers(model).values() for p in layer.parameters(recurse=False)}
+
+
 def check_can_grow(empty: PreTrainedModel) -> None:
     """Refuse a model that `resize_token_embeddings` would leave at odds with its own config."""
-    refusal = f"a {empty.config.model_type} model cannot take new tokens"
+    refusal = f"this {empty.config.model_type} model cannot take new tokens"
     remedy = "Train with the base's own tokens, and no --vocab_multiple."
     size, grown = vocabulary_size(empty), copy.deepcopy(empty)
     try:
@@ -39,7 +44,7 @@ def check_can_grow(empty: PreTrainedModel) -> None:
         raise UserError(f"{refusal}, since transformers cannot resize it. {remedy}") from error
     with torch.device("meta"):
         reloaded = type(grown)._from_config(grown.config).state_dict()
-    before, handled = empty.state_dict(), _token_parameters(grown)
+    before, handled = empty.state_dict(), token_parameters(grown)
     for name, tensor in grown.state_dict(keep_vars=True).items():
         rows_fit = tensor in handled and len(before[name]) == size
         is_known = rows_fit or tensor.shape == before[name].shape
@@ -61,14 +66,10 @@ def start_from_mean(model: PreTrainedModel, ids: Sequence[int]) -> None:
 
     A new token is then as likely as an average one, so the model's predictions hardly change.
     """
-    for parameter in _token_parameters(model):
+    for parameter in token_parameters(model):
         if ids and not parameter.is_meta:
             rows = copied(parameter.data)  # a mapped tensor is read-only
             old = rows[: min(ids)]
             sums = [block.sum(0, dtype=torch.float32) for block in old.split(_BLOCK)]
             rows[list(ids)] = (torch.stack(sums).sum(0) / len(old)).to(rows.dtype)
             parameter.data = rows
-
-
-def _token_parameters(model: PreTrainedModel) -> set[nn.Parameter]:
-    return {parameter for layer in token_layers(model).values() for parameter in layer.parameters()}

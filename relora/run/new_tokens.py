@@ -9,7 +9,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from relora.formats.peft import read_peft
 from relora.formats.run_folder import Checkpoint, SavedModel
-from relora.formats.vocabulary import check_can_grow, token_layers, vocabulary_size
+from relora.formats.vocabulary import (
+    check_can_grow,
+    token_layers,
+    token_parameters,
+    vocabulary_size,
+)
 
 _MOST_SHOWN = 20
 
@@ -46,8 +51,7 @@ def plan_new_tokens(
         grown_to = size
     # An adapter must hold every row that its base lacks.
     ids = sorted({*earlier, *unstarted, *range(base_rows, size)})
-    lengths = (len(p) for layer in token_layers(model).values() for p in layer.parameters())
-    if ids and ids[-1] >= min(base_rows, *lengths):
+    if ids and ids[-1] >= min(base_rows, *map(len, token_parameters(model))):
         check_can_grow(model)
     return NewTokens(ids, unstarted, grown_to, saved_rows)
 

@@ -202,7 +202,10 @@ def test_adapters_stay_in_float32_and_restart(tmp_path, fine_tuning):
     assert len(rows(run, "restart")) == 1
 
 
-@pytest.mark.parametrize("method", ["relora", "full"])
+@pytest.mark.parametrize(
+    "method",
+    ["relora", "full", *(pytest.param(m, marks=pytest.mark.slow) for m in ("galore", "adalora"))],
+)
 def test_the_warm_start_alone_may_be_stateless(tmp_path, pretraining, method):
     settings = pretraining | {"method": method, "warm_start_optim": "stateless", "save_steps": 1}
     run = train(tmp_path / "run", **settings)
