@@ -1,7 +1,6 @@
 """Transformers models: with no weights, loaded from files, or random."""
 
 import copy
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -18,7 +17,7 @@ from relora.formats.base_files import BaseFiles, written_config
 from relora.formats.float32 import keys_kept_in_float32
 from relora.formats.layout import Layout, build_config, layout_of, untie_parameters
 from relora.formats.model_config import changed_config
-from relora.formats.weight_files import Unfused, map_base
+from relora.formats.weight_files import Unfused, commonest_dtype, map_base
 from relora.seeds import derive_seed
 from relora.util.errors import UserError, warn
 from relora.util.hub import read_json
@@ -181,11 +180,7 @@ def _leave_experts_unread(layout: Layout, tensors: dict[str, torch.Tensor]) -> d
 
 def stored_dtype(folder: Path) -> torch.dtype:
     """The type that most of a saved model's weights have."""
-    sizes: Counter[torch.dtype] = Counter()
-    for tensor in map_base(folder).values():
-        if tensor.is_floating_point():
-            sizes[tensor.dtype] += tensor.numel()
-    return sizes.most_common(1)[0][0]
+    return commonest_dtype(map_base(folder))
 
 
 def random_model(empty: PreTrainedModel, seed: int) -> PreTrainedModel:

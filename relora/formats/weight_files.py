@@ -9,6 +9,7 @@ import struct
 import warnings
 import weakref
 import zipfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -140,6 +141,13 @@ def quantized_tensor(tensors: dict[str, torch.Tensor]) -> str | None:
         if is_code or _SCALES_AND_CODES.fullmatch(name):
             return f"{name} ({tensor.dtype})"
     return None
+
+
+def commonest_dtype(tensors: dict[str, torch.Tensor]) -> torch.dtype:
+    sizes: Counter[torch.dtype] = Counter()
+    for tensor in filter(torch.is_floating_point, tensors.values()):
+        sizes[tensor.dtype] += tensor.numel()
+    return sizes.most_common(1)[0][0]
 
 
 def has_nan(tensor: torch.Tensor) -> bool:

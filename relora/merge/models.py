@@ -3,7 +3,6 @@
 import math
 import os
 import shutil
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
@@ -22,7 +21,7 @@ from relora.formats.run_folder import DENSE_BASE, MANIFEST, is_run_folder
 from relora.formats.side_files import copy_side_files, find_side_files
 from relora.formats.streaming import inner_update, set_dtype, write_plain_model
 from relora.formats.torchtune import order_magnitudes
-from relora.formats.weight_files import MAX_SHARD_SIZE, Specs, map_base
+from relora.formats.weight_files import MAX_SHARD_SIZE, Specs, commonest_dtype, map_base
 from relora.merge import with_peft
 from relora.merge.changes import MergePlan, find_changes, plan_merge
 from relora.merge.qlora import Quantization
@@ -173,10 +172,7 @@ def _specs(
 
     A tensor that transformers keeps in float32 is never rounded.
     """
-    sizes: Counter[torch.dtype] = Counter()
-    for tensor in filter(torch.is_floating_point, stored.values()):
-        sizes[tensor.dtype] += tensor.numel()
-    usual = sizes.most_common(1)[0][0]
+    usual = commonest_dtype(stored)
     if layout.model is not None:
         sensitive = keys_kept_in_float32(layout, dtype or usual)
     elif layout.is_unknown and usual != torch.float32:  # its authors have chosen these
