@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 
 import pytest
 import tiny
@@ -7,6 +8,8 @@ import torch
 from huggingface_hub import constants, hf_api
 from hypothesis import settings
 from local_hub import WRITE_TOKEN, LocalHub
+
+from relora.data import prepare
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -94,3 +97,24 @@ def hub(monkeypatch, tmp_path):
             monkeypatch.setattr(f"datasets.config.{name}", value)
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """The numbers, written as #7#, in the training and the evaluation data of the last run."""
+    last = []
+
+    def prepare_data(options, tokenizer, *arguments):
+        last[:] = prepare.prepare_data(options, tokenizer, *arguments), tokenizer
+        return last[0]
+
+    def numbers():
+        data, tokenizer = last
+        texts = (
+            " ".join(tokenizer.decode(row.input_ids) for row in rows)
+            for rows in (data.train, data.eval)
+        )
+        return tuple(set(map(int, re.findall(r"#(\d+)#", text))) for text in texts)
+
+    monkeypatch.setattr("relora.run.plan.prepare_data", prepare_data)
+    return numbers

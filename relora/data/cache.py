@@ -13,7 +13,7 @@ from relora.util.files import atomic_folder, atomic_write, remove_leftovers
 from relora.util.locks import file_lock
 
 # Raise this whenever the same input would be read, tokenised or stored differently.
-_VERSION = 3
+_VERSION = 4
 _QUICK_TO_HASH_BYTES = 2**20
 # Every other data option is part of the key of cached tokens, a newly added one too.
 _NOT_IN_KEYS = {

@@ -1,11 +1,13 @@
 """The fields with which a record, a turn or a part says that it is not to be learned."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from relora.data.fields import as_switch, decoded
+from relora.data.fields import Fields, as_switch, decoded, field_name
 from relora.data.options import DataOptions
 from relora.util.errors import UserError
 
+METADATA = ("metadata", "meta_data", "meta")
 _WEIGHTS = {
     *("weight", "loss", "loss_weight", "loss_scale", "sample_weight", "train_weight"),
     *("loss_mask", "step_loss_mask", "train_detail", "training_detail"),
@@ -27,6 +29,19 @@ _MARKS = _LEARNED_IF_TRUE | _LEARNED_IF_FALSE | _LABELS
 
 def is_mark(name: str) -> bool:
     return name.removeprefix("is_") in _MARKS
+
+
+def unused_fields(fields: Fields, options: DataOptions) -> Iterator[tuple[str, Any]]:
+    """The names and values of the unused fields, and of the fields inside `metadata`."""
+    for name in fields.unused():
+        outer, _, inner = name.partition(".")  # pandas flattens an object into metadata.train
+        if outer not in METADATA:
+            yield name, fields[name]
+        elif outer not in map(field_name, options.ignore_fields):
+            nested = {inner: fields[name]} if inner else decoded(fields[name])
+            if isinstance(nested, dict):
+                nested = {str(key): value for key, value in nested.items()}
+                yield from unused_fields(Fields(nested, options.ignore_fields), options)
 
 
 def says_to_learn(name: str, value: Any, options: DataOptions, is_chat: bool = True) -> bool | None:

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from relora.data.cache import digest
 from relora.data.chat import ChatFormat
-from relora.data.copies import RecordHashes, hash_record, hash_sentences
+from relora.data.hashes import Hashes, hash_passages, hash_record, hash_sentences
 from relora.data.options import DataOptions
 from relora.data.records import Chat, Located, Record, Text, Tokens, located
 from relora.data.rows import STARTS_EXAMPLE, UNTRAINED
@@ -26,16 +26,18 @@ _BATCH_RECORDS = 1024
 _COUNTED_IF_ANY = {
     "too long": "dropped as too long",
     "marked": "marked as not to be learned",
-    "copies": "left out as copies of the other side's records",
+    "copies": "left out as copies of evaluation records",
+    "trained before": "left out as already trained on",
 }
 
 
 @dataclass
 class EncodedRecord:
-    hashes: RecordHashes
+    hashes: Hashes
     tags: set[str]  # what the summary counts it as
     examples: list[np.ndarray] = field(default_factory=list)
     sentences: list[int] = field(default_factory=list)
+    passages: list[tuple[int, Hashes]] = field(default_factory=list)  # each one's first token
 
 
 class Encoder:
@@ -115,12 +117,14 @@ class Encoder:
         for index, (where, record, result, spans) in enumerate(pending):
             ids = encoded["input_ids"][index]
             text = texts[index]
+            encoding = encoded.encodings[index] if encoded.encodings else None
             with located(where):
                 if isinstance(record, Text):
                     result.sentences = hash_sentences(text)
+                    if self.joins_text:
+                        result.passages = self._passages(record, result.hashes, ids, encoding)
                     self._add(result, record, self._enclose(ids, record), None)
                     continue
-                encoding = encoded.encodings[index] if encoded.encodings else None
                 if self.chat.control_tokens.has_aliases(text):
                     encoding = self.chat.control_tokens.encode(text)
                     ids = encoding.ids
@@ -141,6 +145,19 @@ class Encoder:
             return []
         is_blank = record.starts and record.ends and not record.text.strip()
         return [] if is_blank else [Sequence(record.text, [])]
+
+    def _passages(
+        self, piece: Text, document: Hashes, ids: list[int], encoding: Any
+    ) -> list[tuple[int, Hashes]]:
+        """Where the passages start among the tokens that `_enclose` returns."""
+        is_opened = piece.starts and ids[: len(self.opening)] != self.opening
+        found: dict[int, Hashes] = {}
+        for character, hashes in hash_passages(piece.text, document):
+            token = encoding.char_to_token(character) if encoding else None
+            if token is None:  # a slow tokenizer has no offsets
+                token = len(ids) * character // len(piece.text or " ")
+            found[token + len(self.opening) * is_opened if character else 0] = hashes
+        return sorted(found.items())
 
     def _enclose(self, ids: list[int], piece: Text) -> list[int]:
         if piece.starts and ids[: len(self.opening)] != self.opening:
@@ -176,6 +193,8 @@ class Encoder:
             result.tags.add("cut")
         if isinstance(record, Chat):
             result.tags.add("chats")
+            if len(record.responses) > 1:
+                result.tags.add("several responses")
         result.examples.append(tokens)
 
 
@@ -221,6 +240,8 @@ def describe_counts(counts: Counter[str]) -> str:
     for tag, meaning in _COUNTED_IF_ANY.items():
         if counts[tag]:
             text += f", {counts[tag]:,} {meaning}"
+    if splits := sorted(tag.removeprefix("split:") for tag in counts if tag.startswith("split:")):
+        text += f"; splits read: {', '.join(splits[:20])}"
     unused = sorted(tag.removeprefix("unused:") for tag in counts if tag.startswith("unused:"))
     if len(unused) > 20:
         unused[20:] = ["..."]

@@ -12,6 +12,7 @@ import numpy as np
 
 from relora.data.cache import digest
 from relora.data.encode import Encoder
+from relora.data.hashes import hash_text
 from relora.data.records import located
 from relora.data.rows import UNTRAINED, Part, Rows
 from relora.util.errors import UserError
@@ -79,11 +80,10 @@ class _MappedRows(Rows):
     _stride: int
     _encoder: Encoder
     _starts: np.ndarray | None
-    _opening: list[int]  # of each row of running text
 
-    def _stored_rows(self) -> int:
+    def stored_rows(self) -> int:
         if self._starts is not None:
-            return super()._stored_rows()
+            return super().stored_rows()
         predicted = len(self._tokens) if self._opening else len(self._tokens) - 1
         return math.ceil(predicted / self._stride)
 
@@ -150,4 +150,5 @@ def _map_file(file: TokenFile, documents: int, encoder: Encoder) -> Part:
         _opening=opening,
     )
     name = digest([file.fingerprint(), documents, [width, encoder.joins_text], *encoder.opening])
-    return Part(rows, name, counts, width, None)
+    file_hash = hash_text(str(file.tokens[:_SAMPLE_TOKENS].tolist()))  # which appending keeps
+    return Part(rows, name, counts, width, None, file_hash=file_hash)

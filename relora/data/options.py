@@ -46,7 +46,7 @@ class DataOptions:
         None, "each source's share of the training rows (default: as their sizes)"
     )
     train_on_test_files: bool = option(
-        False, "also train on files of --dataset that are named like evaluation data"
+        False, "also train on files and `split` values that are named like evaluation data"
     )
     max_train_samples: int | None = option(
         None, "the most records to take from each source", within="[1, 1e15]"
@@ -55,7 +55,7 @@ class DataOptions:
         None, "of the text files that are not Unicode, such as cp1252 or gbk"
     )
     eval_dataset: list[str] = option(
-        list, "data to evaluate on (default: one row in 50 of --dataset is held out)"
+        list, "data to evaluate on (default: one record in 50 of --dataset is held out)"
     )
     eval_split: str | None = option(
         None, "the split to evaluate on, of --eval_dataset or else of --dataset"
@@ -63,7 +63,7 @@ class DataOptions:
     eval_slice: str | None = option(None, "the part of those records to evaluate on, such as 95%:")
     val_set_size: float | None = option(
         None,
-        "the share of the rows to hold out, or from 1 on their number (default: 0.02, up to 1000)",
+        "the share of records to hold out, or from 1 on their number (default: 0.02, up to 1000)",
         within="[0, 1e15]",
     )
     max_eval_samples: int | None = option(

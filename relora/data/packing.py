@@ -6,18 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from relora.data.hashes import Hashes
 from relora.data.rows import TOKEN, UNTRAINED
 
 _EXAMPLES_PACKED_TOGETHER = 1000
 
 
 class Segment(NamedTuple):
-    """An example or a piece of running text. All but the tokens goes into the cache's index."""
+    """An example or a passage of running text. All but the tokens goes into the cache's index."""
 
     tokens: np.ndarray
-    record: int  # a hash that its copies share
-    prompt: int  # likewise, of its first prompt
-    number: int  # in the order of reading
+    hashes: Hashes
+    number: int  # in the order of reading; the passages of a document share it
     is_running_text: bool
 
 

@@ -3,23 +3,27 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
 from relora.data import held_out
+from relora.data.by_position import evenly_spaced
 from relora.data.cache import digest
 from relora.data.encode import Encoder, describe_counts
-from relora.data.held_out import Parts
+from relora.data.index import distinct
 from relora.data.megatron import map_token_files
 from relora.data.mixture import AnyRows, join_rows, rows_by_group
 from relora.data.options import DataOptions
+from relora.data.rows import Part, Parts
 from relora.data.sources import Source, open_sources
 from relora.data.subsets import sliced, training_subset, without_duplicates
 from relora.data.token_cache import tokenise
+from relora.data.trained import TrainedRecords
 from relora.util.errors import UserError, warn
 from relora.util.terminal import printable
 
@@ -37,6 +41,8 @@ class Data:
     # For each position of the template's thinking switch that was trained, the most common first:
     # its `apply_chat_template` arguments, and the number of records.
     thinking_modes: list[tuple[dict[str, bool | str], int]]
+    eval_parts: Parts
+    trained_records: Callable[[], TrainedRecords]  # once a run on this data has ended
 
     @property
     def packs_examples(self) -> bool:
@@ -81,17 +87,26 @@ def prepare_data(
     rows_needed: int | None,
     stop_ids: Iterable[int] = (),
     positions: int | None = None,
-    trained_before: Parts | None = None,
+    trained_before: TrainedRecords | None = None,
+    by_position: bool = False,
 ) -> Data:
     """Tokenise into the cache, or find the result there, and set the template that was used.
 
-    `positions` is the model's limit on a row. What it has `trained_before` is not evaluated on.
+    `positions` is the model's limit on a row. What it has `trained_before` is not evaluated on,
+    which may leave no evaluation rows. `by_position` splits the rows as formats 1 to 3 did.
     """
     encoder = Encoder(tokenizer, options, vocab_size, stop_ids, positions)
     eval_names = options.eval_dataset or (options.dataset if options.eval_split else [])
     evaluation = _evaluation_parts(eval_names, encoder, options) if eval_names else []
     needs_training = options.dataset and not (eval_names and rows_needed == 0)
-    training = _training_parts(encoder, options, rows_needed) if needs_training else []
+    read = partial(_training_parts, encoder, options, rows_needed) if needs_training else None
+    split, trained, tokens_hash = _split(read, evaluation, options, trained_before, by_position)
+    training = split.train
+    evaluation = split.eval if eval_names else _within_cap(split.eval, options)
+    fingerprint = tokens_hash
+    if not eval_names and len(split.by_position) < len(training):
+        fingerprint = digest([tokens_hash, distinct(evaluation, "record").tolist()])
+
     every = training + evaluation
     if options.read_chat_template() or _has_chats(every):
         tokenizer.chat_template = encoder.chat.exported(has_tools=_count(every, "tools") > 0)
@@ -101,15 +116,6 @@ def prepare_data(
             "rejected answers are not used. For DPO, use TRL's trainer: see docs/library.md."
         )
     thinking = {True: _count(training, "thinking on"), False: _count(training, "thinking off")}
-
-    eval_counts = [len(part.rows) for part in evaluation]
-    if not eval_names:
-        eval_counts = held_out.held_out_counts(training, options)
-        training, evaluation = held_out.hold_out(training, eval_counts, options)
-    elif training:
-        training = held_out.without_evaluation_records(training, evaluation)
-    if trained_before:
-        evaluation = held_out.without_trained_records(evaluation, trained_before)
 
     groups = rows_by_group(training)
     weights = options.dataset_weights if len(groups) > 1 else None
@@ -129,22 +135,78 @@ def prepare_data(
     if eval_names:
         notes["eval"] = _describe(evaluation)
     else:
-        notes["eval"] = "the rows of --dataset that a run with these options holds out"
+        notes["eval"] = "held out of --dataset"
+        if len(trained.hashes) and trained.fingerprint != tokens_hash:
+            notes["eval"] += ", from records that the model has not been trained on"
     if training and not all(part.folder for part in every):
         notes["eval"] += "; mapped tokens are not searched for copies"
 
-    order = [sum(eval_counts), train_rows.shuffle_window, *(weights or [])]
     return Data(
         train_rows,
         join_rows(list(eval_sources.values())),
-        digest([[part.hash for part in every], order]),
+        fingerprint,
         notes,
         eval_sources if len(eval_sources) > 1 else {},
         encoder.chat.end_token if _has_chats(training) else None,
         options.max_length or max(part.longest for part in every),
         training,
         [(encoder.chat.switch_kwargs(on), n) for on, n in (+Counter(thinking)).most_common()],
+        evaluation,
+        partial(split.trained_records, trained, tokens_hash),
     )
+
+
+def _split(
+    read_training: Callable[[float], Parts] | None,
+    evaluation: Parts,
+    options: DataOptions,
+    trained: TrainedRecords | None,
+    by_position: bool,
+) -> tuple[held_out.Split, TrainedRecords, str]:
+    """Also returns the trained records that it went by, and the hash of the tokens."""
+    trained = trained or TrainedRecords()
+    # A stream loses its held-out records and their copies, so read more of it than is needed.
+    surplus = 1 + 2 * (held_out.held_out_share(options) or 0.02)
+    while True:
+        training = read_training(surplus) if read_training else []
+        tokens_hash = _tokens_hash(training, evaluation, options)
+        if by_position:
+            trained = TrainedRecords(fingerprint=tokens_hash, by_position=(*range(len(training)),))
+        is_same_data = tokens_hash == trained.fingerprint
+        if evaluation:
+            split = held_out.keep_apart(training, evaluation, trained, is_same_data)
+        else:
+            split = held_out.hold_out(training, options, trained, is_same_data)
+        shortfalls = [part.rows_needed / len(part.rows) for part in split.train if part.is_partial]
+        if max(shortfalls, default=0) <= 1:
+            split = replace(split, train=list(map(_only_needed_rows, split.train)))
+            return split, trained, tokens_hash
+        surplus *= 1.25 * max(shortfalls)
+
+
+def _tokens_hash(training: Parts, evaluation: Parts, options: DataOptions) -> str:
+    """Of the rows and the options that divide and order them. Stored runs resume by this hash."""
+    counts = [len(p.rows) for p in evaluation] or held_out.held_out_row_counts(training, options)
+    groups = rows_by_group(training)
+    weights = options.dataset_weights if len(groups) > 1 else None
+    order = [sum(counts), join_rows(groups).shuffle_window, *(weights or [])]
+    return digest([[part.hash for part in training + evaluation], order])
+
+
+def _only_needed_rows(part: Part) -> Part:
+    if part.rows_needed and len(part.rows) > part.rows_needed:
+        return replace(part, rows=part.rows.head(part.rows_needed))
+    return part
+
+
+def _within_cap(parts: Parts, options: DataOptions) -> Parts:
+    """The cap has limited the held-out records, but a document may fill many rows."""
+    cap, total = held_out.held_out_cap(options), sum(len(part.rows) for part in parts)
+    if cap is None or total <= cap + len(parts) - 1:  # each part's share was rounded up
+        return parts
+    return [
+        _some_rows([part], math.ceil(cap * len(part.rows) / total) or None)[0] for part in parts
+    ]
 
 
 def _evaluation_parts(names: list[str], encoder: Encoder, options: DataOptions) -> Parts:
@@ -169,12 +231,14 @@ def _some_rows(parts: Parts, limit: int | None) -> Parts:
     kept = []
     for part in parts[:limit]:
         count = min(max(1, limit // len(parts)), len(part.rows))
-        chosen = held_out.evenly_spaced(count, len(part.rows))
-        kept.append(replace(part, rows=part.rows.keep(chosen)))
+        chosen = evenly_spaced(count, len(part.rows))
+        kept.append(replace(part, rows=part.rows.take(chosen)))
     return kept
 
 
-def _training_parts(encoder: Encoder, options: DataOptions, rows_needed: int | None) -> Parts:
+def _training_parts(
+    encoder: Encoder, options: DataOptions, rows_needed: int | None, surplus: float
+) -> Parts:
     """With `--dataset_weights` each source is a group. Without, all are one."""
     sources = open_sources(options.dataset, options, options.dataset_split)
     if not any(source.shards or source.token_files for source in sources):
@@ -184,17 +248,21 @@ def _training_parts(encoder: Encoder, options: DataOptions, rows_needed: int | N
         )
     weights = options.dataset_weights
     if not weights:
-        return _group_parts(sources, encoder, options, rows_needed)
+        return _group_parts(sources, encoder, options, rows_needed, surplus)
     parts: Parts = []
     for group, (source, weight) in enumerate(zip(sources, weights, strict=True)):
         share = rows_needed and math.ceil(rows_needed * weight / sum(weights)) + len(weights)
-        own = _group_parts([source], encoder, options, share)
+        own = _group_parts([source], encoder, options, share, surplus)
         parts += [replace(part, group=group) for part in own]
     return parts
 
 
 def _group_parts(
-    sources: list[Source], encoder: Encoder, options: DataOptions, rows_needed: int | None
+    sources: list[Source],
+    encoder: Encoder,
+    options: DataOptions,
+    rows_needed: int | None,
+    surplus: float,
 ) -> Parts:
     """One part for all that must be tokenised, and one for each of Megatron's files."""
     mapped: Parts = []
@@ -217,12 +285,12 @@ def _group_parts(
     if mapped:
         raise UserError("to mix streamed data with Megatron's files, give --dataset_weights.")
     window = options.shuffle_window
-    limit = None
-    if rows_needed is not None:
-        # Full windows, so that reading further never changes the order of the rows before.
-        limit = max(1, math.ceil(rows_needed / window)) * window
-        limit += held_out.held_out_count(window, options)
-    return [tokenise(to_read, encoder, options, limit, window)]
+    if rows_needed is None:
+        return [tokenise(to_read, encoder, options, None, window)]
+    # Full windows, so that reading further never changes the order of the rows before.
+    rows_needed = max(1, math.ceil(rows_needed / window)) * window
+    part = tokenise(to_read, encoder, options, math.ceil(rows_needed * surplus), window)
+    return [replace(part, rows_needed=rows_needed)]
 
 
 def _has_chats(parts: Parts) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from relora.data.do_not_learn import is_mark, says_to_learn
+from relora.data.do_not_learn import is_mark, says_to_learn, unused_fields
 from relora.data.fields import (
     CONVERSATIONS,
     Fields,
@@ -40,6 +40,7 @@ _TOKEN_MASKS = (
 class _Noted:
     # What the summary counts of a record, such as "unused:FIELD", or "marked" if it is left out.
     notes: set[str] = field(default_factory=set, compare=False, repr=False, kw_only=True)
+    split: str | None = field(default=None, compare=False, repr=False, kw_only=True)  # its column
 
 
 @dataclass
@@ -129,18 +130,23 @@ def parse_record(raw: Any, options: DataOptions) -> Record:
             record.notes.add("tools")
         if not _REJECTED.isdisjoint(fields.unused()):
             record.notes.add("preference pair")
+    for name, value in unused_fields(fields, options):
+        if name == "split" and isinstance(value, str) and value.strip() and not record.split:
+            record.split = value.strip()[:40]
+            record.notes.add(f"split:{record.split}")
+            fields.take(name)
     record.notes.update(f"unused:{name[:40]}" for name in fields.unused())
     return record
 
 
 def _is_marked(fields: Fields, options: DataOptions, is_chat: bool) -> bool:
     """Whether the record says that it is not to be learned."""
-    names = list(filter(is_mark, fields.unused()))
+    marks = [(name, value) for name, value in unused_fields(fields, options) if is_mark(name)]
     if "chosen" in fields.used:  # then `rejected` is an answer, even if it is "yes"
-        names = [name for name in names if name != "rejected"]
-    said = {name: says_to_learn(name, fields[name], options, is_chat) for name in names}
-    fields.used.update(name for name in names if said[name] is not None)
-    return False in said.values()
+        marks = [(name, value) for name, value in marks if name != "rejected"]
+    said = [(name, says_to_learn(name, value, options, is_chat)) for name, value in marks]
+    fields.used.update(name for name, is_learned in said if is_learned is not None)
+    return any(is_learned is False for _, is_learned in said)
 
 
 def _tokens(fields: Fields) -> Tokens:

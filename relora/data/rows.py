@@ -16,11 +16,12 @@ TOKEN = STARTS_EXAMPLE - 1  # the bits of the id
 # The cache also has an index of where each record lies, and one of the documents' sentences.
 INDEX_ENTRY = np.dtype(
     [
-        *[("record", "<i8"), ("prompt", "<i8"), ("number", "<i8"), ("is_running_text", "?")],
+        *[("record", "<i8"), ("group", "<i8"), ("old_record", "<i8"), ("old_prompt", "<i8")],
+        *[("number", "<i8"), ("is_running_text", "?")],
         *[("row", "<i8"), ("start", "<i4"), ("length", "<i4")],
     ]
 )
-SENTENCE_ENTRY = np.dtype([("sentence", "<i8"), ("record", "<i8")])
+SENTENCE_ENTRY = np.dtype([("sentence", "<i8"), ("document", "<i8")])
 
 
 class Row(NamedTuple):
@@ -37,13 +38,14 @@ class Rows:
     _totals: np.ndarray  # the counts of tokens and of targets before each row, and after the last
     packs_examples: bool
     shuffle_window: int | None = None  # set for streamed data, whose end is not known
+    _opening: list[int] = field(default_factory=list)  # the first tokens of a row of running text
     # Sorted numbers of stored rows: those that are left out if `_drops`, else those that are kept.
     _listed: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     _drops: bool = True
     _hidden: dict[int, list[slice]] = field(default_factory=dict)  # records, by stored row
 
     def __len__(self) -> int:
-        return self._stored_rows() - len(self._listed) if self._drops else len(self._listed)
+        return self.stored_rows() - len(self._listed) if self._drops else len(self._listed)
 
     def __getitem__(self, index: int) -> Row:
         tokens = self._visible(self._stored_index(index))
@@ -60,7 +62,7 @@ class Rows:
     def count_all(self) -> tuple[int, int]:
         counts = (self._before(self._listed + 1) - self._before(self._listed)).sum(axis=0)
         if self._drops:
-            counts = self._before(self._stored_rows()) - counts
+            counts = self._before(self.stored_rows()) - counts
         for stored in self._hidden:
             counts -= self._before(stored + 1) - self._before(stored) - self._count(stored)
         return int(counts[0]), int(counts[1])
@@ -71,6 +73,19 @@ class Rows:
     def drop(self, stored: np.ndarray) -> "Rows":
         change = np.union1d if self._drops else np.setdiff1d
         return replace(self, _listed=change(self._listed, stored).astype(np.int64))
+
+    def take(self, indices: np.ndarray) -> "Rows":
+        """These rows of the view, in ascending order."""
+        stored = np.array([self._stored_index(index) for index in indices], np.int64)
+        hidden = {row: self._hidden[row] for row in stored.tolist() if row in self._hidden}
+        return replace(self.keep(stored), _hidden=hidden)
+
+    def head(self, count: int) -> "Rows":
+        """The first `count` rows, of which there must be more."""
+        end = self._stored_index(count)
+        hidden = {row: parts for row, parts in self._hidden.items() if row < end}
+        listed = self._listed[self._listed < end]
+        return replace(self, _totals=self._totals[: end + 1], _listed=listed, _hidden=hidden)
 
     def hide(self, entries: np.ndarray) -> "Rows":
         """Without the records of these index entries, and without the rows that this empties."""
@@ -86,6 +101,7 @@ class Rows:
     def includes(self, entries: np.ndarray) -> np.ndarray:
         """Which of these index entries are of records that can be seen."""
         included = np.isin(entries["row"], self._listed) != self._drops
+        included &= entries["row"] < self.stored_rows()
         for position in np.flatnonzero(np.isin(entries["row"], list(self._hidden))):
             entry = entries[position]
             included[position] = all(p.start != entry["start"] for p in self._hidden[entry["row"]])
@@ -101,10 +117,13 @@ class Rows:
         tokens = self._read(stored)
         if stored in self._hidden:
             tokens = np.delete(tokens, np.r_[tuple(self._hidden[stored])])
+            lacks_opening = (tokens[: len(self._opening)] & TOKEN).tolist() != self._opening
+            if lacks_opening and len(tokens) and not tokens[0] & STARTS_EXAMPLE:
+                tokens = np.concatenate([np.array(self._opening, np.uint32) | UNTRAINED, tokens])
             tokens[:1] |= STARTS_EXAMPLE | UNTRAINED
         return tokens
 
-    def _stored_rows(self) -> int:
+    def stored_rows(self) -> int:
         return len(self._totals) - 1
 
     def _before(self, stored: Any) -> np.ndarray:
@@ -137,3 +156,13 @@ class Part:
     folder: Path | None  # in the cache
     is_partial: bool = False  # read no further than the run needs
     group: int = 0  # parts of a group share a weight in training, or a held-out loss
+    rows_needed: int = 0  # of a stream
+    file_hash: int = 0  # of a Megatron file, whose records have no hashes
+
+    @property
+    def first_rows(self) -> int:
+        """A longer run reads further into a stream, so only its first window decides anything."""
+        return min(self.rows.stored_rows(), self.rows.shuffle_window or self.rows.stored_rows())
+
+
+Parts = list[Part]

@@ -2,8 +2,8 @@
 
 import tokenize
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,12 @@ from relora.data.megatron import TokenFile, open_token_file
 from relora.data.options import DataOptions
 from relora.data.readers import json_records, read_lines, table_records
 from relora.data.records import Located, Record, Text, located, parse_record, split_document
-from relora.data.splits import evaluation_files, training_files
+from relora.data.splits import evaluation_files, is_of_split, training_files
 from relora.util.errors import UserError
 from relora.util.textfile import stream_text
 
 _MOST_MIXED = 32  # each holds a file open
+_RECORDS_TO_FIND_A_COLUMN = 10_000
 
 
 @dataclass
@@ -51,8 +52,9 @@ class ReadPosition:
 def open_sources(names: list[str], options: DataOptions, split: str | None) -> list[Source]:
     """A `split` of None asks for the one that is meant for evaluation."""
     is_training = names == options.dataset and split == options.dataset_split
-    chosen = training_files(options) if is_training else {}
-    return [_open(name, options, split, chosen.get(name)) for name in names]
+    chosen = training_files(options, partial(_file_has_split, options)) if is_training else {}
+    sources = [_open(name, options, split, chosen.get(name)) for name in names]
+    return [_by_split_column(source, options, split) for source in sources]
 
 
 def read_sources(
@@ -97,6 +99,44 @@ def ends_record(record: Record) -> bool:
     return not isinstance(record, Text) or record.ends
 
 
+def _by_split_column(source: Source, options: DataOptions, split: str | None) -> Source:
+    """Without the records whose `split` field names another split, as a file's name might."""
+    if split == "train" and options.train_on_test_files:
+        return source
+    if split != "train" and not source.files:  # the hub's dataset has chosen this split by name
+        return source
+
+    @cache
+    def column_decides() -> bool:
+        """False if no record is of the split, as in a test set that was cut from `train`."""
+        if split == "train" and len(options.dataset) > 1:
+            return True
+        return _has_split((item for read in source.shards for item in read()), split)
+
+    def read_shard(read: Callable[[], Iterator[Located]]) -> Iterator[Located]:
+        for where, record in read():
+            if is_of_split(record.split, split) or not column_decides():
+                yield where, record
+
+    shards: list[Any] = [partial(read_shard, read) for read in source.shards]
+    return replace(source, shards=shards, version=[source.version, split, len(options.dataset) > 1])
+
+
+def _has_split(records: Iterator[Located], split: str | None) -> bool:
+    has_column = False
+    for number, (_, record) in enumerate(records):
+        if is_of_split(record.split, split):
+            return True
+        has_column |= bool(record.split)
+        if number == _RECORDS_TO_FIND_A_COLUMN and not has_column:
+            break
+    return False
+
+
+def _file_has_split(options: DataOptions, file: Path, split: str | None) -> bool:
+    return paths.file_format(file) != "megatron" and _has_split(_read_file(file, options), split)
+
+
 def _open(name: str, options: DataOptions, split: str | None, files: list[Path] | None) -> Source:
     if name == paths.STDLIB:
         files = paths.stdlib_files()
@@ -109,9 +149,11 @@ def _open(name: str, options: DataOptions, split: str | None, files: list[Path] 
             return _open_saved(found[0], options, split)
         return _from_shards(name, options, hub.open_clone(found[0], options, split))
     if files is None:
-        if not options.eval_dataset and not Path(name).expanduser().is_dir():
-            raise _no_split(name, split)
-        files = evaluation_files(name, split)
+        files = evaluation_files(name, split, partial(_file_has_split, options))
+        if not (options.eval_dataset or Path(name).expanduser().is_dir()):
+            files = [file for file in files if _file_has_split(options, file, split)]
+            if not files:
+                raise _no_split(name, split)
     if files and paths.file_format(files[0]) == "megatron":
         return Source(name, [], token_files=[open_token_file(file) for file in files])
     return Source(name, [partial(_read_file, file, options) for file in files], files)
@@ -209,6 +251,7 @@ def _parse(unit: str, rows: Iterable[tuple[Any, Any]], options: DataOptions) -> 
         if isinstance(record, Text) and options.packing is not False:
             for piece in split_document([record.text]):
                 piece.notes = record.notes if piece.starts else set()
+                piece.split = record.split
                 yield where, piece
         else:
             yield where, record

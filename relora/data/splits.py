@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 from relora.data import paths
@@ -13,21 +14,31 @@ _EVALUATION = re.compile(
     r"(test(s|ing)?|val|valid|validation|dev|devtest|eval(s|uation)?|h[eo]ldout)(set|data|split)?"
 )
 _Labelled = dict[Path, Path]  # each file, with the part of its path that may name a split
+_HasSplit = Callable[[Path, str | None], bool]  # whether a file's `split` column has that split
 
 
-def training_files(options: DataOptions) -> dict[str, list[Path]]:
+def training_files(options: DataOptions, has_split: _HasSplit) -> dict[str, list[Path]]:
     """The files of each `--dataset` argument that is a plain file, folder or glob."""
     names = list(filter(paths.is_plain, options.dataset))
     are_all_plain = len(names) == len(options.dataset)
     found = _label(names)
     if options.dataset_split != "train":
-        found = _choose_split(found, options.dataset_split, are_all_plain)
+        found = _choose_split(found, options.dataset_split, are_all_plain, has_split)
     shares_its_files = options.eval_slice and options.dataset_slice  # and each has its slice
     is_same_source = set(options.eval_dataset) <= set(options.dataset)
     is_same_split = (options.eval_split or "train") == options.dataset_split
-    reserved = (
-        set() if shares_its_files and is_same_source and is_same_split else _reserved(options)
-    )
+    reserved = set()
+    if not (shares_its_files and is_same_source and is_same_split):
+        reserved = _reserved(options, has_split)
+    for files in found.values():  # a file with a `split` column serves both sides
+        both = [
+            file for file in files if _identity(file) in reserved and not is_test_name(file.name)
+        ]
+        reserved -= {
+            _identity(file)
+            for file in both
+            if has_split(file, options.eval_split) and has_split(file, options.dataset_split)
+        }
     kept = {name: _without(files, reserved) for name, files in found.items()}
     for name, files in kept.items():
         if not files and options.dataset_weights:
@@ -39,12 +50,12 @@ def training_files(options: DataOptions) -> dict[str, list[Path]]:
     return {name: _once_each(files) for name, files in kept.items()}
 
 
-def evaluation_files(name: str, split: str | None) -> list[Path]:
+def evaluation_files(name: str, split: str | None, has_split: _HasSplit) -> list[Path]:
     """A `split` of None asks a folder for its test files, if it has training files too."""
     files = paths.data_files(name)
     if Path(name).expanduser().is_dir():
         if split:
-            return _once_each(_of_split(name, files, split))
+            return _once_each(_of_split(name, files, split, has_split))
         if any(_split_of(label)[0] == "train" for label in files.values()):
             files = _with_counterparts(files) or _test_files(files) or files
     return _once_each(files)
@@ -52,6 +63,15 @@ def evaluation_files(name: str, split: str | None) -> list[Path]:
 
 def is_test_name(name: str) -> bool:
     return _split_of(Path(name))[0] == "test"
+
+
+def is_of_split(value: str | None, split: str | None) -> bool:
+    """Whether a value of a `split` column belongs to `split`. None asks for any test split."""
+    if split is None:
+        return is_test_name(value or "")
+    if split == "train":
+        return not is_test_name(value or "")
+    return _names_split(Path(value or ""), split)
 
 
 def _label(names: list[str]) -> dict[str, _Labelled]:
@@ -74,38 +94,39 @@ def _label(names: list[str]) -> dict[str, _Labelled]:
 
 
 def _choose_split(
-    found: dict[str, _Labelled], split: str, are_all_plain: bool
+    found: dict[str, _Labelled], split: str, are_all_plain: bool, has_split: _HasSplit
 ) -> dict[str, _Labelled]:
     """If another source has splits, files and globs are read whatever their names."""
     folders = {name for name in found if Path(name).expanduser().is_dir()}
     for name, files in found.items():
         if name in folders or (are_all_plain and not folders):
-            found[name] = _of_split(name, files, split)
+            found[name] = _of_split(name, files, split, has_split)
     return found
 
 
-def _of_split(name: str, files: _Labelled, split: str) -> _Labelled:
+def _of_split(name: str, files: _Labelled, split: str, has_split: _HasSplit) -> _Labelled:
     chosen = {f: label for f, label in files.items() if _names_split(label / f.name, split)}
+    chosen = chosen or {f: label for f, label in files.items() if has_split(f, split)}
     if not chosen:
         raise UserError(
-            f"{name} has no file of the split {split}. Name the files instead, and leave out "
-            "--dataset_split or --eval_split."
+            f"{name} has no file of the split {split}, and no `split` column with that value. "
+            "Name the files instead, and leave out --dataset_split or --eval_split."
         )
     return chosen
 
 
-def _reserved(options: DataOptions) -> set[tuple[int, int]]:
+def _reserved(options: DataOptions, has_split: _HasSplit) -> set[tuple[int, int]]:
     """The identities of the files that the evaluation reads."""
     files: list[Path] = []
     for name in options.eval_dataset:
         if paths.is_plain(name):
-            files += evaluation_files(name, options.eval_split)
+            files += evaluation_files(name, options.eval_split, has_split)
         else:
             files += paths.files_below(name)
     if options.eval_split and not options.eval_dataset:
         for name in options.dataset:
             if paths.is_plain(name) and Path(name).expanduser().is_dir():
-                files += evaluation_files(name, options.eval_split)
+                files += evaluation_files(name, options.eval_split, has_split)
     return set(map(_identity, files))
 
 

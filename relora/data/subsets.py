@@ -57,7 +57,7 @@ def without_duplicates(sources: list[Source], mix: bool) -> Source:
         for item in read_sources(sources, mix):
             pieces.append(item)
             if ends_record(item[1]):
-                contents = [vars(piece) | {"notes": None} for _, piece in pieces]
+                contents = [vars(piece) | {"notes": None, "split": None} for _, piece in pieces]
                 text = json.dumps(contents, default=lambda value: np.asarray(value, str).tolist())
                 digest = hashlib.blake2b(text.encode(), digest_size=16).digest()
                 if digest not in seen:

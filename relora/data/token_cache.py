@@ -19,6 +19,7 @@ from tqdm import tqdm
 
 from relora.data.cache import cached, options_key
 from relora.data.encode import EncodedRecord, Encoder, describe_counts, record_batches
+from relora.data.hashes import Hashes
 from relora.data.options import DataOptions
 from relora.data.packing import Packer, Segment
 from relora.data.parallel import parallel_map
@@ -60,7 +61,7 @@ def tokenise(
     key = [contents, options_key(options), encoder.identity, limit, window]
     folder = cached(options, "tokens", key, build)
     facts = json.loads((folder / "facts.json").read_text())
-    rows = Rows(*_load_arrays(folder), facts["packs_examples"], window)
+    rows = Rows(*_load_arrays(folder), facts["packs_examples"], window, encoder.opening)
     counts = Counter(facts["counts"])
     return Part(rows, facts["hash"], counts, facts["longest"], folder, len(rows) == limit)
 
@@ -89,8 +90,8 @@ class _Writer(ExitStack):
         self._files = {name: self.enter_context((folder / name).open("ab")) for name in _FILES}
         saved = json.loads(self._saved.read_bytes()) if self._saved.is_file() else {}
         self.progress = _Progress(**saved.get("progress", {}))
-        for tokens, *facts in saved.get("pending", []):
-            packer.add(Segment(np.array(tokens, np.uint32), *facts))
+        for tokens, hashes, *facts in saved.get("pending", []):
+            packer.add(Segment(np.array(tokens, np.uint32), Hashes(*hashes), *facts))
         for name, file in self._files.items():
             file.truncate(saved["sizes"][name] if saved else 0)
         if not saved:
@@ -106,9 +107,11 @@ class _Writer(ExitStack):
         is_running_text = "running text" in record.tags
         for tokens in record.examples:
             progress.segments += 1
-            segment = Segment(tokens, *record.hashes, progress.segments, is_running_text)
-            for row in self._packer.add(segment):
-                self._write(row)
+            passages = record.passages or [(0, record.hashes)]
+            for (start, hashes), (end, _) in pairwise([*passages, (len(tokens), record.hashes)]):
+                segment = Segment(tokens[start:end], hashes, progress.segments, is_running_text)
+                for row in self._packer.add(segment):
+                    self._write(row)
 
     def finish(self) -> None:
         for row in self._packer.finish():
@@ -139,7 +142,8 @@ class _Writer(ExitStack):
             if start == 0 or not segment.is_running_text:
                 row[start] |= STARTS_EXAMPLE | UNTRAINED
             progress.packs_examples |= bool(start and row[start] & STARTS_EXAMPLE)
-            entries.append((*segment[1:], progress.rows, start, len(segment.tokens)))
+            place = progress.rows, start, len(segment.tokens)
+            entries.append((*segment.hashes, segment.number, segment.is_running_text, *place))
             start += len(segment.tokens)
         progress.rows += 1
         progress.tokens += len(row)

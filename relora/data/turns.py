@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from relora.data.do_not_learn import is_mark, says_to_learn
+from relora.data.do_not_learn import is_mark, says_to_learn, unused_fields
 from relora.data.fields import ROLES, Fields, as_list, as_switch, as_text, decoded, field_name
 from relora.data.options import DataOptions
 from relora.util.errors import UserError
@@ -156,8 +156,8 @@ def _has_unknown_body(turn: Fields) -> bool:
 
 
 def _is_learned(fields: Fields, options: DataOptions) -> bool:
-    for name in filter(is_mark, fields.unused()):
-        if says_to_learn(name, fields[name], options) is False:
+    for name, value in unused_fields(fields, options):
+        if is_mark(name) and says_to_learn(name, value, options) is False:
             if options.train_on_prompts:
                 raise UserError(
                     f"{name} marks a turn or a part as not to be learned, but --train_on_prompts "

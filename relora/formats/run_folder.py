@@ -35,6 +35,8 @@ EXPORTS = ("final", "adapter", "ema")
 # The checksums of each export's files, and what the last complete set was made from.
 EXPORT_RECORD = ".relora-exports.json"
 DENSE_BASE = "base"
+# In each checkpoint and in the run's folder. Exports get published, so they have none.
+TRAINED_RECORDS = "trained_records.npz"
 
 
 class DamagedCheckpoint(UserError):
@@ -179,7 +181,7 @@ def is_run_folder(folder: Path) -> bool:
 
 def is_run_output(path: Path) -> bool:
     """Whether this is one of the entries that a run makes in its folder."""
-    names = [METRICS, WARM_START, *EXPORTS, "wandb", "tensorboard"]
+    names = [METRICS, TRAINED_RECORDS, WARM_START, *EXPORTS, "wandb", "tensorboard"]
     is_named_so = path.name in names or re.search(r"(checkpoint|superseded)-\d+$", path.name)
     return bool(is_named_so) and is_run_folder(path.parent)
 

@@ -1,6 +1,7 @@
 """The held-out loss: of the model in training, and of an export from its files."""
 
 import itertools
+import math
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,8 @@ def held_out_loss(
     rows: AnyRows | None = None,
 ) -> float:
     """The loss per predicted token, over all ranks' batches."""
+    if not len(plan.data.eval):  # see migration.py
+        return math.nan
     batches = eval_batches(
         rows or plan.data.eval,
         micro_batch_size=plan.config.per_device_train_batch_size,
@@ -79,6 +82,8 @@ def loss_if_different(
     folder: Path, live: Any, plan: Plan, accelerator: Accelerator
 ) -> float | None:
     """None if there is much held-out data, and on a sample the export predicts as `live` does."""
+    if not len(plan.data.eval):
+        return None
     model = _streamed_model(folder, live, plan, accelerator.device)
     batch_size = plan.config.per_device_train_batch_size * accelerator.num_processes
     if len(plan.data.eval) > 4 * _FEW_BATCHES * batch_size and not plan.config.quantize:

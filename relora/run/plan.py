@@ -11,10 +11,10 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from relora.config import Config
 from relora.data.batches import StepBatch, step_batch
 from relora.data.encode import USUAL_LENGTH
-from relora.data.held_out import Parts
 from relora.data.new_tokens import extend_tokenizer
 from relora.data.prepare import Data, prepare_data
 from relora.data.tokenizer import find_chat_templates, load_tokenizer, require_end_token
+from relora.data.trained import TrainedRecords
 from relora.fast.kernels import set_attention
 from relora.fast.sequence_parallel import part_of_rows
 from relora.formats.base_files import BaseFiles
@@ -96,7 +96,8 @@ class Plan:
     def evaluates_at(self, step: int) -> bool:
         config, is_due = self.config, self.schedule.is_due
         ranks_checkpoint = config.keep_best_checkpoint and is_due(step, config.save_steps)
-        return step == 0 or is_due(step, config.eval_steps) or ranks_checkpoint
+        is_asked_for = step == 0 or is_due(step, config.eval_steps) or ranks_checkpoint
+        return is_asked_for and len(self.data.eval) > 0
 
     def batch(self, step: int, rank: int, world_size: int, size: int | None = None) -> StepBatch:
         """With a `size`, it has that many rows, in one pass."""
@@ -128,9 +129,10 @@ def make_plan(
     source: SavedModel | None,
     checkpoint: Checkpoint | None,
     processes: int,
-    trained_before: Parts | None = None,
+    trained_before: TrainedRecords | None = None,
+    by_position: bool = False,
 ) -> Plan:
-    """The records in `trained_before` are left out of the evaluation."""
+    """`trained_before` and `by_position` are as in `prepare_data`."""
     model_files = _model_files(given, source)
     adapter = source.adapter if source else None
     changes = read_trained_config(adapter) if adapter else None
@@ -175,7 +177,14 @@ def make_plan(
     rows_needed = 0 if given.eval_only else None
     if given.max_steps and not given.eval_only:
         rows_needed = given.max_steps * given.rows_in_a_step(processes)
-    data = prepare_data(given, tokenizer, vocab_size, rows_needed, stops, positions, trained_before)
+    data = prepare_data(
+        given, tokenizer, vocab_size, rows_needed, stops, positions, trained_before, by_position
+    )
+    if not len(data.eval) and (given.eval_only or not checkpoint):
+        raise UserError(
+            "the model was trained on every record of this evaluation, so its loss would mean "
+            "nothing. Give other data as --eval_dataset."
+        )
 
     steps_done = checkpoint.manifest.step if checkpoint else 0
     config = resolve_options(given, model, data, processes, steps_done)

@@ -55,6 +55,7 @@ def export(
     modes = [kwargs for kwargs, _ in plan.data.thinking_modes]
     state.optimizer.state.clear()  # room for measuring the exports
 
+    output.save_trained_records()
     with output.writing(run / "final") as folder:
         note, losses = _write_final(weights, plan, manifest, folder, accelerator)
         if folder:
@@ -97,7 +98,7 @@ def report_result(plan: Plan, accelerator: Accelerator, is_new: bool = True) -> 
     if config.push_to_hub:
         folder, repo = Path(str(config.output_dir), config.hub_export), str(config.hub_model_id)
         on_main(accelerator, lambda: upload(folder, repo, config.hub_private_repo))
-    if accelerator.is_main_process:
+    if accelerator.is_main_process and len(plan.data.eval):
         _warn_if_worse(config)
 
 
@@ -122,7 +123,8 @@ def _print_result(plan: Plan, device: torch.device, is_new: bool) -> None:
     rows = _read_metrics(config)
     values = [row["eval_perplexity"] or torch.nan for row in rows if "eval_loss" in row]
     say("" if is_new else "\nThe run is finished, and nothing is changed.")
-    say(f"Held-out perplexity: {values[0]:.2f} before, {values[-1]:.2f} after.")
+    if len(plan.data.eval):
+        say(f"Held-out perplexity: {values[0]:.2f} before, {values[-1]:.2f} after.")
     final = [row for row in rows if "eval_loss" in row or "final_loss" in row][-1]
     if "final_loss" in final:
         perplexity, loss = (final[f"final_{name}"] or torch.nan for name in ("perplexity", "loss"))

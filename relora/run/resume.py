@@ -138,11 +138,10 @@ def _check_warm_start(folder: Path, saved: Manifest, plan: Plan, other_data: lis
     config = plan.config
     if changed := _model_differences(config, saved):
         raise UserError(f"{folder} is a warm start of another model: {changed[0]}.")
-    has_eval_data = config.eval_dataset or config.eval_split
-    if other_data and config.dataset == saved.options["dataset"] and not has_eval_data:
+    if not len(plan.data.eval):
         raise UserError(
-            f"{folder} has trained on rows that this run would hold out, since "
-            f"{other_data[0]} differ. Restore these, or give --eval_dataset."
+            f"{folder} was trained on every record that this run could be evaluated on. "
+            "Give other data as --eval_dataset."
         )
     names = [name for name in _SHAPE_A_WARM_START if name not in rates_to_measure(plan.given)]
     if unlike := other_data + differences(saved.options, vars(config), names):

@@ -12,6 +12,7 @@ from accelerate import Accelerator
 from relora.formats.model_config import TRAINED_CONFIG
 from relora.formats.run_folder import (
     METRICS,
+    TRAINED_RECORDS,
     WARM_START,
     Checkpoint,
     Manifest,
@@ -30,7 +31,7 @@ from relora.run.tokenizer_and_configs import collect_side_files, folder_of, writ
 from relora.sharded import local
 from relora.util.digests import keeping_digests
 from relora.util.errors import explain_out_of_memory
-from relora.util.files import atomic_folder
+from relora.util.files import atomic_folder, atomic_write
 
 
 class OutputFolder:
@@ -44,6 +45,9 @@ class OutputFolder:
         on_main(
             accelerator, lambda: self._side_files.update(collect_side_files(plan, identity.base))
         )
+        # Now, so that a save is quick and does not depend on the token cache.
+        is_main = accelerator.is_main_process
+        self._trained_records = plan.data.trained_records().to_bytes() if is_main else b""
 
     @property
     def run_id(self) -> str:
@@ -80,11 +84,17 @@ class OutputFolder:
                 write_checkpoint(state, manifest.base, folder, target)
             if folder:
                 shutil.copy(self.path / METRICS, folder)
+                self.save_trained_records(folder)
         # After skipped steps, an older checkpoint may be the last one worth having.
         if not as_warm_start and not progress.nonfinite_steps:
             limits = config.save_total_limit, config.keep_best_checkpoint, self.run_id
             on_main(self._accelerator, lambda: retire_checkpoints(self.path, *limits))
         return Checkpoint(target, manifest)
+
+    def save_trained_records(self, checkpoint: Path | None = None) -> None:
+        """Into a checkpoint, or into the run's folder, where it stands for the exports."""
+        if self._accelerator.is_main_process:
+            atomic_write((checkpoint or self.path) / TRAINED_RECORDS, self._trained_records)
 
     @contextmanager
     def writing(self, target: Path, manifest: Manifest | None = None) -> Iterator[Path | None]:

@@ -14,6 +14,7 @@ from relora.methods.table import method_named
 from relora.run.commits import with_hub_commits
 from relora.run.distributed import on_main
 from relora.run.dry_run import is_on_disk, rehearse_loading
+from relora.run.earlier_runs import trained_records
 from relora.run.folder import (
     check_can_lock,
     check_folder_is_free,
@@ -111,7 +112,8 @@ def _checked_plan(given: Config, accelerator: Accelerator) -> Plan:
     on_main(accelerator, lambda: check_folder_is_free(given, checkpoint))
     if given.push_to_hub:
         on_main(accelerator, lambda: _check_upload(given, source))
-    return make_plan(given, source, checkpoint, accelerator.num_processes)
+    trained = trained_records(given, source, checkpoint)
+    return make_plan(given, source, checkpoint, accelerator.num_processes, trained)
 
 
 def _check_upload(config: Config, source: SavedModel | None) -> None:

@@ -46,11 +46,11 @@ def atomic_folder(
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def atomic_write(target: Path, text: str) -> None:
+def atomic_write(target: Path, content: str | bytes) -> None:
     staging = temporary_name(target)
     try:
         with explain_full_disk(target):
-            staging.write_text(text, encoding="utf-8")
+            staging.write_bytes(content.encode() if isinstance(content, str) else content)
             _flush(staging)
             staging.replace(target)
     finally:

@@ -1,12 +1,14 @@
 """Evaluation text stays out of training, and so do its copies."""
 
+import itertools
 import os
+import random
 import re
 import shutil
 
 import psutil
 import pytest
-from data.support import make_tokenizer, prepare, read, write_jsonl
+from data.support import make_tokenizer, prepare, read, token_lists, write_jsonl
 from tiny import eval_losses, train
 
 from relora.util.errors import UserError
@@ -111,9 +113,90 @@ def test_many_answers_to_each_question_cost_training_little(tmp_path, tokenizer)
 def test_a_prompt_that_all_records_share_does_not_make_them_copies(tmp_path, tokenizer):
     records = [{"prompt": "Write a poem.", "completion": f"#{n}#"} for n in range(100)]
     data = prepare(write_jsonl(tmp_path / "a.jsonl", records), tokenizer)
-    assert (len(data.train), len(data.eval)) == (98, 2)
+    assert len(data.train) + len(data.eval) == 100 and 1 <= len(data.eval) <= 4
     with pytest.raises(UserError, match="copies of each other"):
         prepare(write_jsonl(tmp_path / "b.jsonl", records[:1] * 9), tokenizer)
+
+
+def chat(*turns, system=None):
+    roles = itertools.cycle(["user", "assistant"])
+    opening = [{"role": "system", "content": system}] if system else []
+    return {"messages": opening + [{"role": next(roles), "content": turn} for turn in turns]}
+
+
+SHARED_PROMPTS = {
+    "five prompts": lambda n: chat(f"Write poem {n % 5}.", f"#{n}#"),
+    "sixty prompts": lambda n: chat(f"Write poem {n % 60}.", f"#{n}#"),
+    "other system turns": lambda n: chat(f"Sum up part {n % 200}.", "stone", system=f"#{n}#"),
+    "other later turns": lambda n: chat(f"Help me with order {n % 200}.", "Yes", f"#{n}#", "No"),
+}
+
+
+@pytest.mark.parametrize("make", SHARED_PROMPTS.values(), ids=SHARED_PROMPTS)
+def test_a_shared_prompt_costs_training_little(tmp_path, tokenizer, make):
+    path = write_jsonl(tmp_path / "a.jsonl", map(make, range(600)))
+    assert len(prepare(path, tokenizer, max_length=200).train) >= 0.96 * 600
+    given = write_jsonl(tmp_path / "b.jsonl", map(make, range(600, 660)))
+    data = prepare(path, tokenizer, max_length=200, eval_dataset=[str(given)])
+    assert (len(data.train), len(data.eval)) == (600, 60)
+    resumed = prepare(
+        path, tokenizer, None, data.trained_records(), max_length=200, eval_dataset=[str(given)]
+    )
+    assert (len(resumed.train), len(resumed.eval)) == (600, 60)
+
+
+def test_other_answers_to_an_evaluation_prompt_are_not_trained_on(tmp_path, tokenizer):
+    records = [q | {"completion": f"{n}"} for q in questions(100) for n in range(8)]
+    given = write_jsonl(tmp_path / "b.jsonl", questions(2))
+    data = prepare(write_jsonl(tmp_path / "a.jsonl", records), tokenizer, eval_dataset=[str(given)])
+    assert numbers(data.train, tokenizer) == set(map(str, range(2, 100)))
+
+
+def test_a_record_with_very_many_copies_stays_in_training(tmp_path, tokenizer):
+    held_out = numbers(
+        prepare(write_jsonl(tmp_path / "a.jsonl", notes(300)), tokenizer).eval, tokenizer
+    )
+    repeated = min(held_out)
+    path = write_jsonl(tmp_path / "b.jsonl", notes(300) + [notes(300)[int(repeated)]] * 100)
+    assert numbers(prepare(path, tokenizer, packing=False).eval, tokenizer) == held_out - {repeated}
+
+
+def test_data_that_cycles_through_tasks_is_judged_on_all_of_them(tmp_path, tokenizer):
+    records = [chat(f"Task #{n % 5}#: {n}", "stone") for n in range(2000)]
+    data = prepare(write_jsonl(tmp_path / "a.jsonl", records), tokenizer)
+    assert numbers(data.eval, tokenizer) == set("01234") and 25 < len(data.eval) < 55
+
+
+@pytest.mark.parametrize("make", [questions, notes])
+def test_the_split_depends_on_nothing_but_the_records(tmp_path, tokenizer, make):
+    def sides(records, tokenizer=tokenizer, **flags):
+        path = write_jsonl(tmp_path / "a.jsonl", records)
+        data = prepare(path, tokenizer, **{"packing": False} | flags)
+        return numbers(data.train, tokenizer), numbers(data.eval, tokenizer)
+
+    train, held_out = sides(make(400))
+    assert len(held_out) > 3 and len(train | held_out) == 400
+    assert sides(make(400)[::-1]) == (train, held_out)
+    assert sides(make(400), make_tokenizer("<s> $A", vocab_size=280)) == (train, held_out)
+    assert sides(make(400), packing=True, max_length=20_000) == (train, held_out)
+    assert sides(make(400), streaming=True) == (train, held_out)
+    early_train, early = sides(make(400), streaming=True, shuffle_window=200)
+    assert (early_train, early) == (train, {n for n in held_out if int(n) < 200})
+    more_train, more_held_out = sides(make(600))
+    assert more_train > train and more_held_out >= held_out
+    assert sides(make(400), max_eval_samples=2)[1] == sides(make(400), val_set_size=2)[1] < held_out
+
+
+@pytest.mark.parametrize("packing", [True, False])
+def test_a_stream_with_copies_keeps_its_batches_in_a_longer_run(tmp_path, tokenizer, packing):
+    path = write_jsonl(tmp_path / "a.jsonl", random.Random(0).choices(questions(40), k=2000))
+    flags = {"streaming": True, "shuffle_window": 20, "val_set_size": 10, "packing": packing}
+    short = prepare(path, tokenizer, 40, **flags)
+    long = prepare(path, tokenizer, 80, short.trained_records(), **flags)
+    assert (len(short.train), len(long.train)) == (40, 80)
+    assert token_lists(long.train)[:40] == token_lists(short.train)
+    assert token_lists(long.eval) == token_lists(short.eval)
+    assert not numbers(long.eval, tokenizer) & numbers(long.train, tokenizer)
 
 
 def test_chats_without_a_prompt_are_no_copies_of_each_other(tmp_path, tokenizer):
@@ -142,9 +225,45 @@ def test_a_copy_of_a_long_text_does_not_train_its_held_out_rows(book, tokenizer)
     assert held_out and not held_out & numbers(data.train, tokenizer)
 
 
+@pytest.mark.parametrize("around", ["$A", "<s> $A", "<s> <|start|> $A"])
+def test_one_long_text_holds_out_passages_that_an_edit_does_not_move(book, around):
+    tokenizer = make_tokenizer(around)
+    opening = tokenizer.encode("")
+    data = prepare(book, tokenizer, val_set_size=0.1, max_length=4000)
+    train, held_out = numbers(data.train, tokenizer), numbers(data.eval, tokenizer)
+    assert 20 < len(held_out) < 100 and not held_out & train and len(train | held_out) > 495
+    book.write_text("A preface.\n" * 9 + book.read_text() + "An appendix.\n" * 200)
+    edited = prepare(book, tokenizer, val_set_size=0.1, max_length=100)
+    inner = set(map(str, range(40, 460)))
+    assert not numbers(edited.eval, tokenizer) & train & inner
+    assert not numbers(edited.train, tokenizer) & held_out & inner
+    for ids in token_lists(edited.train) + token_lists(edited.eval):
+        assert ids[: len(opening)] == opening and len(ids) <= 100
+
+
+def test_one_of_many_long_documents_is_held_out_whole(tmp_path, tokenizer):
+    records = [{"text": "".join(f"#{n}# sings {k}.\n" for k in range(150))} for n in range(150)]
+    data = prepare(write_jsonl(tmp_path / "a.jsonl", records), tokenizer, max_length=2000)
+    held_out = numbers(data.eval, tokenizer)
+    assert 1 <= len(held_out) <= 6 and not held_out & numbers(data.train, tokenizer)
+
+
+def test_a_text_of_one_passage_holds_out_a_row(tmp_path, tokenizer):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"text": " ".join(f"#{n}#" for n in range(40))}])
+    data = prepare(path, tokenizer, max_length=16)
+    assert len(data.eval) == 1 and len(data.train) > 8
+    resumed = prepare(path, tokenizer, None, data.trained_records(), max_length=16)
+    assert token_lists(resumed.eval) == token_lists(data.eval)
+
+
 def test_an_excerpt_of_the_training_text_is_refused(book, tokenizer):
     with pytest.raises(UserError, match="100% of the evaluation text lies inside"):
         prepare(book, tokenizer, eval_dataset=[str(book.with_name("head.txt"))])
+    trained = prepare(book, tokenizer).trained_records()
+    with pytest.raises(UserError, match="100% of the evaluation text lies inside"):
+        prepare(
+            "", tokenizer, 0, trained, dataset=[], eval_dataset=[str(book.with_name("head.txt"))]
+        )
 
 
 def test_many_evaluation_sources_hold_no_file_open(tmp_path, book, tokenizer):
@@ -167,6 +286,49 @@ def test_evaluating_a_run_takes_its_own_held_out_rows_and_no_trained_ones(
     assert "trained on every record" in refused(tmp_path / "no", **evaluating, eval_dataset=seen)
     new = write_jsonl(tmp_path / "new.jsonl", notes(103)[100:])
     train(tmp_path / "mixed", **evaluating, eval_dataset=[seen, new])
-    assert "3 left out as copies" in capsys.readouterr().out
+    assert "3 left out as already trained on" in capsys.readouterr().out
     alone = train(tmp_path / "alone", **evaluating, eval_dataset=new)
     assert eval_losses(tmp_path / "mixed") == eval_losses(alone)
+
+
+def test_a_model_that_goes_on_is_not_judged_on_what_it_has_learnt(tmp_path, base, refused, planned):
+    """Each run has other records and holds out more, so the hashes alone would not do."""
+    path = write_jsonl(tmp_path / "a.jsonl", questions(100))
+    flags = {"dataset": path, "max_length": 64, "max_steps": 2, "method": "lora"}
+    first = train(tmp_path / "first", model_name_or_path=base, **flags)
+    learnt, held_out = planned()
+    for start in ("final", "adapter", "checkpoint-2", "."):
+        write_jsonl(path, questions(110))
+        train(
+            tmp_path / "dry",
+            model_name_or_path=first / start,
+            **flags,
+            val_set_size=0.3,
+            dry_run=True,
+        )
+        assert planned()[1] == set(range(110)) - learnt > held_out
+
+    shutil.rmtree(first / "checkpoint-2")
+    write_jsonl(path, questions(150)[100:])
+    second = train(tmp_path / "second", model_name_or_path=first / "final", **flags)
+    learnt |= planned()[0]
+    write_jsonl(path, questions(150))
+    train(
+        tmp_path / "dry",
+        model_name_or_path=second / "final",
+        **flags,
+        val_set_size=0.3,
+        dry_run=True,
+    )
+    assert planned()[1] == set(range(150)) - learnt
+
+    seen = write_jsonl(tmp_path / "seen.jsonl", [q | {"completion": "new"} for q in questions(150)])
+    flags |= {
+        "model_name_or_path": second / "final",
+        "dataset": write_jsonl(tmp_path / "b.jsonl", notes(9)),
+    }
+    train(tmp_path / "dry", **flags, eval_dataset=seen, dry_run=True)
+    assert planned()[1] == set(range(150)) - learnt
+    write_jsonl(path, [questions(150)[n] for n in learnt])
+    assert "trained on every record" in refused(tmp_path / "no", **flags | {"dataset": path})
+    assert not list(second.glob("*/trained_records.npz"))[1:]  # in the checkpoint, and in no export

@@ -1,9 +1,11 @@
 """Token files that megatron-core has written."""
 
 import shutil
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
 import pytest
 from data.megatron.write import DOCUMENTS
 from data.support import documents, make_tokenizer, prepare, prepare_whole, token_lists, write_jsonl
@@ -37,16 +39,33 @@ def test_their_rows_open_as_the_tokenizer_opens_a_text():
 def test_without_packing_they_are_the_rows_of_the_same_documents_as_json(tmp_path, tokenizer):
     path = write_jsonl(tmp_path / "a.jsonl", [{"input_ids": ids} for ids in TOKENS])
     flags = {"max_length": 12, "packing": False, "max_train_samples": 30}
-    mapped, read = (prepare(name, tokenizer, **flags) for name in (FILES / "uint16", path))
-    for part in ("train", "eval"):
-        assert token_lists(getattr(mapped, part)) == token_lists(getattr(read, part))
-        assert getattr(mapped, part).count_all() == getattr(read, part).count_all()
+    mapped, read = (prepare_whole(n, tokenizer, **flags).train for n in (FILES / "uint16", path))
+    assert (token_lists(mapped), mapped.count_all()) == (token_lists(read), read.count_all())
 
 
-def test_one_of_them_may_be_set_aside_for_evaluation(tokenizer):
-    names = [str(FILES / "uint16.bin"), str(FILES / "int32.bin")]
+@pytest.fixture
+def other(tmp_path):
+    """A file with other tokens than `uint16`."""
+    shutil.copy(FILES / "int32.idx", tmp_path)
+    (np.fromfile(FILES / "int32.bin", "<i4") + 1).tofile(tmp_path / "int32.bin")
+    return tmp_path / "int32.bin"
+
+
+def test_one_of_them_may_be_set_aside_for_evaluation(tokenizer, other):
+    names = [str(FILES / "uint16.bin"), str(other)]
     data = prepare("", tokenizer, dataset=names, eval_dataset=names[1:])
     assert "of 40 records" in data.summary()[0]
+    with pytest.raises(UserError, match="also in the evaluation data"):
+        prepare(names[0], tokenizer, eval_dataset=[str(FILES / "int32.bin")])
+
+
+def test_a_trained_file_holds_out_only_the_rows_that_it_did_before(tokenizer, other):
+    first = prepare(FILES / "uint16", tokenizer, max_length=16)
+    again = partial(prepare, FILES / "uint16", tokenizer, trained=first.trained_records())
+    assert token_lists(again(max_length=16).eval) == token_lists(first.eval) != []
+    assert len(again(max_length=20).eval) == 0
+    both = again(max_length=16, dataset=[str(FILES / "uint16"), str(other)])
+    assert [len(part.rows) > 0 for part in both.eval_parts] == [False, True]
 
 
 def test_a_folder_takes_them_and_is_refused_if_text_lies_beside_them(tmp_path, tokenizer):
@@ -73,9 +92,9 @@ def test_damage_is_named(tmp_path, tokenizer, name, damage, message):
         prepare(folder / "uint16", tokenizer)
 
 
-def test_a_run_trains_on_them_beside_text_and_resumes(tmp_path, fine_tuning, corpus):
+def test_a_run_trains_on_them_beside_text_and_resumes(tmp_path, fine_tuning, corpus, other):
     options = fine_tuning | {"dataset": [FILES / "uint16", corpus], "save_steps": 4}
-    options |= {"eval_dataset": FILES / "int32", "max_eval_samples": 5}
+    options |= {"eval_dataset": other, "max_eval_samples": 5}
     run = train(tmp_path / "run", **options)
     assert eval_losses(run)[-1] != eval_losses(run)[0]
     assert_identical(

@@ -84,8 +84,9 @@ def test_a_cap_holds_for_each_source_and_counts_a_long_document_once(tmp_path, n
     assert f"of {11 + 3 * 20} records" in data.summary()[0]
 
 
-@pytest.mark.parametrize(("size", "count"), [(None, 4), (0.05, 10), (7, 7), (0, 1)])
+@pytest.mark.parametrize(("size", "count"), [(None, 2), (0.05, 8), (7, 7), (0, 1)])
 def test_the_held_out_share_can_be_chosen(names, tokenizer, size, count):
+    """A share is a bound on the hashes, so about that many of the 200 records lie below it."""
     data = prepare(names[1], tokenizer, val_set_size=size)
     assert (len(data.eval), len(data.train)) == (count, 200 - count)
 

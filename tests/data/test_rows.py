@@ -143,7 +143,7 @@ def test_too_little_data_is_an_error(tmp_path, tokenizer, records, message):
         prepare(write_jsonl(tmp_path / "a.jsonl", records), tokenizer)
 
 
-@pytest.mark.parametrize(("count", "most", "held"), [(2, None, 1), (260, None, 6), (260, 4, 4)])
+@pytest.mark.parametrize(("count", "most", "held"), [(2, None, 1), (260, None, 4), (260, 3, 3)])
 def test_the_held_out_rows_are_a_share_that_is_not_trained_on(
     tmp_path, tokenizer, count, most, held
 ):
@@ -153,7 +153,6 @@ def test_the_held_out_rows_are_a_share_that_is_not_trained_on(
     assert len(data.eval) == held
     parts = token_lists(data.train) + token_lists(data.eval)
     assert Counter(map(tuple, parts)) == Counter(map(tuple, whole))
-    assert whole.index(token_lists(data.eval)[-1]) > count * 0.9 - 1
     for rows in (data.train, data.eval):
         assert rows.count_all()[0] == len(joined(rows))
 

@@ -54,7 +54,7 @@ def quantized_run(folder, corpus, kind, **options):
 
 def test_final_keeps_a_quantization_that_the_run_has_made_up_for(tmp_path, corpus):
     options = {"method": "lora", "use_dora": True, "max_steps": 40, "learning_rate": 0.02}
-    run, row = quantized_run(tmp_path, corpus, "llama", **options, lora_r=8)
+    run, row = quantized_run(tmp_path, corpus, "llama", **options, lora_r=8, val_set_size=0.2)
     assert row["exact_base_loss"] > row["final_loss"] + 0.01
     assert "quantized to fp4" in (run / "final/README.md").read_text()
     assert str(round(row["exact_base_loss"], 4)) in (run / "adapter/README.md").read_text()

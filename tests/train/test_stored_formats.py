@@ -3,16 +3,19 @@
 Each run went to step 9. Its metrics are whole; of its checkpoints, step 5's is kept.
 """
 
+import os
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from tiny import eval_losses, losses
+from tiny import eval_losses, losses, rows
 
 import merge_lora
 import plot_runs
 import train_relora
+from relora.data.chat import ChatFormat
 from relora.formats.run_folder import FORMAT_VERSION, open_checkpoint
 
 STORED = Path(__file__).with_name("format_1")
@@ -46,8 +49,10 @@ def test_a_stored_checkpoint_resumes_to_the_stored_losses(run, checkpoint, capsy
 )
 def test_a_stored_checkpoint_merges_into_the_model_that_it_held(run, base):
     merge_lora.main(["--adapter", f"{run}/checkpoint-5", *base, "--output_dir", "merged"])
-    trainer(run, "--eval_only --model_name_or_path merged --output_dir plain")
-    trainer(run, f"--eval_only --resume_from_checkpoint {run}/checkpoint-5 --output_dir held")
+    Path("new.txt").write_text("Today the red fox finds a tall tree near water.")
+    flags = "--eval_only --eval_dataset new.txt"
+    trainer(run, f"{flags} --model_name_or_path merged --output_dir plain")
+    trainer(run, f"{flags} --resume_from_checkpoint {run}/checkpoint-5 --output_dir held")
     assert eval_losses(Path("plain")) == pytest.approx(eval_losses(Path("held")), abs=1e-5)
 
 
@@ -112,3 +117,83 @@ def test_a_resumed_run_remembers_the_format_that_it_began_in():
     trainer("fine_tuning", "--resume_from_checkpoint fine_tuning/checkpoint-5 --output_dir again")
     last = open_checkpoint(Path("again/checkpoint-9"))
     assert (last.format_version, last.manifest.first_format) == (FORMAT_VERSION, 1)
+
+
+# The records, each of which spells its number, that the stored runs of format 3 held out.
+HELD_OUT = {
+    "notes": {5, 9, 10, 14, 15, 18, 19, 20, 29},
+    "packed": {8, 17, 23, 24, 26, 28, 30, 37, 39},
+    "column": {4, 9, 14, 19, 24, 29, 34, 39},
+}
+
+
+@pytest.fixture
+def format_3():
+    """On the base of format 1. Its data is older than its checkpoints, as it was when they ran."""
+    shutil.copytree(STORED.with_name("format_3"), ".", dirs_exist_ok=True)
+    for run in HELD_OUT:
+        os.utime(f"{run}.jsonl", (0, 0))
+
+
+@pytest.fixture
+def other_rendering(monkeypatch):
+    """Stands for a release that makes other tokens of the same chats."""
+    render = ChatFormat.render
+
+    def longer(self, chat, *arguments):
+        first = chat.messages[0] | {"content": chat.messages[0]["content"] + " and"}
+        return render(self, replace(chat, messages=[first, *chat.messages[1:]]), *arguments)
+
+    monkeypatch.setattr(ChatFormat, "render", longer)
+
+
+def resume_twice(run):
+    """First from the stored checkpoint, and then from one that the migrated run has saved."""
+    trainer(run, f"--resume_from_checkpoint {run}/checkpoint-5 --output_dir again --save_steps 7")
+    trainer(run, "--resume_from_checkpoint again/checkpoint-7 --output_dir later")
+    assert rows(Path("later"), "step") == rows(Path("again"), "step")
+    assert len(losses(Path("later"))) == 9
+
+
+@pytest.mark.parametrize("run", ["notes", "packed"])
+def test_format_3_goes_on_with_its_own_rows_on_both_sides(format_3, planned, run):
+    resume_twice(run)
+    assert planned()[1] == HELD_OUT[run]
+    for measure in (losses, eval_losses):
+        assert measure(Path("later")) == pytest.approx(measure(Path(run)), abs=1e-4)
+
+
+def test_format_3_keeps_its_held_out_records_and_drops_its_test_split(format_3, planned):
+    resume_twice("column")
+    train_split = {n for n in range(40) if n % 7}
+    assert planned() == (train_split - HELD_OUT["column"], train_split & HELD_OUT["column"])
+
+
+def test_unpacked_chats_that_render_otherwise_stay_held_out(format_3, other_rendering, planned):
+    resume_twice("column")
+    assert planned()[1] == HELD_OUT["column"] - {14}  # which is of the test split
+
+
+@pytest.mark.parametrize("run", ["packed", "column"])
+def test_a_run_whose_held_out_records_are_lost_reports_no_loss(
+    format_3, other_rendering, capsys, run
+):
+    """The packed chats now share their rows with others, and the unpacked ones were edited."""
+    if run == "column":
+        Path("column.jsonl").write_text(Path("column.jsonl").read_text().partition("\n")[2])
+    resume_twice(run)
+    assert eval_losses(Path("later")) == eval_losses(Path(run))[:2]  # of steps 0 and 3
+    printed = capsys.readouterr()
+    assert "no further held-out loss" in printed.err and "Held-out perplexity" not in printed.out
+
+
+def test_a_new_run_from_format_3_is_not_judged_on_what_that_has_learnt(format_3, planned):
+    Path("more.jsonl").write_text('{"prompt": "#40#", "completion": "and"}\n')
+    flags = "--model_name_or_path packed/checkpoint-5 --output_dir new --dry_run"
+    trainer("packed", f"{flags} --dataset packed.jsonl more.jsonl --val_set_size 0.5")
+    assert planned()[1] == HELD_OUT["packed"] | {40}
+
+    with Path("packed.jsonl").open("a") as file:  # now nothing says which rows it held out
+        file.write(Path("more.jsonl").read_text())
+    with pytest.raises(SystemExit):
+        trainer("packed", flags)

@@ -150,7 +150,7 @@ def test_a_signal_in_a_steps_last_pass_finishes_it_saves_and_exits(
 def many_passes(tmp_path_factory, pretraining):
     """Four passes a step, and three in the evaluation after every second step."""
     settings = pretraining | AUTO | {"per_device_train_batch_size": 1, "max_steps": 6}
-    settings |= {"eval_steps": 2, "val_set_size": 3, "save_steps": 0}
+    settings |= {"eval_steps": 2, "val_set_size": 3, "max_eval_samples": 3, "save_steps": 0}
     return settings, train(tmp_path_factory.mktemp("many_passes"), **settings)
 
 

@@ -65,7 +65,8 @@ def test_final_reproduces_the_last_evaluation_after_ending_mid_cycle(tmp_path, c
 
 def test_metrics_follow_the_schedule(tmp_path, pretraining, capsys):
     settings = {"lr_scheduler_type": "constant", "lora_learning_rate": 0.01, "eval_steps": 5}
-    run = train(tmp_path, **pretraining, **settings)
+    (tmp_path / "other.txt").write_text("So that no training row loses a held-out record.")
+    run = train(tmp_path, **pretraining, **settings, eval_dataset=tmp_path / "other.txt")
     logged = rows(run)
     assert [row["step"] for row in logged] == list(range(1, 13))
     cycle = [1e-5, 0.01, 0.01]
