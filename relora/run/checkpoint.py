@@ -33,6 +33,7 @@ _SCALARS = "optimizer.json"
 _CYCLE_RANKS = "cycle_ranks.json"
 _TRAINED_TOKENS = "trained_tokens.json"
 _DENSE_HISTORY = "dense_history"
+_FROZEN_FACTORS = "frozen_factors"
 _GROUP = "param_groups."  # before a group's number, where a parameter's name would stand
 
 
@@ -84,6 +85,9 @@ def write_checkpoint(
         write_adapter(weights, str(base), folder)
     if weights.dense:
         _write_dense_history(weights, folder)
+    if frozen := sorted(weights.frozen.items()):
+        named = {f"{m}.{k}": t for m, pair in frozen for k, t in zip("AB", pair, strict=True)}
+        _write_named(folder, named, _FROZEN_FACTORS)
 
     _write_optimizer(state, folder)
     if weights.wrapper and not lora_layers(weights.model):
@@ -138,6 +142,13 @@ def read_cycle_ranks(folder: Path) -> dict[str, list[int]]:
 def read_dense_history(folder: Path) -> dict[str, torch.Tensor]:
     """MODULE.weight, .A and .B for each module whose cycles have outgrown its full rank."""
     return _read_named(folder, _DENSE_HISTORY)
+
+
+def read_frozen_factors(folder: Path) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+    """`ExactWeights.frozen`, as it was saved."""
+    saved = {name: copied(tensor) for name, tensor in _read_named(folder, _FROZEN_FACTORS).items()}
+    modules = sorted({name.rpartition(".")[0] for name in saved})
+    return {module: (saved[f"{module}.A"], saved[f"{module}.B"]) for module in modules}
 
 
 def _write_dense_history(weights: ExactWeights, folder: Path | None) -> None:

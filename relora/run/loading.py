@@ -29,10 +29,16 @@ from relora.methods.table import (
 )
 from relora.methods.targets import Selection
 from relora.methods.tokens import add_token_rows
-from relora.restart import factors, is_transposed, lora_layers, magnitude, reinit
-from relora.run.checkpoint import read_cycle_ranks, read_dense_history, read_trained_tokens
+from relora.restart import factors, is_lora, is_transposed, lora_layers, magnitude, reinit
+from relora.run.checkpoint import (
+    read_cycle_ranks,
+    read_dense_history,
+    read_frozen_factors,
+    read_trained_tokens,
+)
 from relora.run.distributed import on_main
 from relora.run.export import write_random_model
+from relora.run.frozen_ranks import frozen_rank
 from relora.run.inherited import (
     Rows,
     cannot_start,
@@ -43,7 +49,7 @@ from relora.run.inherited import (
     why_no_cycle,
 )
 from relora.run.layout import fsdp_sharding
-from relora.run.migration import with_saved_seeds, with_saved_targets
+from relora.run.migration import merged_into_codes, with_saved_seeds, with_saved_targets
 from relora.run.new_tokens import token_names
 from relora.run.plan import Phase, Plan
 from relora.run.trained_rows import (
@@ -61,7 +67,7 @@ from relora.util.files import temporary_name
 from relora.util.hub import model_folder
 from relora.util.terminal import say
 from relora.weights.exact import ExactWeights
-from relora.weights.placement import place
+from relora.weights.placement import place, quantized_layers
 from relora.weights.token_rows import token_rows
 
 
@@ -110,7 +116,12 @@ def load_weights(
         add_token_rows(model, list(layers), own)
     sharding = fsdp_sharding(model, config) if config.fsdp else None
     storage = storage_of(config, method, phase.optim)
-    place(weights, storage, device, sharding, loaded.unread_experts)
+    quantized = quantized_layers(model, storage)
+    if resuming and saved.peft_folder:
+        weights.frozen = read_frozen_factors(saved.peft_folder)
+        weights.frozen |= merged_into_codes(plan, saved, quantized)
+    reserved = {m: _reserved_rank(weights, saved, plan, resuming, m) for m in quantized}
+    place(weights, storage, device, sharding, loaded.unread_experts, reserved)
     for own_rows in set(token_rows(model).values()):
         own_rows.connect(model)
     if not _base_lasts(source) and not config.eval_only:
@@ -220,9 +231,22 @@ def _initial_folder(plan: Plan) -> Path:
     return temporary_name(Path(plan.config.output_dir or ".") / "initial", tag="0" * 8)
 
 
+def _reserved_rank(
+    weights: ExactWeights, saved: Adapter, plan: Plan, resuming: bool, module: str
+) -> int:
+    """For the frozen factors of a quantized layer: those it loads with, and those to come."""
+    layer = weights.model.get_submodule(module)
+    held = len(saved.updates[module].A) if module in saved.updates else 0
+    if module in weights.frozen:
+        held = len(weights.frozen[module][0])
+    elif resuming and is_lora(layer):
+        held -= len(factors(layer)[0])
+    return frozen_rank(layer, plan.config, held, plan.steps_done)
+
+
 def _replay(weights: ExactWeights, saved: Adapter, resuming: bool) -> None:
     """Merge the saved cycles. When resuming, the last is no cycle yet, but the live adapter."""
-    live = lora_layers(weights.model)
+    live, restored = lora_layers(weights.model), dict(weights.frozen)
     ranks = read_cycle_ranks(saved.peft_folder) if resuming and saved.peft_folder else {}
     dense = read_dense_history(saved.peft_folder) if resuming and saved.peft_folder else {}
     for module, update in saved.updates.items():
@@ -238,7 +262,10 @@ def _replay(weights: ExactWeights, saved: Adapter, resuming: bool) -> None:
             assign(live_a, a[past:])
             assign(live_b, b[:, past:])
             a, b = a[:past], b[:, :past]
-        weights.merge(module, a, b, ranks.get(module))
+        merge = weights.add_to_exact if module in restored else weights.merge
+        merge(module, a, b, ranks.get(module))
+    for module, (a, b) in restored.items():
+        weights.requantize(module, a, b)
 
 
 def _start_magnitudes(weights: ExactWeights, saved: Adapter, uses_fp16: bool) -> None:

@@ -15,6 +15,7 @@ from relora.methods.targets import decoder_blocks, model_width
 from relora.util.files import explain_full_disk
 from relora.weights.codes import Codes
 from relora.weights.experts import QuantizedStack
+from relora.weights.frozen_factors import FrozenFactors
 from relora.weights.precision import QuantizedLinear
 
 # The first name that matches counts.
@@ -65,7 +66,7 @@ def flops_per_token(model: PreTrainedModel, length: int) -> float:
     experts_visited = getattr(config, "num_experts_per_tok", 1)
     total = 6.0 * len(decoder_blocks(model)) * model_width(model) * length  # causal attention
     for module in {*model.get_decoder().modules(), *model.get_output_embeddings().modules()}:
-        if isinstance(module, nn.Embedding | Codes):
+        if isinstance(module, nn.Embedding | Codes | FrozenFactors):
             continue
         if isinstance(module, QuantizedLinear):
             total += 4 * module.in_features * module.out_features

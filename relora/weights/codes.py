@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from relora.sharded import assign, whole
+from relora.weights.frozen_factors import FrozenFactors
 from relora.weights.quantize import dequantize, quantize
 
 
@@ -18,9 +19,19 @@ class Quantization:
     double: bool
     device: torch.device
     mesh: DeviceMesh | None = None  # under FSDP
+    dtype: torch.dtype = torch.float32  # of the frozen factors
 
     def new_codes(self) -> "Codes":
         return ShardedCodes(self) if self.mesh else Codes(self)
+
+    def new_factors(self, rank: int, inputs: int, outputs: int) -> FrozenFactors | None:
+        if not rank:
+            return None
+        a, b_t = (
+            torch.zeros(rank, size, dtype=self.dtype, device=self.device)
+            for size in (inputs, outputs)
+        )
+        return FrozenFactors(a, b_t, is_sharded=self.mesh is not None)
 
 
 class Codes(nn.Module):

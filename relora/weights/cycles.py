@@ -46,6 +46,16 @@ class MergedCycles:
         self, module: str, a: torch.Tensor, b: torch.Tensor, ranks: Sequence[int] | None = None
     ) -> None:
         """Add a cycle to a module's weight, or several concatenated: of `ranks`, or else of r."""
+        name = f"{module}.weight"
+        self.add_to_exact(module, a, b, ranks)
+        if len(a) and self._is_rounded(name):
+            self.show(name, self._rows(name))
+
+    @torch.no_grad()
+    def add_to_exact(
+        self, module: str, a: torch.Tensor, b: torch.Tensor, ranks: Sequence[int] | None = None
+    ) -> None:
+        """Like `merge`, but a rounded or quantized live weight is left as it is."""
         if not len(a):
             return
         name = f"{module}.weight"
@@ -56,31 +66,23 @@ class MergedCycles:
             self.cycles[module] = self.all_factors(module, (a, b))
             self.ranks[module] = [*self.ranks.get(module, []), *ranks]
         if not self._is_rounded(name):
-            rows = self._add(local(self.base_layer(module).weight), module, a, b, ranks)
-        elif remembers:
-            rows = self._rows(name)
-            self.show(name, rows)
-        else:
-            rows = self._add(self._rows(name), module, a, b, ranks)
-            self.show(name, rows)
-            self._keep_sum(name, rows)
+            self._add(local(self.base_layer(module).weight), module, a, b, ranks)
+        elif not remembers:
+            self._keep_sum(name, self._add(self._rows(name), module, a, b, ranks))
         if module in self.cycles and name in self.bases:
             rank = sum(self.ranks[module]) + self._live_rank(module)
             if rank > full_rank(a, b, self.experts(module)):
-                self._make_dense(module, rows)
+                self._make_dense(module, self._rows(name))
 
     def show(self, name: str, rows: torch.Tensor) -> None:
         """Make the live weight from this rank's exact rows."""
         live = self.live(name)
-        if live is None:
-            self.base_layer(name.removesuffix(".weight")).store(self.gather(name, rows))
-        else:
-            # The noise follows an entry's place in the whole matrix, so rows get their full width.
-            columns, offset = own_range(live, 1), own_range(live, 0).start * live.shape[1:].numel()
-            if rows.shape[1] < live.shape[1]:
-                rows = pad(rows, (columns.start, live.shape[1] - columns.stop))
-            rounded = round_to(rows, live.dtype, self.rounding, name, offset)
-            local(live.data).copy_(rounded[:, columns])
+        # The noise follows an entry's place in the whole matrix, so rows get their full width.
+        columns, offset = own_range(live, 1), own_range(live, 0).start * live.shape[1:].numel()
+        if rows.shape[1] < live.shape[1]:
+            rows = pad(rows, (columns.start, live.shape[1] - columns.stop))
+        rounded = round_to(rows, live.dtype, self.rounding, name, offset)
+        local(live.data).copy_(rounded[:, columns])
 
     def all_factors(
         self, module: str, live: Sequence[torch.Tensor] = ()
@@ -195,14 +197,14 @@ class MergedCycles:
         like, transposed = self.split_of(f"{module}.weight"), is_transposed(self.base_layer(module))
         experts = self.experts(module)
         a, b = a.to(rows.device), b.to(rows.device)  # once, and not a cycle at a time
-        with _without_tf32():
+        with without_tf32():
             for cycle_a, cycle_b in zip(a.split(list(ranks)), b.split(list(ranks), 1), strict=True):
                 add_update(rows, like, cycle_a, cycle_b, self.scale(module), transposed, experts)
         return rows
 
 
 @contextmanager
-def _without_tf32() -> Iterator[None]:
+def without_tf32() -> Iterator[None]:
     """It would round the factors to 10 bits."""
     matmul = torch.backends.cuda.matmul
     if matmul.fp32_precision != "tf32":

@@ -1,6 +1,7 @@
 """Every exact tensor of a transformers model in training, for checkpoints and exports."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,12 +12,14 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from relora.formats.base_files import BaseFiles
+from relora.formats.factors import product
 from relora.formats.transformers_model import plain_layout, tied_weights
 from relora.formats.weight_files import copied
 from relora.restart import factors, is_lora, is_transposed, magnitude
 from relora.sharded import own_part, whole
-from relora.weights.cycles import MergedCycles
+from relora.weights.cycles import MergedCycles, without_tf32
 from relora.weights.experts import Stack
+from relora.weights.frozen_factors import largest_directions
 from relora.weights.token_rows import row_parameters, token_rows
 
 
@@ -32,12 +35,50 @@ class ExactWeights(MergedCycles):
         self.tied = tied_weights(model)
         self.layout = plain_layout(model)
         self.replaced: dict[str, torch.Tensor] = {}  # frozen tensors from an inherited adapter
+        # A quantized layer runs its `cycles` as frozen factors on the base's codes. Where it
+        # cannot, its factors are these, and its codes hold the rest of the exact weight.
+        self.frozen: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    @torch.no_grad()
+    def merge(
+        self, module: str, a: torch.Tensor, b: torch.Tensor, ranks: Sequence[int] | None = None
+    ) -> None:
+        if not len(a) or not self.is_quantized(module):
+            return super().merge(module, a, b, ranks)
+        past = self.frozen.get(module) or self.cycles.get(module) or (a[:0], b[:, :0])
+        self.add_to_exact(module, a, b, ranks)
+        a = torch.cat([past[0].cpu(), a.cpu()]).float()
+        b = torch.cat([past[1].cpu(), b.cpu()], 1).float()
+        frozen = self.base_layer(module).factors
+        capacity = frozen.capacity if frozen else 0
+        if len(a) > capacity:
+            self.requantize(module, *self._largest_directions(module, a, b, capacity))
+        elif module in self.cycles and module not in self.frozen:
+            frozen.store(a, self.scale(module) * b)
+        else:
+            self.requantize(module, a, b)
+
+    @torch.no_grad()
+    def requantize(self, module: str, a: torch.Tensor, b: torch.Tensor) -> None:
+        """Make these a layer's frozen factors, and quantize what they leave of the exact weight."""
+        name, layer = f"{module}.weight", self.base_layer(module)
+        self.frozen[module] = a, b
+        rest = self._rows(name)
+        if len(a):
+            self._add(rest, module, a, -b, [len(a)])
+        layer.store(self.gather(name, rest))
+        if layer.factors:
+            layer.factors.store(a, self.scale(module) * b)
+
+    def is_quantized(self, module: str) -> bool:
+        return self.live(f"{module}.weight") is None
 
     def load_dense(self, module: str, exact: torch.Tensor) -> None:
         """Take the whole weight of a module that is among a checkpoint's `dense`."""
         name = f"{module}.weight"
         rows = copied(own_part(exact, self.split_of(name)), self._device)
-        self.show(name, rows)
+        if not self.is_quantized(module):
+            self.show(name, rows)
         self._make_dense(module, rows)
 
     @torch.no_grad()
@@ -94,6 +135,14 @@ class ExactWeights(MergedCycles):
             for name, tensor in self.model.state_dict(keep_vars=True).items()
             if name.replace(".base_layer", "") not in plain and tensor not in rows
         }
+
+    def _largest_directions(
+        self, module: str, a: torch.Tensor, b: torch.Tensor, rank: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        with without_tf32():
+            updates = product(a.to(self._device), b.to(self._device), self.experts(module))
+            a, b = largest_directions(updates, rank)
+        return a.cpu(), b.cpu()
 
     def _copy(self, stored: Any, dtype: torch.dtype) -> torch.Tensor:
         return copied(stored, self._device, dtype)  # which gives a mapped file's pages back

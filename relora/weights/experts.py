@@ -32,18 +32,30 @@ class Stack(nn.Module):
     def fused_experts(self) -> int:
         return self.shape[0]
 
+    @property
+    def in_features(self) -> int:
+        return self.shape[1 if self.transposed else 2]
+
+    @property
+    def out_features(self) -> int:
+        return self.shape[2 if self.transposed else 1]
+
     def forward(self, dtype: torch.dtype) -> torch.Tensor:
         return self.weight.to(dtype)
 
 
 class QuantizedStack(Stack):
-    def __init__(self, stack: Stack, weight: Any, quantization: Quantization) -> None:
+    def __init__(
+        self, stack: Stack, weight: Any, quantization: Quantization, frozen_rank: int
+    ) -> None:
         nn.Module.__init__(self)
         self.transposed, self.shape = stack.transposed, stack.shape
         self.split = row_split(self.shape, quantization.mesh)
         self._experts_in_a_piece = max(1, _PIECE // self.shape[1:].numel())
         starts = range(0, self.shape[0], self._experts_in_a_piece)
         self.pieces: Any = nn.ModuleList(quantization.new_codes() for _ in starts)
+        sides = (self.fused_experts * size for size in (self.in_features, self.out_features))
+        self.factors = quantization.new_factors(frozen_rank, *sides)
         self.store(copied(weight, quantization.device))
 
     def store(self, weight: torch.Tensor) -> None:
@@ -52,7 +64,10 @@ class QuantizedStack(Stack):
 
     def forward(self, dtype: torch.dtype) -> torch.Tensor:
         pieces = [codes.decode(dtype) for codes in self.pieces]
-        return (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).view(self.shape)
+        weight = (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).view(self.shape)
+        if self.factors:
+            self.factors.add_to(weight, self.transposed)
+        return weight
 
 
 class StackLora(nn.Module, LoraLayer):
@@ -81,8 +96,7 @@ class StackLora(nn.Module, LoraLayer):
             self.lora_B[adapter] = nn.Linear(rank, self.experts * self.out_features, bias=False)
 
     def _get_in_out_features(self, stack: Stack) -> tuple[int, int]:
-        rows, columns = stack.shape[1:]
-        return (rows, columns) if stack.transposed else (columns, rows)
+        return stack.in_features, stack.out_features
 
     def forward(self, dtype: torch.dtype) -> torch.Tensor:
         weight = self.base_layer(dtype)

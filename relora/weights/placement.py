@@ -58,20 +58,37 @@ def storage_types(model: PreTrainedModel, storage: Storage) -> dict[str, str]:
     return types
 
 
+def quantized_layers(model: PreTrainedModel, storage: Storage) -> set[str]:
+    """The layers that `place` will quantize. An adapted one has the name of its adapter layer."""
+    types = storage_types(model, storage).items()
+    names = (name.removesuffix(".weight") for name, kind in types if kind == storage.quantize)
+    return {name.removesuffix(".base_layer") for name in names}
+
+
 def place(
     weights: ExactWeights,
     storage: Storage,
     device: torch.device,
     sharding: Sharding | None,
     unread: dict[nn.Parameter, Unfused],
+    frozen_ranks: dict[str, int],
 ) -> None:
-    """Copy, round or quantize every tensor. `weights` is told where the exact ones remain."""
+    """Copy, round or quantize every tensor. `weights` is told where the exact ones remain.
+
+    `frozen_ranks` has the rank to reserve for a quantized layer's finished cycles.
+    """
     model = weights.model
     types = storage_types(model, storage)
     pending = {parameter: (name, types[name]) for name, parameter in model.named_parameters()}
     paths = {module: name for name, module in model.named_modules()}
     mesh = sharding.mesh if sharding else None
-    quantization = Quantization(str(storage.quantize), storage.double_quantization, device, mesh)
+    quantization = Quantization(
+        str(storage.quantize),
+        storage.double_quantization,
+        device,
+        mesh,
+        getattr(torch, storage.dtype),
+    )
     for unit in [*blocks_of(model), model]:
         for module in list(unit.modules()):
             if module not in paths:
@@ -95,19 +112,23 @@ def place(
                 setattr(
                     module, name, buffer.to(device, torch.float32 if is_float else None, copy=True)
                 )
-            _adapt_module(model, paths.pop(module), quantized, quantization)
+            path = paths.pop(module)
+            rank = frozen_ranks.get(path.removesuffix(".base_layer"), 0)
+            _adapt_module(model, path, quantized, quantization, rank)
         if sharding:
             sharding.shard(unit)
 
 
-def _adapt_module(model: nn.Module, path: str, quantized: Any, quantization: Quantization) -> None:
+def _adapt_module(
+    model: nn.Module, path: str, quantized: Any, quantization: Quantization, frozen_rank: int
+) -> None:
     module = model.get_submodule(path)
     narrow = {parameter.dtype for parameter in module.parameters(recurse=False)} - {torch.float32}
     if isinstance(module, Stack):
         if quantized is not None:
-            model.set_submodule(path, QuantizedStack(module, quantized, quantization))
+            model.set_submodule(path, QuantizedStack(module, quantized, quantization, frozen_rank))
     elif quantized is not None:
-        model.set_submodule(path, QuantizedLinear(module, quantization))
+        model.set_submodule(path, QuantizedLinear(module, quantization, frozen_rank))
     elif narrow and is_plain_linear(module):
         model.set_submodule(path, NarrowLinear(module))
     elif narrow:

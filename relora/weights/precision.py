@@ -49,6 +49,11 @@ class NarrowLinear(nn.Linear):
         weight = local(self.weight)  # under tensor parallelism
         return (weight.T if self.transposed else weight).to(dtype)
 
+    def product(self, x: torch.Tensor, backward: bool = False) -> torch.Tensor:
+        """x @ W.T, or in the backward pass x @ W."""
+        matrix = self.matrix(x.dtype)
+        return x @ matrix if backward else functional.linear(x, matrix)
+
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight = self._parameters.get("weight")  # a quantized layer has none
         output = _NarrowProduct.apply(input.to(compute_dtype(input)), weight, self)
@@ -62,16 +67,19 @@ class QuantizedLinear(NarrowLinear):
     forward pass, and keep activations that checkpointing should free.
     """
 
-    def __init__(self, layer: nn.Module, quantization: Quantization) -> None:
+    def __init__(self, layer: nn.Module, quantization: Quantization, frozen_rank: int = 0) -> None:
         super().__init__(layer)
         weight: Any = self._parameters.pop("weight")
         self.split = row_split(weight.shape, quantization.mesh)
         self.codes = quantization.new_codes()
+        self.factors = quantization.new_factors(frozen_rank, self.in_features, self.out_features)
         self.store(copied(weight, quantization.device))
 
     def __getattr__(self, name: str) -> Any:
         if name == "weight" and "codes" in self._modules:
             matrix = self.matrix(torch.float32)
+            if self.factors:
+                self.factors.add_to(matrix[None])
             return matrix.T if self.transposed else matrix
         return super().__getattr__(name)
 
@@ -79,7 +87,17 @@ class QuantizedLinear(NarrowLinear):
         self.codes.store(weight.T if self.transposed else weight)
 
     def matrix(self, dtype: torch.dtype) -> torch.Tensor:
+        """The codes alone, without the frozen factors."""
         return self.codes.decode(dtype)
+
+    def product(self, x: torch.Tensor, backward: bool = False) -> torch.Tensor:
+        """The factors have a product of their own. Added to a 16-bit W, they would round away."""
+        result = super().product(x, backward)
+        if self.factors:
+            a, b = self.factors.read(x.dtype)
+            first, second = (b, a) if backward else (a.T, b.T)
+            result.view(-1, result.shape[-1]).addmm_(x.reshape(-1, x.shape[-1]) @ first, second)
+        return result
 
 
 class _NarrowProduct(torch.autograd.Function):
@@ -90,7 +108,7 @@ class _NarrowProduct(torch.autograd.Function):
         ctx.layer = layer
         if ctx.needs_input_grad[1]:
             ctx.save_for_backward(x)
-        return functional.linear(x, layer.matrix(x.dtype))
+        return layer.product(x)
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor, Any, None]:
@@ -98,7 +116,7 @@ class _NarrowProduct(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             x, rows = ctx.saved_tensors[0].flatten(0, -2), dy.flatten(0, -2)
             d_weight = x.T @ rows if ctx.layer.transposed else rows.T @ x
-        return dy @ ctx.layer.matrix(dy.dtype), d_weight, None
+        return ctx.layer.product(dy, backward=True), d_weight, None
 
 
 def can_be_narrow(module: nn.Module, parameter: torch.Tensor) -> bool:

@@ -1,0 +1,68 @@
+"""Finished cycles on a quantized weight, run as frozen low-rank factors beside its codes.
+
+Quantizing the weight again would hide most of a cycle's update and change the quantization error,
+which the adapter has adapted to. So the codes stay as they are until the factors reach a bound.
+"""
+
+import torch
+from torch import nn
+
+from relora.formats.factors import by_expert, join_experts
+from relora.seeds import generator_for
+from relora.sharded import assign, whole
+
+_POWER_ITERATIONS = 4
+
+
+def max_frozen_rank(inputs: int, outputs: int) -> int:
+    """The rank at which the factors have an eighth as many entries as the weight."""
+    return inputs * outputs // (8 * (inputs + outputs))
+
+
+def largest_directions(updates: torch.Tensor, rank: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """A and B that hold the most of `updates`, of shape (experts or 1, outputs, inputs).
+
+    Power iteration from a fixed start is far cheaper than an SVD, and all ranks get the same signs.
+    """
+    start = torch.randn(updates.shape[2], rank, generator=generator_for("largest directions"))
+    basis = start.to(updates)
+    for _ in range(_POWER_ITERATIONS):
+        basis = orthonormal(updates.mT @ orthonormal(updates @ basis))
+    return join_experts(basis.mT, updates @ basis)
+
+
+def orthonormal(columns: torch.Tensor) -> torch.Tensor:
+    """With signs that do not depend on rounding."""
+    q, r = torch.linalg.qr(columns)
+    return q * torch.where(r.diagonal(dim1=-2, dim2=-1) < 0, -1.0, 1.0).unsqueeze(-2)
+
+
+class FrozenFactors(nn.Module):
+    """Allocated once at the rank that the run will reach, and padded with zeros.
+
+    FSDP and torch.compile need the fixed shape, and a run that does not fit fails at its start.
+    """
+
+    a: torch.Tensor  # (capacity, experts * inputs)
+    b_t: torch.Tensor  # (capacity, experts * outputs)
+
+    def __init__(self, a: torch.Tensor, b_t: torch.Tensor, is_sharded: bool) -> None:
+        super().__init__()
+        self.capacity, self._rank = len(a), 0
+        for name, zeros in {"a": a, "b_t": b_t}.items():  # FSDP shards only parameters
+            setattr(self, name, nn.Parameter(zeros, requires_grad=False) if is_sharded else zeros)
+
+    def store(self, a: torch.Tensor, b: torch.Tensor) -> None:
+        self._rank = len(a)
+        for kept, factor in ((self.a, a), (self.b_t, b.T)):
+            assign(kept, nn.functional.pad(factor, (0, 0, 0, self.capacity - len(a))))
+
+    def read(self, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+        """A and B. Compiled code takes the padding too, so that a restart does not recompile it."""
+        rank = self.capacity if torch.compiler.is_compiling() else self._rank
+        return whole(self.a)[:rank].to(dtype), whole(self.b_t)[:rank].to(dtype).T
+
+    def add_to(self, weights: torch.Tensor, transposed: bool = False) -> None:
+        """Add B @ A in place to `weights`, which has one matrix for each expert."""
+        a, b = by_expert(*self.read(weights.dtype), len(weights), weights.dtype)
+        weights.baddbmm_(*((a.mT, b.mT) if transposed else (b, a)))
