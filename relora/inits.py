@@ -117,7 +117,7 @@ def top_inputs(gradient: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
     """Orthonormal rows, by power iteration from `start`: far cheaper than a whole SVD."""
     basis = start[: min(gradient.shape)].T
     for _ in range(_POWER_ITERATIONS):
-        basis = _orthonormal(gradient.T @ _orthonormal(gradient @ basis))
+        basis = orthonormal(gradient.T @ orthonormal(gradient @ basis))
     rows = torch.cat([basis.T, start[len(basis.T) :]])  # a rank may exceed the layer's sides
     return torch.where(rows.isfinite().all(), rows, start)
 
@@ -160,10 +160,10 @@ def _from_rank_0(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _orthonormal(columns: torch.Tensor) -> torch.Tensor:
+def orthonormal(columns: torch.Tensor) -> torch.Tensor:
     """With signs that do not depend on rounding."""
     q, r = torch.linalg.qr(columns)
-    return q * torch.where(r.diagonal() < 0, -1.0, 1.0)
+    return q * torch.where(r.diagonal(dim1=-2, dim2=-1) < 0, -1.0, 1.0).unsqueeze(-2)
 
 
 class _Tap(torch.autograd.Function):

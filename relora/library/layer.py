@@ -17,7 +17,9 @@ import torch
 from relora.formats.factors import as_factors, full_rank, product
 from relora.restart import factors
 from relora.util.errors import UserError
-from relora.weights.peft_weights import PeftWeights, shaped_like
+from relora.weights.peft_weights import PeftWeights, concatenated, shaped_like
+
+_Change = tuple[Any, dict[str, Any]]  # a module, and the attributes to set on it
 
 
 class RestartingLayer:
@@ -79,7 +81,11 @@ class RestartingLayer:
         if layer.merged and layer.disable_adapters:
             layer.unmerge()  # PEFT would do so next, on the original weight
         is_active = self.name in layer.active_adapters and not layer.disable_adapters
-        if not layer.merged and not (is_active and self.module in self.weights.base_states):
+        if layer.merged:
+            return
+        if is_active and self.module in self.weights.base_states:
+            self._show_frozen(layer)
+        else:
             self._show_folded(layer, with_adapter=is_active)
 
     def _call_folded(self, method: Callable, *args: Any, **kwargs: Any) -> Any:
@@ -97,22 +103,37 @@ class RestartingLayer:
             return self._call_folded(method, adapter)
         if adapter != self.name:
             raise UserError(f"{adapter} would merge onto ReLoRA's cycles. Call finish() first.")
-        return method(adapter)
+        self._restore(self.layer)
+        try:
+            self._show_frozen(self.layer)
+            return method(adapter)
+        finally:
+            self._restore(self.layer)
 
     def _show_folded(self, layer: Any, with_adapter: bool) -> None:
-        """Plain attributes hide the parameters of the same name, until `_restore`."""
         changes = []
         if self.module in self.weights.base_states:
             base = layer.get_base_layer()
             changes.append((base, self.weights.base_attributes(self.module, base)))
         if with_adapter:
             a, b = self.weights.with_cycles(self.module, factors(layer, self.name))
-            if self.name in layer.lora_A:
-                changes.append((layer.lora_A[self.name], {"weight": a}))
-                changes.append((layer.lora_B[self.name], {"weight": b}))
-            else:
-                changes.append((layer.lora_embedding_A, {self.name: a}))
-                changes.append((layer.lora_embedding_B, {self.name: b}))
+            changes += self._factor_changes(layer, a, b)
+        self._override(layer, changes)
+
+    def _show_frozen(self, layer: Any) -> None:
+        """A quantized weight that was rewritten lacks what is in its frozen factors."""
+        if frozen := self.weights.frozen.get(self.module):
+            a, b = concatenated(frozen, factors(layer, self.name))
+            self._override(layer, self._factor_changes(layer, a, b))
+
+    def _factor_changes(self, layer: Any, a: torch.Tensor, b: torch.Tensor) -> list[_Change]:
+        name = self.name
+        if name in layer.lora_A:
+            return [(layer.lora_A[name], {"weight": a}), (layer.lora_B[name], {"weight": b})]
+        return [(layer.lora_embedding_A, {name: a}), (layer.lora_embedding_B, {name: b})]
+
+    def _override(self, layer: Any, changes: list[_Change]) -> None:
+        """Plain attributes hide the parameters of the same name, until `_restore`."""
         self._overrides[layer] = [(owner, new, dict(vars(owner))) for owner, new in changes]
         for owner, new in changes:
             vars(owner).update(new)

@@ -21,13 +21,13 @@ def frozen_rank(layer: Any, config: Config, held: int, steps_done: int) -> int:
         (base.nx, base.nf) if isinstance(base, Conv1D) else (base.in_features, base.out_features)
     )
     rank = len(factors(layer)[0]) if is_lora(layer) else 0
-    needed = min(held + rank * merges_left(config, steps_done), *sides)
-    if config.eval_only:  # which must measure the adapter as it is
-        return needed
-    return min(needed, max(max_frozen_rank(*sides), _MIN_CYCLES * (rank or config.lora_r)))
+    needed = held + rank * _merges_left(config, steps_done)
+    # An evaluation must measure the adapter as it is, whatever its rank.
+    at_least = held if config.eval_only else _MIN_CYCLES * (rank or config.lora_r)
+    return min(needed, max_frozen_rank(*sides, at_least))
 
 
-def merges_left(config: Config, steps_done: int) -> int:
+def _merges_left(config: Config, steps_done: int) -> int:
     """One for each restart, and one for each init that subtracts its B @ A from the weight."""
     cycle = config.relora_steps if method_named(config.method).restarts else None
     start = config.warm_start_steps

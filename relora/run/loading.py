@@ -49,7 +49,7 @@ from relora.run.inherited import (
     why_no_cycle,
 )
 from relora.run.layout import fsdp_sharding
-from relora.run.migration import merged_into_codes, with_saved_seeds, with_saved_targets
+from relora.run.migration import with_saved_seeds, with_saved_targets
 from relora.run.new_tokens import token_names
 from relora.run.plan import Phase, Plan
 from relora.run.trained_rows import (
@@ -116,11 +116,12 @@ def load_weights(
         add_token_rows(model, list(layers), own)
     sharding = fsdp_sharding(model, config) if config.fsdp else None
     storage = storage_of(config, method, phase.optim)
-    quantized = quantized_layers(model, storage)
     if resuming and saved.peft_folder:
         weights.frozen = read_frozen_factors(saved.peft_folder)
-        weights.frozen |= merged_into_codes(plan, saved, quantized)
-    reserved = {m: _reserved_rank(weights, saved, plan, resuming, m) for m in quantized}
+    reserved = {
+        m: _reserved_rank(weights, saved, plan, resuming, m)
+        for m in quantized_layers(model, storage)
+    }
     place(weights, storage, device, sharding, loaded.unread_experts, reserved)
     for own_rows in set(token_rows(model).values()):
         own_rows.connect(model)
@@ -240,7 +241,7 @@ def _reserved_rank(
     if module in weights.frozen:
         held = len(weights.frozen[module][0])
     elif resuming and is_lora(layer):
-        held -= len(factors(layer)[0])
+        held = max(0, held - len(factors(layer)[0]))
     return frozen_rank(layer, plan.config, held, plan.steps_done)
 
 

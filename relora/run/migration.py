@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from relora.config import Config
 from relora.data.do_not_learn import METADATA
 from relora.data.index import distinct
 from relora.data.prepare import Data
 from relora.data.trained import TrainedRecords
-from relora.formats.adapter import Adapter
 from relora.formats.run_folder import Checkpoint, Manifest
 from relora.methods.targets import Selection, takes_adapter
 from relora.methods.tuners import SEED_OPTION
@@ -22,7 +21,6 @@ from relora.run.plan import Plan
 from relora.util.errors import warn
 
 _FIRST_WITH_TODAYS_ROWS = 4
-_FIRST_WITH_FROZEN_FACTORS = 4
 _ALWAYS_READ_ALIKE = (".jsonl", ".json", ".txt", ".parquet")
 # With any of these, a change in how chats are rendered can change which record is in which row.
 _SHIFT_ROWS = ("running text", "several responses", "cut", "dropped", "too long", "copies")
@@ -102,16 +100,6 @@ def with_saved_seeds(config: Config, tuner: dict[str, Any]) -> Config:
     """In format 1, --seed did not decide what a tuner draws, such as FourierFT's frequencies."""
     seeds = [f"{name}={value}" for name, value in tuner.items() if SEED_OPTION.search(name)]
     return dataclasses.replace(config, tuner_options=[*(config.tuner_options or []), *seeds])
-
-
-def merged_into_codes(
-    plan: Plan, saved: Adapter, quantized: set[str]
-) -> dict[str, tuple[Tensor, Tensor]]:
-    """Up to format 3, a quantized layer had no frozen factors, and it resumes with none."""
-    if not plan.checkpoint or plan.checkpoint.format_version >= _FIRST_WITH_FROZEN_FACTORS:
-        return {}
-    updates = saved.updates.items()
-    return {module: (u.A[:0], u.B[:, :0]) for module, u in updates if module in quantized}
 
 
 def _parents(name: str) -> list[str]:

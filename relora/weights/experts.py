@@ -62,12 +62,20 @@ class QuantizedStack(Stack):
         for codes, piece in zip(self.pieces, weight.split(self._experts_in_a_piece), strict=True):
             codes.store(piece.flatten(0, 1))
 
+    def quantized(self, weight: torch.Tensor) -> torch.Tensor:
+        """Store `weight`, and return what the codes make of it."""
+        self.store(weight)
+        return self._decode(torch.float32).to(weight.device)
+
     def forward(self, dtype: torch.dtype) -> torch.Tensor:
-        pieces = [codes.decode(dtype) for codes in self.pieces]
-        weight = (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).view(self.shape)
+        weight = self._decode(dtype)
         if self.factors:
             self.factors.add_to(weight, self.transposed)
         return weight
+
+    def _decode(self, dtype: torch.dtype) -> torch.Tensor:
+        pieces = [codes.decode(dtype) for codes in self.pieces]
+        return (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).view(self.shape)
 
 
 class StackLora(nn.Module, LoraLayer):

@@ -4,37 +4,49 @@ Quantizing the weight again would hide most of a cycle's update and change the q
 which the adapter has adapted to. So the codes stay as they are until the factors reach a bound.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import nn
 
 from relora.formats.factors import by_expert, join_experts
+from relora.inits import orthonormal
 from relora.seeds import generator_for
 from relora.sharded import assign, whole
 
+Factors = tuple[torch.Tensor, torch.Tensor]  # A and B
+
 _POWER_ITERATIONS = 4
+_REFITS = 4
 
 
-def max_frozen_rank(inputs: int, outputs: int) -> int:
+def max_frozen_rank(inputs: int, outputs: int, at_least: int) -> int:
     """The rank at which the factors have an eighth as many entries as the weight."""
-    return inputs * outputs // (8 * (inputs + outputs))
+    rank = inputs * outputs // (8 * (inputs + outputs))
+    return min(max(rank, at_least), inputs, outputs)
 
 
-def largest_directions(updates: torch.Tensor, rank: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """A and B that hold the most of `updates`, of shape (experts or 1, outputs, inputs).
+def fit_factors(
+    target: torch.Tensor,
+    update: torch.Tensor,
+    rank: int,
+    quantized: Callable[[torch.Tensor], torch.Tensor],
+) -> Factors:
+    """Past the bound: A and B such that `quantized(target - B @ A) + B @ A` is close to `target`.
 
-    Power iteration from a fixed start is far cheaper than an SVD, and all ranks get the same signs.
+    They start as the largest directions of `update`. Then, as in LoftQ, they are fitted to what the
+    codes miss. Fused experts have a leading axis, and are fitted one by one.
     """
-    start = torch.randn(updates.shape[2], rank, generator=generator_for("largest directions"))
-    basis = start.to(updates)
+    start = torch.randn(update.shape[-1], rank, generator=generator_for("frozen factors"))
+    basis, missed = start.to(update), update
+    # Power iteration is far cheaper than an SVD, and gives all ranks the same signs.
     for _ in range(_POWER_ITERATIONS):
-        basis = orthonormal(updates.mT @ orthonormal(updates @ basis))
-    return join_experts(basis.mT, updates @ basis)
-
-
-def orthonormal(columns: torch.Tensor) -> torch.Tensor:
-    """With signs that do not depend on rounding."""
-    q, r = torch.linalg.qr(columns)
-    return q * torch.where(r.diagonal(dim1=-2, dim2=-1) < 0, -1.0, 1.0).unsqueeze(-2)
+        basis = orthonormal(update.mT @ orthonormal(update @ basis))
+    for _ in range(_REFITS):
+        missed = target - quantized(target - missed @ basis @ basis.mT)
+        basis = orthonormal(missed.mT @ orthonormal(missed @ basis))
+    a, b = basis.mT, missed @ basis
+    return join_experts(a, b) if target.ndim == 3 else (a.contiguous(), b)
 
 
 class FrozenFactors(nn.Module):

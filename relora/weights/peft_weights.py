@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from relora.formats.factors import full_rank
 from relora.restart import factors, is_transposed, lora_layers
-from relora.weights.cycles import MergedCycles
+from relora.weights.cycles import MergedCycles, without_tf32
+from relora.weights.frozen_factors import Factors, fit_factors, max_frozen_rank
 
 
 class PeftWeights(MergedCycles):
@@ -25,6 +27,8 @@ class PeftWeights(MergedCycles):
         # The original weights, on the CPU, of the layers whose weight has taken its cycles.
         # The other layers run their finished cycles as part of a wider adapter.
         self.base_states: dict[str, dict[str, torch.Tensor]] = {}
+        # For a quantized layer among those: the part of its cycles that still runs as factors.
+        self.frozen: dict[str, Factors] = {}
         self._on_device: dict[str, list[torch.Tensor]] = {}
         uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
         weights = {module: self.live(f"{module}.weight") for module in self.layers}
@@ -39,7 +43,7 @@ class PeftWeights(MergedCycles):
             name, base = f"{module}.weight", self.base_layer(module)
             zeros = torch.zeros(()).expand(len(b), a[0].numel())
             self.originals[name] = self.bases[name] = zeros.T if is_transposed(base) else zeros
-        if module not in self.base_states and self._should_rewrite(module, a, b):
+        if module not in self.base_states and self._should_rewrite(module, a):
             state = self.base_state(module)
             self.base_states[module] = {key: t.to("cpu", copy=True) for key, t in state.items()}
         self._device = torch.device("cpu") if self.merge_on_cpu else self.factors(module)[0].device
@@ -53,9 +57,7 @@ class PeftWeights(MergedCycles):
         base = self.base_states[module]
         update = rows * self.layers[module].scaling[self.adapter]
         if _is_bnb(self.live(name)):
-            from relora.weights.bnb_layers import with_update
-
-            self._set_weight(module, with_update(base, update, name))
+            self._requantize(module, update)
         else:
             original = base["weight"].to(update.device)
             super().show(name, original + update.view(original.shape))
@@ -64,7 +66,7 @@ class PeftWeights(MergedCycles):
         """Drop a layer's cycles, and put its original weight back."""
         if module in self.base_states:
             self._set_weight(module, self.base_states.pop(module))
-        for by_module in (self.cycles, self.ranks, self._on_device):
+        for by_module in (self.cycles, self.ranks, self.frozen, self._on_device):
             by_module.pop(module, None)
         for by_name in (self.originals, self.bases, self._sums):
             by_name.pop(f"{module}.weight", None)
@@ -82,7 +84,7 @@ class PeftWeights(MergedCycles):
         past = self._on_device.get(module) or shaped_like(self.all_factors(module), live)
         if module not in self.base_states:  # every pass needs them
             self._on_device[module] = past
-        return [torch.cat([past[axis].to(live[axis]), live[axis]], axis) for axis in (0, 1)]
+        return concatenated(past, live)
 
     def base_state(self, module: str) -> dict[str, torch.Tensor]:
         """A rewritable layer's original weight, with its scales if it is quantized."""
@@ -101,14 +103,33 @@ class PeftWeights(MergedCycles):
     def scale(self, module: str) -> float:
         return 1.0
 
-    def _should_rewrite(self, module: str, a: torch.Tensor, b: torch.Tensor) -> bool:
+    def _should_rewrite(self, module: str, a: torch.Tensor) -> bool:
         """Quantizing anew adds noise, so it waits until the cycles would slow the layer down."""
         if module not in self.rewritable:
             return False
         if not _is_bnb(self.base_layer(module).weight):
             return True
-        rank, inputs, outputs = sum(self.ranks.get(module, [])) + len(a), a.shape[1], len(b)
-        return rank * (inputs + outputs) > inputs * outputs / 8
+        rank = sum(self.ranks.get(module, [])) + len(a)
+        becomes_dense = rank + self._live_rank(module) > full_rank(*self.factors(module))
+        return becomes_dense or rank > self._max_frozen_rank(module)
+
+    def _max_frozen_rank(self, module: str) -> int:
+        a, b = self.factors(module)
+        return max_frozen_rank(a.shape[1], len(b), at_least=len(a))
+
+    def _requantize(self, module: str, update: torch.Tensor) -> None:
+        """Split the original weight plus `update` into new codes and frozen factors."""
+        from relora.weights.bnb_layers import decode, encode
+
+        base, device = self.base_states[module], update.device
+        target = decode(base, device) + update
+        # Half, since every later step pays for them, and PEFT computes their gradients too.
+        rank = (self._max_frozen_rank(module) + 1) // 2
+        with without_tf32():
+            a, b = fit_factors(target, update, rank, lambda w: decode(encode(w, base), device))
+            self._set_weight(module, encode(target - b @ a, base))
+        scale, live = self.layers[module].scaling[self.adapter], self.factors(module)[0]
+        self.frozen[module] = a.to(live), (b / scale).to(live)
 
     def _live_rank(self, module: str) -> int:
         return len(self.factors(module)[0])
@@ -123,6 +144,11 @@ class PeftWeights(MergedCycles):
                 setattr(base, key, value)
         else:
             base.weight.data.copy_(state["weight"])
+
+
+def concatenated(past: Sequence[torch.Tensor], live: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Two pairs of factors as one A and one B, with the type and the device of `live`."""
+    return [torch.cat([past[axis].to(live[axis]), live[axis]], axis) for axis in (0, 1)]
 
 
 def shaped_like(flat: Sequence[torch.Tensor], live: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -86,6 +86,12 @@ class QuantizedLinear(NarrowLinear):
     def store(self, weight: torch.Tensor) -> None:
         self.codes.store(weight.T if self.transposed else weight)
 
+    def quantized(self, weight: torch.Tensor) -> torch.Tensor:
+        """Store `weight`, and return what the codes make of it."""
+        self.store(weight)
+        matrix = self.matrix(torch.float32).to(weight.device)
+        return matrix.T if self.transposed else matrix
+
     def matrix(self, dtype: torch.dtype) -> torch.Tensor:
         """The codes alone, without the frozen factors."""
         return self.codes.decode(dtype)
