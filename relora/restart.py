@@ -106,6 +106,11 @@ def factors(layer: LoraLayer, name: str | None = None) -> tuple[nn.Parameter, nn
     return layer.lora_A[name].weight, layer.lora_B[name].weight
 
 
+def live_rank(layer: nn.Module) -> int:
+    """The rank of the adapter in training, or 0 if the layer has none."""
+    return len(factors(layer)[0]) if is_lora(layer) else 0
+
+
 def magnitude(layer: LoraLayer) -> nn.Parameter | None:
     """DoRA's norm for each output. A restart merges into the direction and keeps it."""
     vectors, name = layer.lora_magnitude_vector, adapter_name(layer)

@@ -11,6 +11,8 @@ from accelerate import PartialState
 from transformers import PreTrainedModel
 
 from relora.config import Config
+from relora.formats.peft import rank_and_scale
+from relora.formats.run_folder import SavedModel
 from relora.formats.transformers_model import LoadedModel
 from relora.methods.table import (
     FULL_RANK,
@@ -21,8 +23,11 @@ from relora.methods.table import (
     untie_adapted,
 )
 from relora.methods.targets import Selection
+from relora.restart import live_rank, lora_layers
+from relora.run.frozen_ranks import merges_left, restart_schedule
 from relora.run.peaks import GIB, Peak, PhaseMemory
 from relora.util.errors import explain_out_of_memory
+from relora.util.hub import read_json
 from relora.weights.experts import make_stacks, stack_names
 
 USABLE = 0.9  # of a device; the rest is for the allocator's gaps and the estimate's error
@@ -32,7 +37,12 @@ class Estimate:
     """Builds the models once, and then answers for any options that leave their layers the same."""
 
     def __init__(
-        self, empty: PreTrainedModel, config: Config, longest: int, steps_done: int = 0
+        self,
+        empty: PreTrainedModel,
+        config: Config,
+        longest: int,
+        steps_done: int,
+        source: SavedModel | None,
     ) -> None:
         self.longest = longest
         methods = [method_named(config.method)]
@@ -41,11 +51,14 @@ class Estimate:
         self._phases = [(m, *trainable_on_meta(empty, m, config, steps_done)) for m in methods]
         for _, model, _ in self._phases:  # so that fused experts count as layers
             make_stacks(model, stack_names(model))
+        self._starting_ranks = _starting_ranks(self._phases[0][1], config, steps_done, source)
 
     def peak(self, config: Config, processes: int) -> Peak:
         length = min(self.longest, config.max_length or self.longest)
         phases = self._phases if config.warm_start_steps else self._phases[:1]
-        memories = (PhaseMemory(*phase, config, length, processes) for phase in phases)
+        memories = (
+            PhaseMemory(*phase, config, length, processes, self._starting_ranks) for phase in phases
+        )
         moments = [moment for memory in memories for moment in memory.peaks()]
         return max(moments, key=lambda moment: moment.total)
 
@@ -66,6 +79,23 @@ class Estimate:
             sizes, True, key=lambda rows: not self.fits(with_rows(rows), processes, capacity)
         )
         return with_rows(max(1, rows))
+
+
+def _starting_ranks(
+    model: PreTrainedModel, config: Config, steps_done: int, source: SavedModel | None
+) -> dict[str, int]:
+    """By adapted layer, the rank of the adapter that the run started from."""
+    saved = read_json(source.adapter / "adapter_config.json") if source and source.adapter else {}
+    if saved.get("peft_type") != "LORA" or not {"r", "lora_alpha"} <= saved.keys():
+        return {}
+    own_cycles = 0
+    if steps_done > config.warm_start_steps:  # a checkpoint has those too, and the live adapter
+        done = restart_schedule(config).restarts_done(steps_done)
+        own_cycles = merges_left(config) - merges_left(config, done) + 1
+    return {
+        name: max(0, rank_and_scale(saved, name)[0] - own_cycles * live_rank(layer))
+        for name, layer in lora_layers(model).items()
+    }
 
 
 def device_capacity(config: Config) -> float:

@@ -29,7 +29,14 @@ from relora.methods.table import (
 )
 from relora.methods.targets import Selection
 from relora.methods.tokens import add_token_rows
-from relora.restart import factors, is_lora, is_transposed, lora_layers, magnitude, reinit
+from relora.restart import (
+    factors,
+    is_transposed,
+    live_rank,
+    lora_layers,
+    magnitude,
+    reinit,
+)
 from relora.run.checkpoint import (
     read_cycle_ranks,
     read_dense_history,
@@ -38,7 +45,7 @@ from relora.run.checkpoint import (
 )
 from relora.run.distributed import on_main
 from relora.run.export import write_random_model
-from relora.run.frozen_ranks import frozen_rank
+from relora.run.frozen_ranks import frozen_rank, merges_left, warn_if_approximated
 from relora.run.inherited import (
     Rows,
     cannot_start,
@@ -122,6 +129,8 @@ def load_weights(
         m: _reserved_rank(weights, saved, plan, resuming, m)
         for m in quantized_layers(model, storage)
     }
+    if not resuming:
+        warn_if_approximated(saved, reserved)
     place(weights, storage, device, sharding, loaded.unread_experts, reserved)
     for own_rows in set(token_rows(model).values()):
         own_rows.connect(model)
@@ -240,9 +249,10 @@ def _reserved_rank(
     held = len(saved.updates[module].A) if module in saved.updates else 0
     if module in weights.frozen:
         held = len(weights.frozen[module][0])
-    elif resuming and is_lora(layer):
-        held = max(0, held - len(factors(layer)[0]))
-    return frozen_rank(layer, plan.config, held, plan.steps_done)
+    elif resuming:
+        held = max(0, held - live_rank(layer))
+    restarts_done = plan.checkpoint.manifest.restarts if plan.checkpoint and resuming else None
+    return frozen_rank(layer, plan.config, held, merges_left(plan.config, restarts_done))
 
 
 def _replay(weights: ExactWeights, saved: Adapter, resuming: bool) -> None:

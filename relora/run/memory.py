@@ -52,7 +52,7 @@ def warn_if_too_large(plan: Plan, accelerator: Accelerator) -> None:
 
 
 def estimate_of(plan: Plan) -> Estimate:
-    return Estimate(plan.empty_model, plan.config, plan.data.longest, plan.steps_done)
+    return Estimate(plan.empty_model, plan.config, plan.data.longest, plan.steps_done, plan.source)
 
 
 def _verdict(plan: Plan, estimate: Estimate, processes: int) -> list[str]:

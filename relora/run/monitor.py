@@ -113,7 +113,7 @@ class Monitor:
 
     @contextmanager
     def logging_restart(self, model: PreTrainedModel, progress: Progress) -> Iterator[None]:
-        """Quantizing the new weights moves the loss, so that is then measured on both sides."""
+        """On a quantized base a late restart can move the loss, so both sides are measured."""
         step = progress.step
         row: dict[str, Any] = {"step": step, "restart": progress.restarts + 1}
         probe = model, self._plan, self._accelerator, _PROBE_BATCHES

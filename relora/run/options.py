@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from relora.config import AUTOCAST_TYPES, Config
 from relora.data.prepare import Data
+from relora.formats.run_folder import SavedModel
 from relora.loss import configured_router_weight
 from relora.methods.llamapro import default_block_count
 from relora.methods.table import ignored_options, method_named
@@ -21,7 +22,12 @@ from relora.schedule import Schedule, fitting_cycle, rewarmup_steps
 
 
 def resolve_options(
-    given: Config, model: PreTrainedModel, data: Data, processes: int, steps_done: int
+    given: Config,
+    model: PreTrainedModel,
+    data: Data,
+    processes: int,
+    steps_done: int,
+    source: SavedModel | None,
 ) -> Config:
     """Fill in what follows from the device, the model and the length of the data."""
     method, train_rows, on_cpu = method_named(given.method), len(data.train), plans_for_cpu(given)
@@ -71,7 +77,7 @@ def resolve_options(
     if not given.auto_find_batch_size or given.eval_only:
         return config
     capacity = min(gather_object([device_capacity(config)]))  # ranks must make as many passes
-    estimate = Estimate(model, config, data.longest, steps_done)
+    estimate = Estimate(model, config, data.longest, steps_done, source)
     return estimate.with_largest_pass(config, processes, capacity)
 
 

@@ -22,9 +22,11 @@ from relora.methods.table import (
 )
 from relora.methods.targets import Selection
 from relora.optim import hidden_matrices, stateless_rules
+from relora.restart import factors, lora_layers
 from relora.run.activations import block_bytes, compute_bytes, has_chunked_loss, learns
 from relora.run.distributed import runs_on_cpu
-from relora.weights.placement import storage_types
+from relora.run.frozen_ranks import frozen_rank, merges_left
+from relora.weights.placement import quantized_layers, storage_types
 
 GIB = 2**30
 # Per parameter, with the scales of 4-bit blocks of 64.
@@ -104,15 +106,26 @@ class PhaseMemory:
         config: Config,
         length: int,
         processes: int,
+        starting_ranks: dict[str, int],
     ) -> None:
         self.model, self.selection = model, selection
         self.optim = config.optimizers[0] if method is FULL_RANK else config.optim
         self.config, self.processes, self.on_cpu = config, processes, plans_for_cpu(config)
         self.length = math.ceil(length / config.sequence_parallel_size)
         self.shards = processes // config.tensor_parallel_size if config.fsdp else 1
-        types = storage_types(model, storage_of(config, method, self.optim))
+        storage = storage_of(config, method, self.optim)
+        types = storage_types(model, storage)
         sizes = _BYTES | _DOUBLE_QUANTIZED if config.double_quantization else _BYTES
         self.bytes = {p: sizes[types[name]] for name, p in self.model.named_parameters()}
+        merges = merges_left(config)
+        self.requantizes = bool(config.quantize and method.restarts)
+        for name in quantized_layers(model, storage) & lora_layers(model).keys():
+            layer = model.get_submodule(name)
+            rank = frozen_rank(layer, config, starting_ranks.get(name, 0), merges)
+            (a, b), weight = factors(layer), layer.base_layer.weight
+            self.bytes[weight] += (
+                sizes[storage.dtype] * rank * (a.shape[1] + len(b)) / weight.numel()
+            )
         self.parts = _tensor_parallel_parts(model, config.tensor_parallel_size)
         self.bytes = {p: size / self.parts.get(p, 1) for p, size in self.bytes.items()}
         self.blocks = blocks_of(self.model.get_decoder()) or [self.model]
@@ -239,8 +252,11 @@ class PhaseMemory:
         return total
 
     def _merging(self) -> float:
-        """An exact matrix, its noise and its rounded copy."""
-        return 0 if self.config.merge_on_cpu and not self.on_cpu else 10 * self.largest
+        """An exact matrix, its noise and its rounded copy. Fitting frozen factors takes more."""
+        is_elsewhere = self.config.merge_on_cpu and not self.on_cpu
+        if self.requantizes:
+            return (8 if is_elsewhere else 16) * self.largest
+        return 0 if is_elsewhere else 10 * self.largest
 
     def _exported(self) -> float:
         """To evaluate final/, its head is on the device, and its other matrices come in turn."""

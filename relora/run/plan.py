@@ -187,7 +187,7 @@ def make_plan(
         )
 
     steps_done = checkpoint.manifest.step if checkpoint else 0
-    config = resolve_options(given, model, data, processes, steps_done)
+    config = resolve_options(given, model, data, processes, steps_done, source)
     schedule = schedule_of(config, config.max_steps or 0)
     if not config.eval_only:
         check_length(config, schedule)

@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 
 from relora.formats.factors import as_factors, full_rank, product
 from relora.formats.rounding import round_to
-from relora.restart import adapter_name, add_update, factors, is_lora, is_transposed
+from relora.restart import adapter_name, add_update, is_lora, is_transposed, live_rank
 from relora.sharded import local, own_part, own_range, sharded_like, whole
 
 
@@ -174,8 +174,7 @@ class MergedCycles:
         return stored.to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)
 
     def _live_rank(self, module: str) -> int:
-        layer = self.model.get_submodule(module)
-        return len(factors(layer)[0]) if is_lora(layer) else 0
+        return live_rank(self.model.get_submodule(module))
 
     def _split(self, module: str, total: int) -> list[int]:
         """Cycles of the layer's rank, after an inherited adapter that may have any."""

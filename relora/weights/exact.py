@@ -64,7 +64,7 @@ class ExactWeights(MergedCycles):
     def requantize(self, module: str, a: torch.Tensor, b: torch.Tensor) -> None:
         """Make these a quantized layer's frozen factors, and put the rest into its codes."""
         layer, target = self.base_layer(module), self._target(module)
-        layer.store(target - self._update(module, a, b))
+        layer.store(target.sub_(self._update(module, a, b)))
         layer.factors.store(a, self.scale(module) * b)
         self.frozen[module] = a, b
 
@@ -130,9 +130,10 @@ class ExactWeights(MergedCycles):
         """Run as much of these factors as fits beside a quantized layer's codes."""
         layer = self.base_layer(module)
         if len(a) > layer.factors.capacity:
-            target, update = self._target(module), self._update(module, a, b)
+            target, rank = self._target(module), layer.factors.capacity
             with without_tf32():
-                a, b = fit_factors(target, update, layer.factors.capacity, layer.quantized)
+                a, b = fit_factors(target, self._update(module, a, b), rank, layer.quantized)
+            del target
             a, b = (b.T, a.T) if is_transposed(layer) else (a, b)
             self.requantize(module, a.cpu().contiguous(), b.cpu().contiguous() / self.scale(module))
         elif module in self.cycles and module not in self.frozen:
@@ -149,7 +150,7 @@ class ExactWeights(MergedCycles):
         target = self.gather(name, self._rows(name)).to(self._device)
         if self.keep_cycles:
             base = self._copy(self.bases.get(name, self.originals.get(name)), torch.float32)
-            target += self.base_layer(module).quantized(base) - base
+            target += self.base_layer(module).quantized(base).sub_(base)
         return target
 
     def _update(self, module: str, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

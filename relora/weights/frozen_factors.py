@@ -38,15 +38,18 @@ def fit_factors(
     codes miss. Fused experts have a leading axis, and are fitted one by one.
     """
     start = torch.randn(update.shape[-1], rank, generator=generator_for("frozen factors"))
-    basis, missed = start.to(update), update
+    basis = start.to(update)
     # Power iteration is far cheaper than an SVD, and gives all ranks the same signs.
     for _ in range(_POWER_ITERATIONS):
         basis = orthonormal(update.mT @ orthonormal(update @ basis))
+    b = update @ basis
+    del update  # this and the in-place steps keep the peak at a few copies of the weight
     for _ in range(_REFITS):
-        missed = target - quantized(target - missed @ basis @ basis.mT)
+        missed = quantized((-b @ basis.mT).add_(target)).neg_().add_(target)
         basis = orthonormal(missed.mT @ orthonormal(missed @ basis))
-    a, b = basis.mT, missed @ basis
-    return join_experts(a, b) if target.ndim == 3 else (a.contiguous(), b)
+        b = missed @ basis
+        del missed
+    return join_experts(basis.mT, b) if target.ndim == 3 else (basis.T.contiguous(), b)
 
 
 class FrozenFactors(nn.Module):

@@ -164,6 +164,32 @@ def test_a_restart_keeps_an_update_far_below_the_weights_rounding_on_average(wid
     assert kept.item() == pytest.approx(1, abs=0.15)
 
 
+@pytest.mark.parametrize("kind", ["4bit", "4bit_double", "8bit"])
+def test_past_the_bound_a_quantized_layer_keeps_the_largest_directions(wide_base, kind):
+    model = adapted(load_base(wide_base, kind), r=16, lora_alpha=8, target_modules=["up_proj"])
+    restarts, (layer,) = trained(model, steps=0), lora_layers(model).values()
+    inputs, total = torch.eye(256), 0
+    base = layer(inputs)
+    for _ in range(2):  # the bound is 21. Each cycle has two large directions, and 14 small ones.
+        factors(layer)[1].data.normal_(std=1e-5)[:, :2] *= 100
+        total += updates(model).popitem()[1].T
+        restarts.restart()
+    assert not torch.allclose(layer(inputs), base + total, atol=1e-6)
+    assert (layer(inputs) - base - total).norm() < (
+        0.3 if kind == "4bit_double" else 0.1
+    ) * total.norm()
+
+
+def test_merging_the_adapter_into_a_quantized_base_includes_the_frozen_factors(base):
+    model = adapted(load_base(base, "8bit"))
+    trained(model, steps=9)
+    live = logits(model)
+    with model.disable_adapter():
+        original = logits(model)
+    model.merge_adapter()
+    assert (logits(model) - live).norm() < 0.1 * (original - live).norm()
+
+
 def test_a_quantized_layer_is_not_quantized_anew_while_its_cycles_are_cheap_to_run(wide_base):
     model = adapted(load_base(wide_base, "4bit"), target_modules=["up_proj"])
     restarts, before = trained(model), logits(model)
@@ -172,14 +198,14 @@ def test_a_quantized_layer_is_not_quantized_anew_while_its_cycles_are_cheap_to_r
 
 
 @pytest.mark.parametrize("kind", ["4bit", "8bit"])
-def test_a_step_on_a_quantized_base_costs_the_same_after_restarts(base, kind):
+def test_a_step_on_a_quantized_base_stops_growing_with_the_restarts(base, kind):
     def operations(steps):
         trained(model := adapted(load_base(base, kind)), steps)
         with FlopCounterMode(display=False) as counter:
             model(IDS, labels=IDS).loss.backward()
         return counter.get_total_flops()
 
-    assert operations(7) == operations(1)
+    assert operations(16) == operations(7) < 1.25 * operations(1)
 
 
 @pytest.mark.parametrize("kind", BASES)

@@ -64,15 +64,11 @@ def test_twenty_tiny_updates_all_reach_the_export(
     assert all(0 < update.norm() < 1e-4 * start.norm() for update in updates)
     assert (final - start - sum(updates)).norm() < 0.003 * sum(updates).norm()
 
-    # The live weight follows the sum, as if that had been rounded once.
-    layer = torch.nn.Linear(32, 52, bias=False)
-    layer.weight.data = (start + sum(updates)).float()
-    if kind := precision.get("quantize"):
-        quantization = Quantization(kind, "double_quantization" in precision, CPU)
-        expected = QuantizedLinear(layer, quantization).weight
-    else:
-        expected = round_to(layer.weight.detach(), live[-1].dtype, "stochastic", f"{LAYER}.weight")
-    assert (live[-1] - expected).norm() < 0.3 * (live[-1] - live[0]).norm()
+    # A 16-bit live weight follows the sum, as if that had been rounded once.
+    if "quantize" not in precision:
+        exact = (start + sum(updates)).float()
+        expected = round_to(exact, live[-1].dtype, "stochastic", f"{LAYER}.weight")
+        assert (live[-1] - expected).norm() < 0.3 * (live[-1] - live[0]).norm()
 
 
 @pytest.mark.parametrize("warm_start", [0, 2])
@@ -141,7 +137,8 @@ def test_the_loss_is_logged_on_both_sides_of_a_quantized_restart(tmp_path, fine_
     sides = rows(run, "loss_before_restart")
     assert [row["step"] for row in sides] == [3, 6]
     assert [row["loss_after_restart"] for row in sides] == eval_losses(run)[1:3]
-    assert all(row["loss_before_restart"] != row["loss_after_restart"] for row in sides)
+    for row in sides:
+        assert row["loss_before_restart"] == pytest.approx(row["loss_after_restart"], abs=1e-6)
 
 
 @pytest.mark.parametrize(("rate", "warns"), [(1e-5, True), (5e-3, False)])

@@ -7,6 +7,7 @@ from tiny import assert_alike, assert_identical, losses, save_base, tiny_model, 
 pytestmark = pytest.mark.slow
 
 NAMES = ["muon", "stateless", "8bit", "nf4", "nf4_warm", "int8", "experts"]
+PAST_THE_BOUND = {"relora_steps": 2, "max_steps": 15, "save_steps": 13}  # of the frozen factors
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +47,10 @@ def two(folder, recipes, alone):
             resume = {"resume_from_checkpoint": run / "checkpoint-6"}
             jobs.append((f"{name}_from_{start}", recipes[name] | FSDP | resume))
     jobs.append(("bf16", recipes["nf4"] | FSDP | {"mixed_precision": "bf16", "dtype": "bfloat16"}))
+    for name in ("experts", "nf4"):
+        long = recipes[name] | FSDP | PAST_THE_BOUND
+        resume = {"resume_from_checkpoint": folder / f"{name}_long" / "checkpoint-13"}
+        jobs += [(f"{name}_long", long), (f"{name}_long_again", long | resume)]
     done = launch(folder, 2, jobs)
     assert done.returncode == 0, done.stderr
     return folder
@@ -70,6 +75,13 @@ def test_a_checkpoint_resumes_on_any_number_of_processes(tmp_path, two, recipes,
     on_one = train(tmp_path, **recipes[name], resume_from_checkpoint=two / name / "checkpoint-6")
     for run in (on_one, two / f"{name}_from_one"):
         assert losses(run) == pytest.approx(losses(alone[name]), abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["experts", "nf4"])
+def test_sharded_frozen_factors_are_fitted_as_on_one_process(tmp_path, two, recipes, name):
+    assert_identical(two / f"{name}_long_again", two / f"{name}_long")
+    on_one = train(tmp_path, **recipes[name] | PAST_THE_BOUND)
+    assert losses(two / f"{name}_long") == pytest.approx(losses(on_one), abs=1e-3)
 
 
 def test_each_rank_holds_half_of_the_codes_and_its_own_part_of_the_state(two):
