@@ -29,14 +29,7 @@ from relora.methods.table import (
 )
 from relora.methods.targets import Selection
 from relora.methods.tokens import add_token_rows
-from relora.restart import (
-    factors,
-    is_transposed,
-    live_rank,
-    lora_layers,
-    magnitude,
-    reinit,
-)
+from relora.restart import factors, is_transposed, live_rank, lora_layers, magnitude, reinit
 from relora.run.checkpoint import (
     read_cycle_ranks,
     read_dense_history,
@@ -126,8 +119,8 @@ def load_weights(
     if resuming and saved.peft_folder:
         weights.frozen = read_frozen_factors(saved.peft_folder)
     reserved = {
-        m: _reserved_rank(weights, saved, plan, resuming, m)
-        for m in quantized_layers(model, storage)
+        module: _reserved_rank(weights, saved, plan, resuming, module)
+        for module in quantized_layers(model, storage)
     }
     if not resuming:
         warn_if_approximated(saved, reserved)
@@ -273,6 +266,7 @@ def _replay(weights: ExactWeights, saved: Adapter, resuming: bool) -> None:
             assign(live_a, a[past:])
             assign(live_b, b[:, past:])
             a, b = a[:past], b[:, :past]
+        # A layer with saved frozen factors gets its codes from those, below.
         merge = weights.add_to_exact if module in restored else weights.merge
         merge(module, a, b, ranks.get(module))
     for module, (a, b) in restored.items():

@@ -1,7 +1,6 @@
 """Every exact tensor of a transformers model in training, for checkpoints and exports."""
 
 import copy
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,18 +11,16 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from relora.formats.base_files import BaseFiles
-from relora.formats.factors import product
 from relora.formats.transformers_model import plain_layout, tied_weights
 from relora.formats.weight_files import copied
 from relora.restart import factors, is_lora, is_transposed, magnitude
 from relora.sharded import own_part, whole
-from relora.weights.cycles import MergedCycles, without_tf32
 from relora.weights.experts import Stack
-from relora.weights.frozen_factors import Factors, fit_factors
+from relora.weights.quantized_cycles import QuantizedCycles
 from relora.weights.token_rows import row_parameters, token_rows
 
 
-class ExactWeights(MergedCycles):
+class ExactWeights(QuantizedCycles):
     """Made from the plain model, before it gets adapters."""
 
     def __init__(
@@ -35,20 +32,6 @@ class ExactWeights(MergedCycles):
         self.tied = tied_weights(model)
         self.layout = plain_layout(model)
         self.replaced: dict[str, torch.Tensor] = {}  # frozen tensors from an inherited adapter
-        # A quantized layer runs its `cycles` as frozen factors on the base's codes. Where it
-        # cannot, its factors are these, and its codes hold the rest of the exact weight.
-        self.frozen: dict[str, Factors] = {}
-
-    @torch.no_grad()
-    def merge(
-        self, module: str, a: torch.Tensor, b: torch.Tensor, ranks: Sequence[int] | None = None
-    ) -> None:
-        if not len(a) or not self._is_quantized(module):
-            return super().merge(module, a, b, ranks)
-        past_a, past_b = self.frozen.get(module) or self.cycles.get(module) or (a[:0], b[:, :0])
-        self.add_to_exact(module, a, b, ranks)
-        a, b = torch.cat([past_a.cpu(), a.cpu()]), torch.cat([past_b.cpu(), b.cpu()], 1)
-        self._freeze(module, a.float(), b.float())
 
     def load_dense(self, module: str, exact: torch.Tensor) -> None:
         """Take the whole weight of a module that is among a checkpoint's `dense`."""
@@ -59,14 +42,6 @@ class ExactWeights(MergedCycles):
             self.show(name, rows)
         elif module not in self.frozen:  # up to format 3, checkpoints have no frozen factors
             self._freeze(module, *self.all_factors(module))
-
-    @torch.no_grad()
-    def requantize(self, module: str, a: torch.Tensor, b: torch.Tensor) -> None:
-        """Make these a quantized layer's frozen factors, and put the rest into its codes."""
-        layer, target = self.base_layer(module), self._target(module)
-        layer.store(target.sub_(self._update(module, a, b)))
-        layer.factors.store(a, self.scale(module) * b)
-        self.frozen[module] = a, b
 
     @torch.no_grad()
     def tensor(self, name: str, with_adapter: bool) -> torch.Tensor:
@@ -122,44 +97,6 @@ class ExactWeights(MergedCycles):
             for name, tensor in self.model.state_dict(keep_vars=True).items()
             if name.replace(".base_layer", "") not in plain and tensor not in rows
         }
-
-    def _is_quantized(self, module: str) -> bool:
-        return self.live(f"{module}.weight") is None
-
-    def _freeze(self, module: str, a: torch.Tensor, b: torch.Tensor) -> None:
-        """Run as much of these factors as fits beside a quantized layer's codes."""
-        layer = self.base_layer(module)
-        if len(a) > layer.factors.capacity:
-            target, rank = self._target(module), layer.factors.capacity
-            with without_tf32():
-                a, b = fit_factors(target, self._update(module, a, b), rank, layer.quantized)
-            del target
-            a, b = (b.T, a.T) if is_transposed(layer) else (a, b)
-            self.requantize(module, a.cpu().contiguous(), b.cpu().contiguous() / self.scale(module))
-        elif module in self.cycles and module not in self.frozen:
-            layer.factors.store(a, self.scale(module) * b)
-        else:  # a resume will have only the exact weight and these factors to make the codes from
-            self.requantize(module, a, b)
-
-    def _target(self, module: str) -> torch.Tensor:
-        """What a quantized layer should compute with: the quantized base plus every cycle.
-
-        A run that no longer has its base takes the exact weight instead.
-        """
-        name = f"{module}.weight"
-        target = self.gather(name, self._rows(name)).to(self._device)
-        if self.keep_cycles:
-            base = self._copy(self.bases.get(name, self.originals.get(name)), torch.float32)
-            target += self.base_layer(module).quantized(base).sub_(base)
-        return target
-
-    def _update(self, module: str, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        """scale * B @ A, in the shape of the module's weight."""
-        experts = self.experts(module)
-        with without_tf32():
-            update = product(a.to(self._device), self.scale(module) * b.to(self._device), experts)
-        update = update if experts else update[0]
-        return update.mT if is_transposed(self.base_layer(module)) else update
 
     def _copy(self, stored: Any, dtype: torch.dtype) -> torch.Tensor:
         return copied(stored, self._device, dtype)  # which gives a mapped file's pages back

@@ -206,6 +206,25 @@ def test_a_run_past_the_bound_resumes_bit_for_bit(tmp_path, corpus, kind, option
 
 
 @SLOW
+def test_a_merge_that_the_run_did_not_plan_goes_into_the_codes(tmp_path, corpus, monkeypatch):
+    """As a fork may make one."""
+
+    def start(weights, plan, step):
+        before = weights.base_layer(LAYER).weight
+        a, b = torch.randn(3, 32), 0.1 * torch.randn(52, 3)
+        weights.merge(LAYER, a, b)
+        torch.testing.assert_close(
+            weights.base_layer(LAYER).weight, quantized(before + 5 / 3 * b @ a)
+        )
+
+    monkeypatch.setattr(preparation, "start_first_cycle", start)
+    settings = recipe(tmp_path, corpus) | {"method": "lora", "save_steps": 4}
+    run = train(tmp_path / "run", **settings)
+    resume = {"resume_from_checkpoint": run / "checkpoint-4"}
+    assert_identical(run, train(tmp_path / "again", **settings, **resume))
+
+
+@SLOW
 def test_an_extended_run_reserves_more_and_equals_a_longer_one(tmp_path, corpus):
     settings = recipe(tmp_path, corpus) | {"lr_scheduler_type": "constant", "eval_steps": 3}
     whole = train(tmp_path / "whole", **settings, max_steps=13)
