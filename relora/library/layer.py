@@ -136,7 +136,7 @@ class RestartingLayer:
         """Plain attributes hide the parameters of the same name, until `_restore`."""
         self._overrides[layer] = [(owner, new, dict(vars(owner))) for owner, new in changes]
         for owner, new in changes:
-            vars(owner).update(new)
+            owner.__dict__.update(new)
 
     def _restore(self, layer: Any, *_: Any) -> None:
         for owner, new, before in self._overrides.get(layer, ()):
