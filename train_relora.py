@@ -24,6 +24,7 @@ from relora.inits import start_cycle
 from relora.loss import autocast, predict
 from relora.methods.tuners import is_adalora, orthogonality_penalty
 from relora.optim import build_optimizer, clip_gradients, release_paged_state, set_learning_rate
+from relora.rank import refusing_new_factors, used_entries
 from relora.reset import reset_optimizer
 from relora.restart import merge_and_reinit, named_factors
 from relora.run import distributed, preparation, stopping
@@ -58,18 +59,23 @@ def compute_losses(state: TrainState, batch: dict[str, torch.Tensor]) -> dict[st
     return losses
 
 
+def should_restart(state: TrainState, plan: Plan) -> bool:
+    """Asked after each of the adapters' steps but the last. All processes must answer alike."""
+    return state.progress.step in plan.schedule.restart_steps
+
+
 def restart_adapters(state: TrainState, plan: Plan, step: int) -> None:
     """W += s * B @ A, new adapters, and an optimizer that forgets the old ones.
 
     The third ingredient, the re-warmup, is part of the schedule.
     """
     config, model, seed = plan.config, state.weights.model, plan.config.seed
-    merge_and_reinit(model, seed, step, merge=state.weights.merge)
+    old_factors = merge_and_reinit(model, seed, step, merge=state.weights.merge)
     sample_loss = partial(preparation.loss_on_sample, model, plan, step)
     start_cycle(model, state.weights.merge, config.restart_init, seed, step, sample_loss)
-    factors = named_factors(model)
+    factors, masks = named_factors(model), used_entries(old_factors)
     reset_optimizer(
-        state.optimizer, factors, config.optimizer_reset, config.prune_ratio, seed, step
+        state.optimizer, factors, config.optimizer_reset, config.prune_ratio, seed, step, masks
     )
 
 
@@ -120,11 +126,12 @@ def train_phase(
     rank, world_size = accelerator.process_index, accelerator.num_processes
 
     def restart_if_due() -> None:
-        is_owed = progress.restarts < schedule.restarts_done(progress.step)
-        if is_owed and progress.step in schedule.restart_steps:
-            with monitor.logging_restart(state.weights.model, progress):
+        is_between_steps = config.warm_start_steps < progress.step < schedule.max_steps
+        if plan.phases[-1].method.restarts and is_between_steps and should_restart(state, plan):
+            model = state.weights.model
+            with monitor.logging_restart(model, progress), refusing_new_factors(model):
                 restart_adapters(state, plan, progress.step)
-            progress.restarts += 1
+            progress.restarts, progress.last_restart = progress.restarts + 1, progress.step
 
     def evaluate_if_due() -> None:
         if progress.eval_loss is None and plan.evaluates_at(progress.step):
@@ -133,13 +140,14 @@ def train_phase(
             progress.eval_loss = loss if math.isfinite(loss) else None
             monitor.log_evaluation(progress.step, loss, by_source)
 
-    restart_if_due()  # a finished run that is extended owes the restart after its last step
+    if progress.step == plan.former_last_step:  # --max_steps was raised after the run had ended
+        restart_if_due()
     evaluate_if_due()  # the first evaluation, or one that a stop has cut short
 
     batch = plan.batch(progress.step, rank, world_size)
     for step in range(progress.step, end):
         began = time.perf_counter()
-        lr = set_learning_rate(optimizer, schedule.lr_factor(step))
+        lr = set_learning_rate(optimizer, schedule.lr_factor(step, progress.last_restart))
 
         losses: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(()))
         for number, micro_batch in enumerate(batch.micro_batches, 1):
@@ -173,6 +181,7 @@ def train_phase(
         scaler.update()
         optimizer.zero_grad()
         progress.step, progress.eval_loss = step + 1, None
+        progress.loss = row["loss"] if is_finite else None
         stopping.count_bad_step(state, sum(totals), grad_norm)
 
         restart_if_due()
@@ -207,7 +216,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         cleanup.enter_context(locked_folder(given, accelerator))
         plan, folder = plan_run(given, accelerator)  # the checks, the data, the checkpoint if any
-        progress = Progress.at(plan.checkpoint)
+        progress = Progress.at(folder.identity, plan.checkpoint)
         if folder.is_finished(progress):
             return report_result(plan, accelerator, is_new=False)
 

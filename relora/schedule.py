@@ -39,7 +39,7 @@ class Schedule:
 
     @property
     def restart_steps(self) -> Sequence[int]:
-        """In order. The restarts, the re-warmups and the summary all follow this one list.
+        """In order. The trainer restarts after these, unless its `should_restart` is edited.
 
         No restart follows the last step, since nothing would train the new adapters.
         """
@@ -54,27 +54,36 @@ class Schedule:
         """Every `interval` steps, if that is not 0, and after the last."""
         return step == self.max_steps or (interval > 0 and step % interval == 0)
 
-    def lr_factor(self, step: int) -> float:
-        """The share of the peak rate for the update that follows `step` completed steps."""
+    def last_restart(self, step: int) -> int:
+        """The latest scheduled restart up to `step`, or 0 if there has been none."""
+        done = self.restarts_done(step)
+        return self.restart_steps[done - 1] if done else 0
+
+    def lr_factor(self, step: int, last_restart: int | None = None) -> float:
+        """The share of the peak rate for the update that follows `step` completed steps.
+
+        The re-warmup begins at `last_restart`, which by default is the scheduled one.
+        """
+        if last_restart is None:
+            last_restart = self.last_restart(step)
         if self.span:
-            return self._as_in_papers_code(step)
+            return self._as_in_papers_code(step, last_restart)
         if not (self.starts_anew and 0 < self.warm_start_steps <= step):
-            return self._base(step) * self._around_restarts(step)
+            return self._base(step) * self._around_restarts(step, last_restart)
         # As in the paper's runs: laid out for the whole run's length, and left before its end.
         since = step - self.warm_start_steps
         base = since / self.warmup_steps if since < self.warmup_steps else self._base(since)
-        return base * self._around_restarts(step)
+        return base * self._around_restarts(step, last_restart)
 
-    def _as_in_papers_code(self, step: int) -> float:
+    def _as_in_papers_code(self, step: int, last_restart: int) -> float:
         """Each phase, or each cycle, has a schedule of its own. Every warm-up starts at 0."""
         start = self.warm_start_steps if step >= self.warm_start_steps else 0
         since, length = step - start, self.max_steps - start
-        has_restarted = self.restarts_done(step) > 0
-        in_cycle = since % self.relora_steps if self.relora_steps else since
+        has_restarted, in_cycle = last_restart > 0, step - (last_restart or start)
         if self.span == "cycle" and self.relora_steps and step >= self.warm_start_steps:
             if has_restarted and in_cycle < min(2, self.warmup_steps):
                 return 1e-7
-            since, length = in_cycle, self.relora_steps
+            since, length = min(in_cycle, self.relora_steps), self.relora_steps
         if since < self.warmup_steps:
             return since / self.warmup_steps
         if has_restarted and in_cycle < self.relora_warmup_steps:
@@ -99,13 +108,13 @@ class Schedule:
         height = (1 + math.cos(math.pi * progress)) / 2 if self.shape == "cosine" else 1 - progress
         return self.min_lr_ratio + (1 - self.min_lr_ratio) * height
 
-    def _around_restarts(self, step: int) -> float:
+    def _around_restarts(self, step: int, last_restart: int) -> float:
         if step < self.warm_start_steps:
             return 1.0
         restarts, done = self.restart_steps, self.restarts_done(step)
-        cycle_start = restarts[done - 1] if done else self.warm_start_steps
+        cycle_start = last_restart or self.warm_start_steps
         height = 1.0
-        if self.relora_warmup_steps and cycle_start > 0 and (done or not self.starts_anew):
+        if self.relora_warmup_steps and cycle_start > 0 and (last_restart or not self.starts_anew):
             height = (step - cycle_start) / self.relora_warmup_steps
         if self.relora_anneal_steps and done < len(restarts):
             height = min(height, (restarts[done] - 1 - step) / self.relora_anneal_steps)

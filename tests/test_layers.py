@@ -11,7 +11,7 @@ PACKAGE = ROOT / "relora"
 LAYERS = [  # from the bottom up
     ["seeds", "sharded", "util"],
     ["formats"],
-    ["restart", "inits", "reset", "schedule"],
+    ["restart", "inits", "rank", "reset", "schedule"],
     ["weights"],
     ["config", "data.options"],
     ["fast"],

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import statistics
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -55,7 +56,9 @@ class History:
             return logged
         schedule = schedule_of(config, config.max_steps)
         steps = range(1, max(logged) + 1)
-        factors = {step: schedule.lr_factor(step - 1) for step in steps}
+        restarts = [0, *self.restart_steps]
+        latest = {step: restarts[bisect_left(restarts, step) - 1] for step in steps}
+        factors = {step: schedule.lr_factor(step - 1, latest[step]) for step in steps}
         first, later = config.learning_rate or 0.0, last_peak_rate(config)
         rates = {
             step: factor * (later if step > config.warm_start_steps else first)

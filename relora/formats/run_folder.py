@@ -54,6 +54,8 @@ class Manifest:
     base_fingerprint: str  # of its files, or of the config of a random init
     base_dtype: str
     run_id: str
+    last_restart: int = 0
+    loss: float | None = None
     eval_loss: float | None = None
     nonfinite_steps: int = 0
     scaler: dict[str, Any] = field(default_factory=dict)

@@ -19,7 +19,7 @@ from relora.formats.run_folder import DENSE_BASE, Checkpoint, SavedModel
 from relora.formats.weight_files import copied, map_file
 from relora.methods.tuners import is_adalora, load_tuner_state, tuner_state
 from relora.optim import state_owners
-from relora.restart import lora_layers, named_factors
+from relora.restart import ADAPTER, factors, lora_layers, named_factors
 from relora.run.export import write_adapter, write_model, write_tensors
 from relora.run.plan import Phase
 from relora.run.progress import Progress
@@ -34,6 +34,7 @@ _CYCLE_RANKS = "cycle_ranks.json"
 _TRAINED_TOKENS = "trained_tokens.json"
 _DENSE_HISTORY = "dense_history"
 _FROZEN_FACTORS = "frozen_factors"
+_RESCALED = "rescaled_adapters"
 _GROUP = "param_groups."  # before a group's number, where a parameter's name would stand
 
 
@@ -88,6 +89,8 @@ def write_checkpoint(
     if frozen := sorted(weights.frozen.items()):
         named = {f"{m}.{k}": t for m, pair in frozen for k, t in zip("AB", pair, strict=True)}
         _write_named(folder, named, _FROZEN_FACTORS)
+    if weights.changed_scales():
+        _write_rescaled(weights, folder)
 
     _write_optimizer(state, folder)
     if weights.wrapper and not lora_layers(weights.model):
@@ -116,6 +119,7 @@ def restore_training_state(state: TrainState, checkpoint: Checkpoint, phase: Pha
     if not (same_phase or takes_over):
         return
     _load_optimizer(state, folder, same_phase)
+    _load_rescaled(weights, folder)
     if saved.scaler:
         state.scaler.load_state_dict(saved.scaler)
     if weights.wrapper and not lora_layers(weights.model):
@@ -149,6 +153,23 @@ def read_frozen_factors(folder: Path) -> dict[str, tuple[torch.Tensor, torch.Ten
     saved = {name: copied(tensor) for name, tensor in _read_named(folder, _FROZEN_FACTORS).items()}
     modules = sorted({name.rpartition(".")[0] for name in saved})
     return {module: (saved[f"{module}.A"], saved[f"{module}.B"]) for module in modules}
+
+
+def _write_rescaled(weights: ExactWeights, folder: Path | None) -> None:
+    """The adapter has each B converted to the first scale, and converting it back would round."""
+    tensors, live = {}, named_factors(weights.model)
+    for module, scale in weights.changed_scales().items():
+        tensors[f"{module}.B"] = live[f"{module}.B"]
+        tensors[f"{module}.scale"] = torch.tensor([scale], dtype=torch.float64)
+    _write_named(folder, tensors, _RESCALED)
+
+
+def _load_rescaled(weights: ExactWeights, folder: Path) -> None:
+    saved = _read_named(folder, _RESCALED)
+    for module, layer in lora_layers(weights.model).items():
+        if f"{module}.scale" in saved:
+            layer.scaling[ADAPTER] = saved[f"{module}.scale"].item()
+            assign(factors(layer)[1], copied(saved[f"{module}.B"]))
 
 
 def _write_dense_history(weights: ExactWeights, folder: Path | None) -> None:

@@ -78,11 +78,6 @@ def check_length(config: Config, schedule: Schedule) -> None:
         )
     if config.warmup_steps >= max_steps:
         warn(f"the run ends at step {max_steps}, within its {config.warmup_steps} warm-up steps.")
-    if method_named(config.method).restarts and not schedule.restart_steps:
-        warn(
-            f"the run ends at step {max_steps}, before its first restart "
-            f"(--relora_steps {config.relora_steps}), so it is plain LoRA."
-        )
 
 
 def check_ranks_agree(config: Config, model: Any, processes: int) -> None:

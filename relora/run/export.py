@@ -32,6 +32,7 @@ from relora.formats.streaming import (
 )
 from relora.formats.transformers_model import initialise_in_parts, plain_layout
 from relora.formats.weight_files import Specs, write_shards
+from relora.rank import used_components
 from relora.restart import ADAPTER, factors, is_transposed, lora_layers, magnitude
 from relora.sharded import whole
 from relora.util.errors import UserError
@@ -131,7 +132,7 @@ def write_adapter(
     weights: ExactWeights, base: str, folder: Path | None, to_resume: bool = True
 ) -> None:
     """For LoRA, the finished cycles and the live factors as one adapter."""
-    adapter = Adapter(updates=_lora_updates(weights))
+    adapter = Adapter(updates=_lora_updates(weights, to_resume))
     if weights.keep_cycles:
         trained = {name: weights.tensor(name, False).cpu() for name in sorted(weights.trained())}
         adapter.tensors = weights.replaced | trained
@@ -161,11 +162,15 @@ def peft_options(adapter: Adapter, base: str, all_names: Iterable[str]) -> dict[
     return options | {"modules_to_save": outermost or None}
 
 
-def _lora_updates(weights: ExactWeights) -> dict[str, Update]:
+def _lora_updates(weights: ExactWeights, to_resume: bool) -> dict[str, Update]:
     live, updates = lora_layers(weights.model), {}
     in_order = dict(weights.model.named_modules())
     for module in (name for name in in_order if name in live or name in weights.cycles):
-        current = [whole(factor) for factor in factors(live[module])] if module in live else []
+        current = []
+        if module in live:
+            a, b = map(whole, factors(live[module]))
+            kept: Any = slice(None) if to_resume else used_components(a, b)
+            current = [a[kept], weights.at_first_scale(module, b[:, kept])]
         norms = magnitude(live[module]) if module in live else None
         a, b = weights.all_factors(module, current)
         updates[module] = Update(

@@ -29,7 +29,15 @@ from relora.methods.table import (
 )
 from relora.methods.targets import Selection
 from relora.methods.tokens import add_token_rows
-from relora.restart import factors, is_transposed, live_rank, lora_layers, magnitude, reinit
+from relora.restart import (
+    ADAPTER,
+    factors,
+    is_transposed,
+    live_rank,
+    lora_layers,
+    magnitude,
+    reinit,
+)
 from relora.run.checkpoint import (
     read_cycle_ranks,
     read_dense_history,
@@ -112,6 +120,7 @@ def load_weights(
         weights.replaced |= saved_in_full(model, plan, weights.replaced, trained_rows)
     torch.manual_seed(derive_seed("adapters", config.seed))
     weights.wrapper = make_trainable(model, method, selection, config)
+    weights.first_scales = {n: layer.scaling[ADAPTER] for n, layer in lora_layers(model).items()}
     for layers, own in trained_rows.items():
         add_token_rows(model, list(layers), own)
     sharding = fsdp_sharding(model, config) if config.fsdp else None

@@ -70,6 +70,12 @@ class Plan:
         return self.checkpoint.manifest.step if self.checkpoint else 0
 
     @property
+    def former_last_step(self) -> int | None:
+        """The checkpoint's step, if the run ended there before --max_steps was raised."""
+        saved = self.checkpoint.manifest if self.checkpoint else None
+        return saved.step if saved and saved.step == saved.options["max_steps"] else None
+
+    @property
     def widths(self) -> list[int]:
         """The lengths to pad to: at most 16, since a GPU's attention plans anew for each shape."""
         if plans_for_cpu(self.config):

@@ -98,13 +98,25 @@ def report_result(plan: Plan, accelerator: Accelerator, is_new: bool = True) -> 
     if config.push_to_hub:
         folder, repo = Path(str(config.output_dir), config.hub_export), str(config.hub_model_id)
         on_main(accelerator, lambda: upload(folder, repo, config.hub_private_repo))
-    if accelerator.is_main_process and len(plan.data.eval):
-        _warn_if_worse(config)
+    if accelerator.is_main_process:
+        _warn_if_never_restarted(config)
+        if len(plan.data.eval):
+            _warn_if_worse(config)
 
 
 def _read_metrics(config: Config) -> list[dict[str, Any]]:
     lines = Path(str(config.output_dir), METRICS).read_text("utf-8").splitlines()
     return list(map(json.loads, lines))
+
+
+def _warn_if_never_restarted(config: Config) -> None:
+    """Known only at the end, since a fork may restart at other steps than the scheduled ones."""
+    has_restarted = any(row.get("restarts") for row in _read_metrics(config))
+    if method_named(config.method).restarts and not has_restarted:
+        warn(
+            f"the run ended at step {config.max_steps}, before its first restart "
+            f"(--relora_steps {config.relora_steps}), so it is plain LoRA."
+        )
 
 
 def _warn_if_worse(config: Config) -> None:

@@ -83,6 +83,9 @@ def first_manifest(plan: Plan, reads_base: bool = True) -> Manifest:
     data_options = [name for name in [*COMPARED_BY_TOKENS, "tokenizer"] if name != "cache_dir"]
     causes = differences(checkpoint.manifest.options, options, data_options)
     saved = migrate(checkpoint, plan, causes)
+    if saved.restarts and not saved.last_restart:  # up to format 3, all were as scheduled
+        last_restart = plan.schedule.last_restart(min(saved.step, saved.options["max_steps"] - 1))
+        saved = dataclasses.replace(saved, last_restart=last_restart)
     base = saved.base
     if source and source.fingerprint:
         if reads_base:

@@ -73,7 +73,7 @@ def print_plan(given: Config, accelerator: Accelerator) -> None:
     on_main(accelerator, lambda: check_folder_is_not_foreign(given))
     on_main(accelerator, lambda: check_can_lock(Path(str(given.output_dir))))
     plan, folder = plan_run(given, accelerator)
-    if folder.is_finished(Progress.at(plan.checkpoint)):
+    if folder.is_finished(Progress.at(folder.identity, plan.checkpoint)):
         say("The run is finished, and nothing would change.")
     else:
         on_main(accelerator, lambda: rehearse_loading(plan))

@@ -50,6 +50,8 @@ def summarise(plan: Plan, world_size: int, device: str) -> str:
             f"restarts: {len(restarts)}, after steps {', '.join(map(str, shown))}; "
             f"reset {config.optimizer_reset}, re-warmup {schedule.relora_warmup_steps}"
         )
+    elif method_named(config.method).restarts:
+        lines.append(f"restarts: none scheduled, at --relora_steps {config.relora_steps}")
     batch, length = config.total_batch_size or 1, plan.data.longest
     passes = math.ceil(config.rows_a_process(world_size) / config.per_device_train_batch_size)
     passes_text = f"{passes} pass(es)"

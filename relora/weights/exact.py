@@ -1,6 +1,7 @@
 """Every exact tensor of a transformers model in training, for checkpoints and exports."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from relora.formats.base_files import BaseFiles
 from relora.formats.transformers_model import plain_layout, tied_weights
 from relora.formats.weight_files import copied
+from relora.rank import used_components
 from relora.restart import factors, is_lora, is_transposed, magnitude
 from relora.sharded import own_part, whole
 from relora.weights.experts import Stack
@@ -32,6 +34,29 @@ class ExactWeights(QuantizedCycles):
         self.tied = tied_weights(model)
         self.layout = plain_layout(model)
         self.replaced: dict[str, torch.Tensor] = {}  # frozen tensors from an inherited adapter
+        # Each LoRA layer's scale when it was made. All finished cycles are stored at this scale.
+        self.first_scales: dict[str, float] = {}
+
+    def merge(
+        self, module: str, a: torch.Tensor, b: torch.Tensor, ranks: Sequence[int] | None = None
+    ) -> None:
+        """Add B @ A, times the layer's present scale, to its weight."""
+        if ranks is None and self.keep_cycles:  # unused components would only grow the adapter
+            used = used_components(a, b)
+            a, b = a[used], b[:, used]
+        super().merge(module, a, self.at_first_scale(module, b), ranks)
+
+    def scale(self, module: str) -> float:
+        return self.first_scales.get(module, 1.0)
+
+    def changed_scales(self) -> dict[str, float]:
+        """The present scale of each layer to which a fork has given another."""
+        scales = {module: super(ExactWeights, self).scale(module) for module in self.first_scales}
+        return {module: scale for module, scale in scales.items() if scale != self.scale(module)}
+
+    def at_first_scale(self, module: str, b: torch.Tensor) -> torch.Tensor:
+        """The B that gives at the layer's first scale what `b` gives at its present one."""
+        return b * (super().scale(module) / self.scale(module))
 
     def load_dense(self, module: str, exact: torch.Tensor) -> None:
         """Take the whole weight of a module that is among a checkpoint's `dense`."""
@@ -55,6 +80,7 @@ class ExactWeights(QuantizedCycles):
         if leaf != "weight":
             return self._merged_tensor(name)
         a, b = map(whole, factors(layer))
+        b = self.at_first_scale(module, b)
         weight = self.gather(name, self._add(self._rows(name), module, a, b, [len(a)]))
         if (norms := magnitude(layer)) is not None:
             outputs = weight.T if is_transposed(layer) else weight

@@ -40,8 +40,8 @@ def rank(adapter):
 @pytest.fixture
 def fork(monkeypatch, fine_tuning):
     """Run an example that edits the script, and undo its edit afterwards."""
-    for owner, name in [(train_relora, "compute_losses"), (train_relora, "restart_adapters")]:
-        monkeypatch.setattr(owner, name, getattr(owner, name))
+    for name in ("compute_losses", "should_restart", "restart_adapters"):
+        monkeypatch.setattr(train_relora, name, getattr(train_relora, name))
     monkeypatch.setattr(Schedule, "restart_steps", Schedule.restart_steps)
 
     def run(name, folder, **options):
@@ -144,3 +144,16 @@ def test_carried_momentum_is_the_old_gradient_seen_through_the_new_factor(tmp_pa
 
     before, after = (dense_momentum(f / "checkpoint-1") for f in (tmp_path / "lora", run))
     assert (after - before).norm() < 1e-2 * before.norm()
+
+
+def test_restarts_on_a_plateau_resume(tmp_path, fork):
+    options = {"max_steps": 14, "relora_steps": 4, "learning_rate": 1e-5, "save_steps": 4}
+    run = fork("restart_on_plateau", tmp_path / "run", **options)
+    restarts = read_runs([run], None)[0].restart_steps
+    assert restarts and restarts != [4, 8, 12]
+    assert_resumes(fork, "restart_on_plateau", run, **options)
+
+
+def test_the_rank_is_halved_at_each_restart(tmp_path, fork):
+    run = fork("rank_schedule", tmp_path / "run", lora_r=4, save_steps=4)
+    assert rank(run / "adapter") == 4 + 2 + 1

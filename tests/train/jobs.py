@@ -17,10 +17,13 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import train_relora
 from relora.fast.stateless import Stateless
+from relora.rank import lower_rank
+from relora.restart import lora_layers
 from relora.sharded import local
 
 real_restart, real_seed_dropout = train_relora.restart_adapters, train_relora.seed_dropout
 real_export, real_full_tensor = train_relora.export, DTensor.full_tensor
+real_should_restart = train_relora.should_restart
 torch.distributed.init_process_group("gloo")
 rank = torch.distributed.get_rank()
 gc.freeze()
@@ -39,6 +42,11 @@ def restart(state, plan, step):
     DTensor.full_tensor = full_tensor
     real_restart(state, plan, step)
     DTensor.full_tensor = real_full_tensor
+    if "cycle_ranks" in job:
+        cycle_rank = job["cycle_ranks"][state.progress.restarts]
+        lower_rank(state.weights.model, state.optimizer, state.weights.merge, cycle_rank)
+        for layer in lora_layers(state.weights.model).values():
+            layer.scaling["default"] = 5 / cycle_rank
     report["weights"] = held_share(list(state.weights.model.parameters()))
     if codes := [p for p in state.weights.model.parameters() if p.dtype == torch.uint8]:
         report["codes"] = held_share(codes)
@@ -51,6 +59,10 @@ def restart(state, plan, step):
             if getattr(t, "ndim", 0)
         ]
     )
+
+
+def steered(state, plan):
+    return state.progress.step in job["restart_after"]
 
 
 def seed_dropout(seed, step, *rest):
@@ -86,6 +98,7 @@ real_apply, Stateless._apply = Stateless._apply, apply
 real_rms_norm = LlamaRMSNorm.forward
 for job in json.loads(Path(sys.argv[1]).read_text()):
     LlamaRMSNorm.forward = rms_norm if job.get("mixes_tokens") else real_rms_norm
+    train_relora.should_restart = steered if "restart_after" in job else real_should_restart
     report = {"status": 0, "gathered": []}
     try:
         train_relora.main(job["argv"])

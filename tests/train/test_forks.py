@@ -95,6 +95,7 @@ def test_every_edit_in_the_forkers_page_applies_and_the_edited_script_trains(tmp
     shutil.copytree(ROOT / "recipes", tmp_path / "recipes")
     script = Path(shutil.copy(ROOT / "train_relora.py", tmp_path))
     imports = "from relora.restart import lora_layers\nfrom relora.sharded import whole\n"
+    imports += "from relora.rank import lower_rank\n"
     script.write_text(imports + script.read_text())
     names = [
         "restart",
