@@ -140,7 +140,7 @@ def train_phase(
             progress.eval_loss = loss if math.isfinite(loss) else None
             monitor.log_evaluation(progress.step, loss, by_source)
 
-    if progress.step == plan.former_last_step:  # --max_steps was raised after the run had ended
+    if progress.step == plan.saved_max_steps:  # --max_steps was raised after the run had ended
         restart_if_due()
     evaluate_if_due()  # the first evaluation, or one that a stop has cut short
 

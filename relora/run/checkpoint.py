@@ -31,6 +31,7 @@ from relora.weights.token_rows import token_rows
 
 _SCALARS = "optimizer.json"
 _CYCLE_RANKS = "cycle_ranks.json"
+_RESERVED_RANKS = "reserved_ranks.json"
 _TRAINED_TOKENS = "trained_tokens.json"
 _DENSE_HISTORY = "dense_history"
 _FROZEN_FACTORS = "frozen_factors"
@@ -104,6 +105,8 @@ def write_checkpoint(
         _write_named(folder, dict(sorted(state.extra.items())), "extra")
     if weights.ranks:
         _write_json(folder, _CYCLE_RANKS, weights.ranks)
+    if weights.reserved_ranks:
+        _write_json(folder, _RESERVED_RANKS, weights.reserved_ranks)
     if ids := {layer: rows.ids for layer, rows in token_rows(weights.model).items()}:
         _write_json(folder, _TRAINED_TOKENS, ids)
 
@@ -141,6 +144,10 @@ def read_trained_tokens(checkpoint: SavedModel) -> dict[str, list[int]] | None:
 def read_cycle_ranks(folder: Path) -> dict[str, list[int]]:
     """How each module's merged factors divide into cycles. In format 1, each has rank r."""
     return read_json(folder / _CYCLE_RANKS) if (folder / _CYCLE_RANKS).is_file() else {}
+
+
+def read_reserved_ranks(folder: Path) -> dict[str, int]:
+    return read_json(folder / _RESERVED_RANKS) if (folder / _RESERVED_RANKS).is_file() else {}
 
 
 def read_dense_history(folder: Path) -> dict[str, torch.Tensor]:

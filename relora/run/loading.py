@@ -42,6 +42,7 @@ from relora.run.checkpoint import (
     read_cycle_ranks,
     read_dense_history,
     read_frozen_factors,
+    read_reserved_ranks,
     read_trained_tokens,
 )
 from relora.run.distributed import on_main
@@ -133,6 +134,9 @@ def load_weights(
     }
     if not resuming:
         warn_if_approximated(saved, reserved)
+    elif saved.peft_folder and plan.saved_max_steps == config.max_steps:
+        reserved |= read_reserved_ranks(saved.peft_folder)  # a fork may have left the schedule
+    weights.reserved_ranks = reserved
     place(weights, storage, device, sharding, loaded.unread_experts, reserved)
     for own_rows in set(token_rows(model).values()):
         own_rows.connect(model)

@@ -70,10 +70,10 @@ class Plan:
         return self.checkpoint.manifest.step if self.checkpoint else 0
 
     @property
-    def former_last_step(self) -> int | None:
-        """The checkpoint's step, if the run ended there before --max_steps was raised."""
-        saved = self.checkpoint.manifest if self.checkpoint else None
-        return saved.step if saved and saved.step == saved.options["max_steps"] else None
+    def saved_max_steps(self) -> int:
+        """--max_steps when the checkpoint was saved. It may have been raised since."""
+        options = self.checkpoint.manifest.options if self.checkpoint else vars(self.config)
+        return options["max_steps"]
 
     @property
     def widths(self) -> list[int]:

@@ -84,7 +84,7 @@ def first_manifest(plan: Plan, reads_base: bool = True) -> Manifest:
     causes = differences(checkpoint.manifest.options, options, data_options)
     saved = migrate(checkpoint, plan, causes)
     if saved.restarts and not saved.last_restart:  # up to format 3, all were as scheduled
-        last_restart = plan.schedule.last_restart(min(saved.step, saved.options["max_steps"] - 1))
+        last_restart = plan.schedule.last_restart(min(saved.step, plan.saved_max_steps - 1))
         saved = dataclasses.replace(saved, last_restart=last_restart)
     base = saved.base
     if source and source.fingerprint:

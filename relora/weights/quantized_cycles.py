@@ -19,6 +19,7 @@ class QuantizedCycles(MergedCycles):
         # At first a layer keeps the base's codes, and its frozen factors are its `cycles`. Past the
         # bound, or with no `cycles`, they are these, which a checkpoint needs to make the codes.
         self.frozen: dict[str, Factors] = {}
+        self.reserved_ranks: dict[str, int] = {}  # the room for each layer's frozen factors
 
     @torch.no_grad()
     def merge(

@@ -22,7 +22,7 @@ from relora.loss import predict
 from relora.run import distributed
 from relora.run.probe import keeps_examples_apart
 from relora.util.errors import UserError
-from relora.weights.cycles import _without_tf32
+from relora.weights.cycles import without_tf32
 
 LENGTHS = [[5, 3, 4], [2, 10]]
 
@@ -135,7 +135,7 @@ def test_a_merge_leaves_pytorchs_two_switches_for_tf32_in_agreement():
     matmul = torch.backends.cuda.matmul
     matmul.allow_tf32 = True
     try:
-        with _without_tf32():
+        with without_tf32():
             assert (matmul.allow_tf32, matmul.fp32_precision) == (False, "ieee")
         assert (matmul.allow_tf32, matmul.fp32_precision) == (True, "tf32")
     finally:

@@ -86,7 +86,7 @@ def test_each_step_is_asked_once_across_a_warm_start_resumes_and_an_extension(
     [
         {},
         {"dtype": "bfloat16", "optimizer_reset": "none"},
-        {"quantize": "nf4", "relora_steps": 5},
+        {"quantize": "nf4", "relora_steps": 4},
         *[
             pytest.param(options, marks=pytest.mark.slow)
             for options in (
