@@ -26,7 +26,7 @@ from relora.analysis.results import Result, mean_and_std, write_csv
 from relora.analysis.tuning import RateSearch, at_learning_rate, tune
 from relora.config import Config
 from relora.formats.run_folder import is_run_folder
-from relora.run.cli import parse_config
+from relora.run.cli.parse import parse_config
 from relora.util.errors import ArgumentParser, UserError, exit_on_user_error
 from relora.util.terminal import say
 

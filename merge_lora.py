@@ -11,13 +11,14 @@ import torch
 from relora.formats.adapter import Adapter
 from relora.formats.low_rank import for_serving
 from relora.formats.rounding import ROUNDINGS
-from relora.formats.run_folder import SavedModel, is_run_folder, last_step, needs_quantized_base
+from relora.formats.run_folder import is_run_folder
+from relora.formats.saved_model import SavedModel, last_step, needs_quantized_base
 from relora.merge.closest import closest, needs_base, pretrained_base
 from relora.merge.locate import read_any_adapter, resolve_adapter
 from relora.merge.models import check_output, convert, merge
 from relora.merge.nemo_base import is_nemo_model, merge_into_nemo
 from relora.merge.qlora import Quantization, recorded_quantization
-from relora.run.card import write_merged_card
+from relora.run.export.model_card import write_merged_card
 from relora.run.publish import add_hub_flags, check_access, upload
 from relora.util.errors import ArgumentParser, UserError, exit_on_user_error, explain_out_of_memory
 from relora.util.hub import model_folder, weight_files

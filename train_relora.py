@@ -8,7 +8,6 @@ A step's batch, learning rate and random numbers depend on the seed and the step
 what makes a resume exact. docs/hacking.md shows how to change the method.
 """
 
-import dataclasses
 import math
 import time
 from collections import defaultdict
@@ -19,27 +18,30 @@ from functools import partial
 import torch
 from accelerate import Accelerator
 
-from relora.fast.stateless import Stateless
+from relora.distributed import processes
 from relora.inits import start_cycle
 from relora.loss import autocast, predict
 from relora.methods.tuners import is_adalora, orthogonality_penalty
 from relora.optim import build_optimizer, clip_gradients, release_paged_state, set_learning_rate
+from relora.optimizers.stateless import Stateless
 from relora.rank import refusing_new_factors, used_entries
 from relora.reset import reset_optimizer
 from relora.restart import merge_and_reinit, named_factors
-from relora.run import distributed, preparation, stopping
-from relora.run.checkpoint import TrainState, restore_training_state
-from relora.run.cli import parse_config
-from relora.run.eval_only import evaluate_only
-from relora.run.evaluation import held_out_losses
-from relora.run.loading import load_weights
-from relora.run.monitor import Monitor
+from relora.run.checkpoint import stopping
+from relora.run.checkpoint.progress import Progress
+from relora.run.checkpoint.save import OutputFolder
+from relora.run.checkpoint.state import TrainState, restore_training_state
+from relora.run.cli.parse import parse_config
+from relora.run.cli.validate import check_options
+from relora.run.commands.eval_only import evaluate_only
+from relora.run.commands.start import locked_folder, plan_run, print_plan
+from relora.run.export.final import export, report_result
+from relora.run.metrics.evaluate import held_out_losses
+from relora.run.metrics.logger import Monitor
+from relora.run.model import prepare
+from relora.run.model.load import load_weights
 from relora.run.plan import Phase, Plan
-from relora.run.progress import Progress
 from relora.run.rate_limits import limit_default_rates
-from relora.run.results import export, report_result
-from relora.run.saving import OutputFolder
-from relora.run.setup import locked_folder, plan_run, print_plan
 from relora.seeds import seed_dropout
 from relora.util.errors import exit_on_user_error, explain_out_of_memory
 from relora.weights.average import MovingAverage
@@ -71,7 +73,7 @@ def restart_adapters(state: TrainState, plan: Plan, step: int) -> None:
     """
     config, model, seed = plan.config, state.weights.model, plan.config.seed
     old_factors = merge_and_reinit(model, seed, step, merge=state.weights.merge)
-    sample_loss = partial(preparation.loss_on_sample, model, plan, step)
+    sample_loss = partial(prepare.loss_on_sample, model, plan, step)
     start_cycle(model, state.weights.merge, config.restart_init, seed, step, sample_loss)
     factors, masks = named_factors(model), used_entries(old_factors)
     reset_optimizer(
@@ -87,10 +89,10 @@ def set_up_phase(
     source = plan.weights_at(progress.checkpoint)
     weights, selection = load_weights(plan, phase, source, is_resumed, accelerator)
     model = weights.model
-    reached = preparation.prepare_model(model, plan, accelerator.device)
+    reached = prepare.prepare_model(model, plan, accelerator.device)
     if not is_resumed:
-        preparation.start_first_cycle(weights, plan, phase.start)
-    preparation.try_largest_pass(model, selection, plan, phase)
+        prepare.start_first_cycle(weights, plan, phase.start)
+    prepare.try_largest_pass(model, selection, plan, phase)
     if progress.step == plan.steps_done:  # later phases keep the rates of the first
         config = limit_default_rates(model, plan, phase)
     optimizer = build_optimizer(model, config, phase.optim, selection.projected)
@@ -99,7 +101,7 @@ def set_up_phase(
     if isinstance(optimizer, Stateless):  # it averages the gradients itself, in place of DDP
         optimizer.gradient_order = reached
     elif not config.fsdp:  # FSDP has sharded the model as it loaded
-        accelerator.ddp_handler = preparation.ddp_options(model, selection, config, reached)
+        accelerator.ddp_handler = prepare.ddp_options(model, selection, config, reached)
         model = accelerator.prepare(model)
     state = TrainState(model, weights, optimizer, scaler, config, progress, phase.start)
     if config.ema_decay and phase == plan.phases[-1]:
@@ -167,7 +169,7 @@ def train_phase(
         progress.tokens += batch.tokens
         # The next batch is made while the device works. Then comes the step's only wait for it.
         batch = plan.batch(step + 1, rank, world_size)
-        signals, grad_norm, *totals = distributed.sum_over_ranks(
+        signals, grad_norm, *totals = processes.sum_over_ranks(
             accelerator, len(stop.signals), norm if rank == 0 else 0.0, *losses.values()
         )
         stop.share(signals)
@@ -206,9 +208,10 @@ def train_phase(
 def main(argv: Sequence[str] | None = None) -> None:
     with exit_on_user_error(), ExitStack() as cleanup:
         given = parse_config(argv)  # plan.config has these options with every default resolved
-        cleanup.enter_context(distributed.launched(given))
-        accelerator = Accelerator(**distributed.accelerator_options(given))
-        distributed.set_up_process(given, accelerator)
+        check_options(given)
+        cleanup.enter_context(processes.launched(given))
+        accelerator = Accelerator(**processes.accelerator_options(given))
+        processes.set_up_process(given, accelerator)
         if given.dry_run:
             return print_plan(given, accelerator)
         if given.eval_only:
@@ -224,8 +227,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         for phase in plan.phases_left(progress.step):  # the warm start, then the adapters
             state = set_up_phase(phase, plan, progress, accelerator)
             if monitor is None:  # the folder changes only once a model has loaded
-                plan = dataclasses.replace(plan, config=state.config)  # with the measured rates
-                folder.prepare(plan)
+                plan = folder.prepare(state.config)  # whose learning rates are now final
                 monitor = cleanup.enter_context(Monitor(plan, progress, folder.run_id, accelerator))
                 stop = cleanup.enter_context(stopping.stop_requests(accelerator))
             try:

@@ -16,7 +16,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from relora.fast.cpu import reuse_freed_memory
-from relora.run.metrics import peak_memory
+from relora.run.metrics.measure import peak_memory
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
@@ -121,8 +121,8 @@ def write_inputs(job: Job) -> None:
 
 def this_trainer(job: Job) -> None:
     import train_relora
-    from relora.run import stopping
-    from relora.run.metrics import flops_per_token
+    from relora.run.checkpoint import stopping
+    from relora.run.metrics.measure import flops_per_token
 
     shape, variant, folder, turns = job.shape, job.variant, job.folder, job.turns
     argv = f"""--{"model_config" if shape.pretrains else "model_name_or_path"} {folder}/base

@@ -14,10 +14,10 @@ from pathlib import Path
 from resource import RUSAGE_CHILDREN, RUSAGE_SELF, getrusage
 
 from relora.data.batches import step_batch
+from relora.data.files.paths import STDLIB, stdlib_files
 from relora.data.options import DataOptions
-from relora.data.paths import STDLIB, stdlib_files
 from relora.data.prepare import prepare_data
-from relora.data.tokenizer import load_tokenizer
+from relora.data.tokens.tokenizer import load_tokenizer
 
 VOCAB_SIZE = 8192
 KINDS = ["text.txt", "text.jsonl", "pairs.json"]

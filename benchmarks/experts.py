@@ -40,7 +40,7 @@ def held_bytes(value: Any, seen: set[int]) -> int:
 
 def one_run(argv: list[str]) -> None:
     import train_relora
-    from relora.run.metrics import peak_memory
+    from relora.run.metrics.measure import peak_memory
 
     export = train_relora.export
 
@@ -55,7 +55,7 @@ def one_run(argv: list[str]) -> None:
 
 def main() -> None:
     from relora.data.options import DataOptions
-    from relora.data.tokenizer import load_tokenizer
+    from relora.data.tokens.tokenizer import load_tokenizer
 
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model("mixtral", **SHAPE))
     experts = sum(p.numel() for name, p in model.named_parameters() if ".experts." in name)

@@ -27,10 +27,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import train_relora
 from relora.data.options import DataOptions
-from relora.data.tokenizer import load_tokenizer
-from relora.run import metrics
-from relora.run.memory import estimate_of
-from relora.run.peaks import GIB
+from relora.data.tokens.tokenizer import load_tokenizer
+from relora.run.memory.advice import estimate_of
+from relora.run.memory.peaks import GIB
+from relora.run.metrics.measure import peak_memory
 
 aten = torch.ops.aten
 # Narrow and deep, which gives the most memory for the least arithmetic.
@@ -129,7 +129,7 @@ def measure(flags: list[str]) -> tuple[Any, int, int]:
     estimate = estimate_of(plan).peak(plan.config, 1)
     if torch.cuda.is_available():
         return estimate, torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
-    return estimate, tensors.peak, metrics.peak_memory(torch.device("cpu"))
+    return estimate, tensors.peak, peak_memory(torch.device("cpu"))
 
 
 def measure_forked(flags: list[str]) -> tuple[Any, int, int]:

@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import train_relora
 from relora.data.options import DataOptions
-from relora.data.tokenizer import load_tokenizer
+from relora.data.tokens.tokenizer import load_tokenizer
 from relora.schedule import Schedule
 
 WIDTH, RANK, RESTARTS = 256, 8, 1000

@@ -34,8 +34,8 @@ LAYOUTS = {
 
 def one_rank(argv: list[str]) -> None:
     import train_relora
-    from relora.run.memory import estimate_of
-    from relora.run.metrics import peak_memory
+    from relora.run.memory.advice import estimate_of
+    from relora.run.metrics.measure import peak_memory
 
     set_up_phase, noted = train_relora.set_up_phase, []
 

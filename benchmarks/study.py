@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from compare_methods import TRAINER
 from relora.config import Config
-from relora.run.cli import parse_config
+from relora.run.cli.parse import parse_config
 
 # The option that sets each recipe's rate for the blocks' matrices, and its first trial.
 TUNED = {

@@ -12,9 +12,10 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from relora.config import Config
-from relora.fast.optimizers import Float32Muon, GaLore
-from relora.fast.owners import OnOwners
-from relora.fast.stateless import Stateless
+from relora.optimizers.galore import GaLore
+from relora.optimizers.muon import Float32Muon
+from relora.optimizers.stateless import Stateless
+from relora.optimizers.unsharded import OnOwners
 from relora.restart import factors, lora_layers
 from relora.sharded import whole
 from relora.weights.precision import can_be_narrow

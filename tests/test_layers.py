@@ -14,11 +14,11 @@ LAYERS = [  # from the bottom up
     ["restart", "inits", "rank", "reset", "schedule"],
     ["weights"],
     ["config", "data.options"],
-    ["fast"],
+    ["fast", "optimizers"],
     ["optim", "loss"],
     ["methods", "data"],
     ["dialects"],
-    ["library"],
+    ["library", "distributed"],
     ["run", "merge", "analysis"],
 ]
 MODULES = {

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import train_relora
 from relora.data.options import DataOptions
-from relora.data.tokenizer import load_tokenizer
+from relora.data.tokens.tokenizer import load_tokenizer
 
 ROOT = Path(__file__).parent.parent
 VOCAB = 301  # odd, so that shards are uneven

@@ -15,7 +15,7 @@ from relora.config import Config
 from relora.formats.run_folder import MANIFEST, is_run_folder, numbered_checkpoints
 from relora.formats.side_files import read_json_or_empty
 from relora.methods.table import method_named
-from relora.run.cli import parse_config
+from relora.run.cli.parse import parse_config
 from relora.run.options import schedule_of
 from relora.util.errors import UserError, warn
 from relora.util.terminal import printable, say

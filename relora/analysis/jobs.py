@@ -14,7 +14,7 @@ import torch
 
 from relora.analysis.history import read_runs
 from relora.formats.run_folder import is_run_folder
-from relora.run.stopping import handling_stop_signals
+from relora.run.checkpoint.stopping import handling_stop_signals
 from relora.util.errors import UserError
 from relora.util.terminal import say
 

@@ -16,18 +16,13 @@ from relora.analysis.history import History
 from relora.formats.adapter import Adapter
 from relora.formats.base_files import BaseFiles
 from relora.formats.peft import read_peft
-from relora.formats.run_folder import (
-    WARM_START,
-    checkpoint_model,
-    find_model,
-    numbered_checkpoints,
-    open_checkpoint,
-)
+from relora.formats.run_folder import WARM_START, numbered_checkpoints, open_checkpoint
+from relora.formats.saved_model import checkpoint_model, find_model
 from relora.formats.transformers_model import build_empty_model, load_model, read_model_config
 from relora.formats.weight_files import copied
 from relora.methods.targets import decoder_blocks
-from relora.run.commits import at_commit, model_name
-from relora.run.export import write_random_model
+from relora.run.checkpoint.write_weights import write_random_model
+from relora.run.hub_commits import at_commit, model_name
 from relora.util.errors import UserError
 from relora.util.hub import model_folder
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from relora.analysis.history import last_peak_rate, read_runs, shown
 from relora.config import Config
-from relora.run.rates import RATES
+from relora.run.default_rates import RATES
 from relora.util.terminal import say
 
 _FARTHEST = 64  # factor from the first rate, beyond which the search gives up

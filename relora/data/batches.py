@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from relora.data.mixture import AnyRows, Mixture
+from relora.data.tokens.mixture import AnyRows, Mixture
 
 _EVAL_BATCHES_SORTED_TOGETHER = 64
 

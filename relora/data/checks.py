@@ -2,8 +2,8 @@
 
 import re
 
+from relora.data.files.paths import STDLIB, find_paths, has_dataset_card
 from relora.data.options import SLICE, DataOptions
-from relora.data.paths import STDLIB, find_paths, has_dataset_card
 from relora.util.errors import UserError, warn
 
 

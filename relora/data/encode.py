@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from relora.data.cache import digest
-from relora.data.chat import ChatFormat
-from relora.data.hashes import Hashes, hash_passages, hash_record, hash_sentences
+from relora.data.chat.format import ChatFormat
+from relora.data.chat.sequences import Sequence, Span
+from relora.data.eval_split.hashes import Hashes, hash_passages, hash_record, hash_sentences
 from relora.data.options import DataOptions
-from relora.data.records import Chat, Located, Record, Text, Tokens, located
-from relora.data.rows import STARTS_EXAMPLE, UNTRAINED
-from relora.data.sequences import Sequence, Span
+from relora.data.records.parse import Chat, Located, Record, Text, Tokens, located
+from relora.data.tokens.cache import digest
+from relora.data.tokens.rows import STARTS_EXAMPLE, UNTRAINED
 from relora.util.errors import UserError
 
 USUAL_LENGTH = 1024  # of a row of running text or packed examples, with no --max_length

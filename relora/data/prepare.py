@@ -11,19 +11,19 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
-from relora.data import held_out
-from relora.data.by_position import evenly_spaced
-from relora.data.cache import digest
 from relora.data.encode import Encoder, describe_counts
-from relora.data.index import distinct
-from relora.data.megatron import map_token_files
-from relora.data.mixture import AnyRows, join_rows, rows_by_group
+from relora.data.eval_split import by_hash
+from relora.data.eval_split.by_position import evenly_spaced
+from relora.data.eval_split.trained import TrainedRecords
+from relora.data.files.megatron import map_token_files
+from relora.data.files.sources import Source, open_sources
+from relora.data.files.subsets import sliced, training_subset, without_duplicates
 from relora.data.options import DataOptions
-from relora.data.rows import Part, Parts
-from relora.data.sources import Source, open_sources
-from relora.data.subsets import sliced, training_subset, without_duplicates
-from relora.data.token_cache import tokenise
-from relora.data.trained import TrainedRecords
+from relora.data.tokens.cache import digest
+from relora.data.tokens.index import distinct
+from relora.data.tokens.mixture import AnyRows, join_rows, rows_by_group
+from relora.data.tokens.rows import Part, Parts
+from relora.data.tokens.token_cache import tokenise
 from relora.util.errors import UserError, warn
 from relora.util.terminal import printable
 
@@ -162,11 +162,11 @@ def _split(
     options: DataOptions,
     trained: TrainedRecords | None,
     by_position: bool,
-) -> tuple[held_out.Split, TrainedRecords, str]:
+) -> tuple[by_hash.Split, TrainedRecords, str]:
     """Also returns the trained records that it went by, and the hash of the tokens."""
     trained = trained or TrainedRecords()
     # A stream loses its held-out records and their copies, so read more of it than is needed.
-    surplus = 1 + 2 * (held_out.held_out_share(options) or 0.02)
+    surplus = 1 + 2 * (by_hash.held_out_share(options) or 0.02)
     while True:
         training = read_training(surplus) if read_training else []
         tokens_hash = _tokens_hash(training, evaluation, options)
@@ -174,9 +174,9 @@ def _split(
             trained = TrainedRecords(fingerprint=tokens_hash, by_position=(*range(len(training)),))
         is_same_data = tokens_hash == trained.fingerprint
         if evaluation:
-            split = held_out.keep_apart(training, evaluation, trained, is_same_data)
+            split = by_hash.keep_apart(training, evaluation, trained, is_same_data)
         else:
-            split = held_out.hold_out(training, options, trained, is_same_data)
+            split = by_hash.hold_out(training, options, trained, is_same_data)
         shortfalls = [part.rows_needed / len(part.rows) for part in split.train if part.is_partial]
         if max(shortfalls, default=0) <= 1:
             split = replace(split, train=list(map(_only_needed_rows, split.train)))
@@ -186,7 +186,7 @@ def _split(
 
 def _tokens_hash(training: Parts, evaluation: Parts, options: DataOptions) -> str:
     """Of the rows and the options that divide and order them. Stored runs resume by this hash."""
-    counts = [len(p.rows) for p in evaluation] or held_out.held_out_row_counts(training, options)
+    counts = [len(p.rows) for p in evaluation] or by_hash.held_out_row_counts(training, options)
     groups = rows_by_group(training)
     weights = options.dataset_weights if len(groups) > 1 else None
     order = [sum(counts), join_rows(groups).shuffle_window, *(weights or [])]
@@ -201,7 +201,7 @@ def _only_needed_rows(part: Part) -> Part:
 
 def _within_cap(parts: Parts, options: DataOptions) -> Parts:
     """The cap has limited the held-out records, but a document may fill many rows."""
-    cap, total = held_out.held_out_cap(options), sum(len(part.rows) for part in parts)
+    cap, total = by_hash.held_out_cap(options), sum(len(part.rows) for part in parts)
     if cap is None or total <= cap + len(parts) - 1:  # each part's share was rounded up
         return parts
     return [

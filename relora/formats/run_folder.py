@@ -1,4 +1,4 @@
-"""What a checkpoint's manifest says, whether its files are intact, and which weights it means.
+"""The files of a run's folder, and each checkpoint's manifest with its checksums.
 
 The merge tool reads this too, so it imports neither transformers nor PEFT.
 """
@@ -17,15 +17,8 @@ from typing import Any
 from relora.util.digests import digest_as_written
 from relora.util.errors import UserError, warn
 from relora.util.hub import (
-    at_revision,
-    holds_model,
-    holds_weights,
-    model_folder,
     read_json,
-    refuse_quantized,
-    weight_files,
 )
-from relora.util.terminal import say
 
 FORMAT_VERSION = 4
 MANIFEST = "checkpoint.json"
@@ -71,44 +64,23 @@ class Checkpoint:
     format_version: int = FORMAT_VERSION
 
 
-@dataclass(frozen=True)
-class SavedModel:
-    """A plain model, and maybe a PEFT adapter on it."""
-
-    base: str  # a folder or a hub id
-    adapter: Path | None = None
-    fingerprint: str | None = None  # that the base must have
-    is_dense: bool = False  # whether the base is a checkpoint's own weights
-
-    def checked_fingerprint(self) -> str:
-        """Reads the whole base, downloading it if need be."""
-        folder = model_folder(self.base)
-        found = _digest(_file_digests([folder / "config.json", *weight_files(folder)]))
-        if self.fingerprint not in (None, found):
-            raise UserError(
-                f"{self.base} is not the base model that {self.adapter} was trained on: its "
-                "weights or its config.json differ. Pass the original."
-            )
-        return found
-
-
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Call this last: it records the checksum of every other file."""
     content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
     content["sha256"] = checksums(folder)
-    content["checksum"] = _digest(content)
+    content["checksum"] = json_digest(content)
     (folder / MANIFEST).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
 
 def checksums(folder: Path) -> dict[str, str | None]:
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     names = [path.relative_to(folder).as_posix() for path in paths]
-    return dict(zip(names, _file_digests(paths), strict=True))
+    return dict(zip(names, file_digests(paths), strict=True))
 
 
 def unchanged_files(folder: Path, recorded: dict[str, str]) -> list[Path]:
     """The files that are still as `checksums` found them."""
-    found = zip(recorded, _file_digests(folder / name for name in recorded), strict=True)
+    found = zip(recorded, file_digests(folder / name for name in recorded), strict=True)
     return [folder / name for name, digest in found if digest == recorded[name]]
 
 
@@ -124,7 +96,7 @@ def open_checkpoint(folder: Path, verify: bool = True) -> Checkpoint:
             f"{folder} has format version {version}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade relora."
         )
-    if content.pop("checksum", None) != _digest(content):
+    if content.pop("checksum", None) != json_digest(content):
         raise DamagedCheckpoint(f"{folder} is damaged: {MANIFEST} has changed since it was saved.")
     recorded = content.pop("sha256")
     if verify:
@@ -188,124 +160,11 @@ def is_run_output(path: Path) -> bool:
     return bool(is_named_so) and is_run_folder(path.parent)
 
 
-def find_model(name: str) -> SavedModel:
-    """The weights that a model, an adapter, a checkpoint or a run folder stands for."""
-    folder = model_folder(name, weights=False)
-    if is_run_folder(folder):
-        last = last_step(folder)  # first, since it refuses a run whose last step is lost
-        return _final(folder) if needs_quantized_base(folder) else last
-    if (folder / MANIFEST).is_file():
-        return checkpoint_model(open_checkpoint(folder))
-    if not _holds_adapter(name):
-        refuse_quantized(folder)
-        if Path(name).expanduser().is_dir():
-            return SavedModel(str(folder.resolve()))
-        return SavedModel(f"{name.partition('@')[0]}@{folder.name}")  # the hub's commit
-    check_is_last_step(folder, folder)
-    config = read_json(folder / "adapter_config.json")
-    base = config.get("base_model_name_or_path")
-    if not base:
-        raise UserError(f"{folder}/adapter_config.json has no base_model_name_or_path. Add it.")
-    if holds_model(folder):
-        raise UserError(
-            f"{folder} holds a model and an adapter, which may be merged into it already. "
-            "Move one of them to a folder of its own."
-        )
-    base = at_revision(base, config.get("revision"))
-    found = None if _holds_adapter(base) else find_model(base)
-    if found is None or found.adapter:
-        raise UserError(
-            f"the base of {folder}, {base}, has an adapter of its own. Merge that with "
-            "merge_lora.py, and name the result as base_model_name_or_path in adapter_config.json."
-        )
-    return SavedModel(found.base, folder)
-
-
-def _holds_adapter(name: str) -> bool:
-    """On the hub, its weights are downloaded."""
-    if not (model_folder(name, weights=False) / "adapter_config.json").is_file():
-        return False
-    folder = model_folder(name)
-    return holds_weights(folder, "adapter") or not holds_model(folder)
-
-
-def needs_quantized_base(run: Path) -> bool:
-    """Whether the run has found itself worse on the exact base, which final/ then does not hold."""
-    if not is_run_folder(run):
-        return False
-    rows = (run / METRICS).read_bytes()
-    return b'"exact_base_loss"' in rows.rpartition(b'"eval_loss"')[2]
-
-
-def last_step(run: Path) -> SavedModel:
-    """The last step of a run that has ended, or else the last one that it has saved."""
-    logged = _last_number(run / METRICS, r'^\{"step": (\d+)')
-    has_ended = logged == _last_number(run / CONFIG, r"^max_steps: (\d+)")
-    ended_at = logged if has_ended else 0
-    exported = ended_at  # format 1 kept no record
-    if (run / EXPORT_RECORD).is_file():
-        exported = read_json(run / EXPORT_RECORD).get("made_from", [None, 0])[1]
-    last = max(ended_at, exported, *numbered_checkpoints(run))
-    checkpoint = newest_intact_checkpoint(run)
-    if checkpoint and checkpoint.manifest.step >= last:
-        if not has_ended:
-            say(f"the run in {run} is unfinished: taking its step {checkpoint.manifest.step}")
-        return checkpoint_model(checkpoint)
-    if exported == last and holds_model(run / "final"):
-        return _final(run)
-    if checkpoint is None:
-        raise UserError(f"the run in {run} has no whole checkpoint and no final/ yet.")
-    raise UserError(
-        f"the run in {run} reached step {last}, but has no whole copy of it. Resume the run, or "
-        f"pass {checkpoint.folder} to take step {checkpoint.manifest.step}."
-    )
-
-
-def _final(run: Path) -> SavedModel:
-    return SavedModel(str((run / "final").resolve()))
-
-
-def check_is_last_step(run: Path, chosen: Path) -> None:
-    """For the folder of transformers' Trainer, which records its step beside what it saves."""
-
-    def step_of(folder: Path) -> int:
-        return _last_number(folder / "trainer_state.json", r'"global_step": (\d+)')
-
-    steps = {path: step for step, path in numbered_checkpoints(run).items()}
-    step = steps.get(chosen, step_of(chosen))
-    last = max([step_of(run), *steps.values()])
-    if 0 < step < last:
-        raise UserError(
-            f"the run in {run} reached step {last}, but the adapter in {chosen} is of step {step}. "
-            "Pass the checkpoint that you want."
-        )
-
-
-def _last_number(path: Path, pattern: str) -> int:
-    """0 if there is none. A pattern also reads a file that a kill has cut short."""
-    text = path.read_text("utf-8", errors="replace") if path.is_file() else ""
-    numbers = re.findall(pattern, text, re.MULTILINE)
-    return int(numbers[-1]) if numbers else 0
-
-
-def checkpoint_model(checkpoint: Checkpoint) -> SavedModel:
-    folder, manifest = checkpoint.folder.resolve(), checkpoint.manifest
-    if not (folder / "adapter_config.json").is_file():
-        return SavedModel(str(folder), is_dense=True)
-    if (folder / DENSE_BASE).is_dir():
-        return SavedModel(str(folder / DENSE_BASE), folder, is_dense=True)
-    return SavedModel(str(manifest.base), folder, manifest.base_fingerprint)
-
-
-def config_fingerprint(path: Path) -> str:
-    return _digest(read_json(path / "config.json" if path.is_dir() else path))
-
-
-def _digest(content: object) -> str:
+def json_digest(content: object) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
-def _file_digests(paths: Iterable[Path]) -> list[str | None]:
+def file_digests(paths: Iterable[Path]) -> list[str | None]:
     def digest(path: Path) -> str | None:
         if not path.is_file():
             return None

@@ -11,7 +11,8 @@ from relora.formats.layout import find_layout
 from relora.formats.low_rank import Share, closest_adapter, closest_factors, for_serving
 from relora.formats.model_config import read_trained_config
 from relora.formats.peft_experts import name_parameters
-from relora.formats.run_folder import MANIFEST, SavedModel, open_checkpoint
+from relora.formats.run_folder import MANIFEST, open_checkpoint
+from relora.formats.saved_model import SavedModel
 from relora.formats.streaming import Change, Totals, merged_blocks
 from relora.formats.torchtune import may_be_reordered, order_magnitudes
 from relora.formats.weight_files import copied, map_base
@@ -72,7 +73,7 @@ def _from_models(
     from relora.formats.vocabulary import grow_vocabulary, vocabulary_size
     from relora.methods.targets import select_targets
     from relora.restart import is_transposed
-    from relora.run.export import peft_options
+    from relora.run.checkpoint.write_weights import peft_options
     from relora.weights.experts import stack_names
 
     changes: dict[str, Change] = {}

@@ -9,16 +9,8 @@ from relora.formats.adapter import Adapter
 from relora.formats.nemo import NEMO_CONFIG, read_nemo
 from relora.formats.opennmt import read_opennmt
 from relora.formats.peft import read_peft
-from relora.formats.run_folder import (
-    DENSE_BASE,
-    MANIFEST,
-    SavedModel,
-    check_is_last_step,
-    find_model,
-    is_run_folder,
-    last_step,
-    numbered_checkpoints,
-)
+from relora.formats.run_folder import DENSE_BASE, MANIFEST, is_run_folder, numbered_checkpoints
+from relora.formats.saved_model import SavedModel, check_is_last_step, find_model, last_step
 from relora.formats.swift import read_swift
 from relora.formats.weight_files import copied
 from relora.util.errors import UserError, warn

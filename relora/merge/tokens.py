@@ -83,7 +83,7 @@ def format_version(folders: list[Path]) -> int | None:
 
 
 def _chat_end_ids(folder: Path, stops: list[int], trust: bool) -> list[int]:
-    from relora.data.chat import ChatFormat  # which imports transformers
+    from relora.data.chat.format import ChatFormat  # which imports transformers
 
     tokenizer = read_tokenizer(folder, trust)
     tokens = [tokenizer.eos_token, ChatFormat(tokenizer, None, [], stops).end_token]

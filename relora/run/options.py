@@ -10,14 +10,14 @@ from transformers import PreTrainedModel
 
 from relora.config import AUTOCAST_TYPES, Config
 from relora.data.prepare import Data
-from relora.formats.run_folder import SavedModel
+from relora.distributed.processes import runs_on_cpu
+from relora.formats.saved_model import SavedModel
 from relora.loss import configured_router_weight
 from relora.methods.llamapro import default_block_count
 from relora.methods.table import ignored_options, method_named
-from relora.run.distributed import runs_on_cpu
-from relora.run.estimate import Estimate, device_capacity
-from relora.run.peaks import plans_for_cpu
-from relora.run.rates import default_rates
+from relora.run.default_rates import default_rates
+from relora.run.memory.estimate import Estimate, device_capacity
+from relora.run.memory.peaks import plans_for_cpu
 from relora.schedule import Schedule, fitting_cycle, rewarmup_steps
 
 

@@ -11,25 +11,26 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from relora.config import Config
 from relora.data.batches import StepBatch, step_batch
 from relora.data.encode import USUAL_LENGTH
-from relora.data.new_tokens import extend_tokenizer
+from relora.data.eval_split.trained import TrainedRecords
 from relora.data.prepare import Data, prepare_data
-from relora.data.tokenizer import find_chat_templates, load_tokenizer, require_end_token
-from relora.data.trained import TrainedRecords
+from relora.data.tokens.new_tokens import extend_tokenizer
+from relora.data.tokens.tokenizer import find_chat_templates, load_tokenizer, require_end_token
+from relora.distributed.mesh import check_layout
+from relora.distributed.sequence_parallel import part_of_rows
 from relora.fast.kernels import set_attention
-from relora.fast.sequence_parallel import part_of_rows
 from relora.formats.base_files import BaseFiles
 from relora.formats.model_config import read_trained_config
-from relora.formats.run_folder import Checkpoint, SavedModel, checkpoint_model
+from relora.formats.run_folder import Checkpoint
+from relora.formats.saved_model import SavedModel, checkpoint_model
 from relora.formats.side_files import GENERATION_CONFIG, stop_ids
 from relora.formats.transformers_model import build_empty_model, read_model_config
 from relora.formats.vocabulary import grow_vocabulary, vocabulary_size
 from relora.methods.table import FULL_RANK, Method, method_named
-from relora.run.checks import check_length, check_ranks_agree
-from relora.run.commits import at_commit, model_name
-from relora.run.layout import check_layout
-from relora.run.new_tokens import NewTokens, plan_new_tokens
+from relora.run.cli.validate import check_length, check_ranks_agree
+from relora.run.hub_commits import at_commit, model_name
+from relora.run.memory.peaks import plans_for_cpu
+from relora.run.model.vocabulary import NewTokens, plan_new_tokens
 from relora.run.options import resolve_options, schedule_of
-from relora.run.peaks import plans_for_cpu
 from relora.schedule import Schedule
 from relora.util.errors import UserError, explain_out_of_memory
 from relora.util.hub import model_folder, read_json

@@ -16,9 +16,9 @@ from transformers import PreTrainedModel
 from relora.config import Config
 from relora.loss import autocast, predict
 from relora.optim import adapter_parameters, embeddings_and_vectors
+from relora.run.default_rates import rates_to_measure
+from relora.run.model.sanity_check import discarding_gradients
 from relora.run.plan import Phase, Plan
-from relora.run.probe import discarding_gradients
-from relora.run.rates import rates_to_measure
 from relora.seeds import seed_dropout
 from relora.sharded import whole
 from relora.util.errors import explain_out_of_memory

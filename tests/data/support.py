@@ -10,9 +10,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import PreTrainedTokenizerFast
 
 from relora.data.checks import check_data_options
+from relora.data.files.sources import open_sources, read_sources
 from relora.data.options import DataOptions
 from relora.data.prepare import prepare_data
-from relora.data.sources import open_sources, read_sources
 
 WORDS = ["the", "quick", "café", "naïve", "river", "stone", "null", "NA", "sings", "42", "it's"]
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy
 
 from relora.data.batches import eval_batches, step_batch
-from relora.run.probe import keeps_examples_apart
+from relora.run.model.sanity_check import keeps_examples_apart
 
 ROWS = 37
 SHAPE = {"vocab_size": 330, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -10,10 +10,10 @@ from dataclasses import make_dataclass
 import pytest
 from data.support import documents, make_tokenizer, pairs, prepare, token_lists, write_jsonl
 
-from relora.data import cache, token_cache
 from relora.data.options import DataOptions
 from relora.data.prepare import prepare_data
-from relora.data.tokenizer import load_tokenizer
+from relora.data.tokens import cache, token_cache
+from relora.data.tokens.tokenizer import load_tokenizer
 from relora.util.errors import UserError
 from relora.util.option import option
 

@@ -19,7 +19,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from relora.data.options import DataOptions
-from relora.data.records import Text, parse_record
+from relora.data.records.parse import Text, parse_record
 from relora.util.errors import UserError
 from relora.util.textfile import read_text
 

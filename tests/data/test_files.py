@@ -14,8 +14,8 @@ from data.support import read, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from relora.data.readers import MAX_NESTING, MAX_RECORD_CHARACTERS, json_records
-from relora.data.records import Text
+from relora.data.files.readers import MAX_NESTING, MAX_RECORD_CHARACTERS, json_records
+from relora.data.records.parse import Text
 from relora.util.errors import UserError
 from relora.util.textfile import read_text
 
@@ -115,7 +115,7 @@ def test_other_encodings_are_read_only_when_named(tmp_path, encoding, text):
 
 
 def test_a_wrapper_of_any_size_is_streamed(monkeypatch):
-    monkeypatch.setattr("relora.data.readers.MAX_RECORD_CHARACTERS", 1000)
+    monkeypatch.setattr("relora.data.files.readers.MAX_RECORD_CHARACTERS", 1000)
     records = [{"text": f"record {n}"} for n in range(40_000)]
 
     def read_wrapper(wrapper):

@@ -5,8 +5,10 @@ from itertools import count
 import pytest
 from data.support import documents, pairs, prepare, token_lists, write_jsonl
 
-from relora.data import encode, parallel, sources, token_cache
-from relora.data.records import Text
+from relora.data import encode
+from relora.data.files import sources
+from relora.data.records.parse import Text
+from relora.data.tokens import parallel, token_cache
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from relora.data.options import DataOptions
-from relora.data.tokenizer import load_tokenizer
+from relora.data.tokens.tokenizer import load_tokenizer
 from relora.util.errors import UserError
 
 

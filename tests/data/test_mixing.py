@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tiny import assert_identical, rows, train, write_corpus
 
 from relora.data.batches import step_batch
-from relora.data.mixture import Mixture
+from relora.data.tokens.mixture import Mixture
 from relora.util.errors import UserError
 
 

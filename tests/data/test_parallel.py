@@ -11,7 +11,7 @@ import pytest
 import torch
 from data.support import documents, make_tokenizer, pairs, prepare, write_jsonl
 
-from relora.data.parallel import parallel_map
+from relora.data.tokens.parallel import parallel_map
 from relora.util.errors import UserError
 
 pytestmark = pytest.mark.skipif(

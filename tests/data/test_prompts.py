@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from data.support import make_tokenizer, prepare_whole, token_lists, write_jsonl
 
-from relora.data.templates import Template
-from relora.data.tokenizer import find_chat_templates
+from relora.data.chat.templates import Template
+from relora.data.tokens.tokenizer import find_chat_templates
 from relora.util.errors import UserError
 
 PUBLISHED = Path(find_spec("trl").origin).with_name("chat_templates")

@@ -11,10 +11,10 @@ import pytest
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
-from relora.data.chat import ChatFormat
+from relora.data.chat.format import ChatFormat
+from relora.data.chat.templates import Template, _in_form
 from relora.data.options import DataOptions
-from relora.data.records import parse_record
-from relora.data.templates import Template, _in_form
+from relora.data.records.parse import parse_record
 from relora.util.errors import UserError
 
 TEMPLATES = sorted(Path(find_spec("trl").origin).with_name("chat_templates").glob("*.jinja"))

@@ -10,12 +10,12 @@ import datasets
 import pytest
 from data.support import documents, prepare, read, token_lists, write_jsonl
 
-from relora.data import paths, sources
 from relora.data.batches import step_batch
 from relora.data.checks import check_data_options
+from relora.data.files import paths, sources
+from relora.data.files.paths import find_paths, stdlib_files
 from relora.data.options import DataOptions
-from relora.data.paths import find_paths, stdlib_files
-from relora.data.records import Text
+from relora.data.records.parse import Text
 from relora.util.errors import UserError
 
 CARD = """---
@@ -38,7 +38,7 @@ def texts(*values):
 @pytest.fixture
 def c4(tmp_path, monkeypatch):
     """Local shards laid out like allenai/c4, read by the same code as a hub dataset."""
-    monkeypatch.setattr("relora.data.hub._LARGE_BYTES", 1000)
+    monkeypatch.setattr("relora.data.files.hub._LARGE_BYTES", 1000)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "hf")
     folder = tmp_path / "c4"
     (folder / "en").mkdir(parents=True)

@@ -3,9 +3,9 @@
 import pytest
 from data.support import aside, make_tokenizer, prepare_whole, trained_texts, write_jsonl
 
+from relora.data.chat.templates import Template
 from relora.data.options import DataOptions
 from relora.data.prepare import prepare_data
-from relora.data.templates import Template
 from relora.util.errors import UserError
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import bitsandbytes  # noqa: F401  (which must not see the device as it is imported)
 
 import train_relora
-from relora.run import stopping
+from relora.run.checkpoint import stopping
 
 gc.freeze()
 simulation = import_module("simulated").Simulation()

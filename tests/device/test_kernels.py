@@ -16,11 +16,11 @@ from transformers.models.llama import modeling_llama
 
 import train_relora
 from relora.config import Config
+from relora.distributed import processes
 from relora.fast import packed
 from relora.fast.head import chunked_loss
 from relora.loss import predict
-from relora.run import distributed
-from relora.run.probe import keeps_examples_apart
+from relora.run.model.sanity_check import keeps_examples_apart
 from relora.util.errors import UserError
 from relora.weights.cycles import without_tf32
 
@@ -145,9 +145,9 @@ def test_a_merge_leaves_pytorchs_two_switches_for_tf32_in_agreement():
 def test_several_processes_on_a_mac_use_the_cpu(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-    assert not distributed.runs_on_cpu()
+    assert not processes.runs_on_cpu()
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert distributed.runs_on_cpu()
+    assert processes.runs_on_cpu()
 
 
 def test_a_warm_starts_paged_state_is_moved_off_the_gpu(tmp_path, pretraining, monkeypatch):
@@ -184,10 +184,10 @@ def test_a_kernel_that_is_not_there_is_refused(tmp_path, fine_tuning, refused, o
 
 
 def test_a_missing_liger_is_named(monkeypatch):
-    monkeypatch.setattr(distributed, "runs_on_cpu", lambda: False)
-    monkeypatch.setattr(distributed, "find_spec", lambda name: None)
+    monkeypatch.setattr(processes, "runs_on_cpu", lambda: False)
+    monkeypatch.setattr(processes, "find_spec", lambda name: None)
     with pytest.raises(UserError, match="pip install liger-kernel"):
-        distributed._set_up_kernels(Config(use_liger_kernel=True))
+        processes._set_up_kernels(Config(use_liger_kernel=True))
 
 
 def test_our_fast_paths_leave_what_liger_has_patched(tmp_path, fine_tuning, monkeypatch):
@@ -207,7 +207,7 @@ def test_our_fast_paths_leave_what_liger_has_patched(tmp_path, fine_tuning, monk
         MODEL_TYPE_TO_APPLY_LIGER_FN={"llama": None}, _apply_liger_kernel_to_instance=apply
     )
     monkeypatch.setitem(sys.modules, module.__name__, module)
-    monkeypatch.setattr("relora.run.distributed._set_up_kernels", lambda config: None)
+    monkeypatch.setattr("relora.distributed.processes._set_up_kernels", lambda config: None)
     run = train(tmp_path / "liger", **fine_tuning, use_liger_kernel=True, sample_prompt="a")
     assert not isinstance(modeling_llama.apply_rotary_pos_emb, partial)  # a CPU could sample
     assert sum(passes) == 2 * (1 + 7)  # the probe and the steps

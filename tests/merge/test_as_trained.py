@@ -12,7 +12,7 @@ from merge.tiny import assert_same_logits, load, lora, refusal, run, save_adapte
 from relora.formats.layout import build_config
 from relora.formats.model_config import changed_config
 from relora.formats.peft import read_peft
-from relora.formats.run_folder import find_model
+from relora.formats.saved_model import find_model
 from relora.formats.transformers_model import load_model
 from relora.util.errors import UserError
 

@@ -10,7 +10,7 @@ from merge import tiny
 from merge.tiny import load, refusal, run, save_base
 from tiny import tiny_config, train
 
-from relora.formats.run_folder import find_model
+from relora.formats.saved_model import find_model
 from relora.formats.transformers_model import load_model
 from relora.merge import dequantize
 from relora.util.errors import UserError

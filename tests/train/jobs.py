@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import train_relora
-from relora.fast.stateless import Stateless
+from relora.optimizers.stateless import Stateless
 from relora.rank import lower_rank
 from relora.restart import lora_layers
 from relora.sharded import local

@@ -16,7 +16,7 @@ import plot_runs
 import train_relora
 from relora.analysis import jobs
 from relora.analysis.tuning import at_learning_rate
-from relora.run.cli import parse_config
+from relora.run.cli.parse import parse_config
 
 ROWS = compare_methods.BASELINES | compare_methods.ABLATION
 

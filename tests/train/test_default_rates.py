@@ -7,15 +7,15 @@ from transformers import BltConfig, LlamaConfig
 
 from relora.config import Config
 from relora.formats.transformers_model import build_empty_model
-from relora.run import rates
-from relora.run.metrics import flops_per_token
+from relora.run import default_rates
+from relora.run.metrics.measure import flops_per_token
 
 PRETRAINED, RANDOM = {"model_name_or_path": "base"}, {"model_config": "shape"}
 
 
 def rates_at(width, **options):
     shape = LlamaConfig(hidden_size=width, num_hidden_layers=1, num_attention_heads=2)
-    return rates.default_rates(Config(**options), build_empty_model(shape, False))
+    return default_rates.default_rates(Config(**options), build_empty_model(shape, False))
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_a_resumed_run_keeps_its_rates_when_the_defaults_change(
     saved = yaml.safe_load((whole / "config.yaml").read_text())
     assert rows(whole)[1]["lr"] == saved["learning_rate"] < saved["lora_learning_rate"]
     assert f"for the adapters {saved['lora_learning_rate']:.3g}" in capsys.readouterr().out
-    monkeypatch.setattr(rates, "_WIDTH", 8)
+    monkeypatch.setattr(default_rates, "_WIDTH", 8)
     resumed = train(tmp_path / "resumed", **options, resume_from_checkpoint=whole / "checkpoint-4")
     assert_identical(whole, resumed)
 
@@ -54,5 +54,5 @@ def test_a_resumed_run_keeps_its_rates_when_the_defaults_change(
 def test_a_model_with_no_one_width_has_a_rate_and_a_count_of_operations():
     model = build_empty_model(BltConfig(), False)
     width = model.get_input_embeddings().embedding_dim
-    assert rates.default_rates(Config(**PRETRAINED), model) == rates_at(width, **PRETRAINED)
+    assert default_rates.default_rates(Config(**PRETRAINED), model) == rates_at(width, **PRETRAINED)
     assert flops_per_token(model, 64) > 0

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from tiny import save_base, tiny_model, train
 
-from relora.run.folder import locked
+from relora.run.checkpoint.lock import locked
 
 
 def contents(folder):

@@ -11,9 +11,9 @@ from relora.config import Config
 from relora.fast import head
 from relora.fast.activations import recompute_activations
 from relora.fast.lora import _DroppedProduct, speed_up_lora
-from relora.fast.optimizers import Float32Muon
 from relora.loss import autocast, predict
-from relora.run.metrics import flops_per_token
+from relora.optimizers.muon import Float32Muon
+from relora.run.metrics.measure import flops_per_token
 
 CPU = torch.device("cpu")
 KINDS = ["llama", "gpt2", "gpt_neox", "qwen2", "gemma2"]

@@ -3,7 +3,8 @@
 import pytest
 from tiny import eval_losses, rows, save_base, tiny_model, train, write_corpus
 
-from relora.run import evaluation, results
+from relora.run.export import final
+from relora.run.metrics import evaluate
 
 
 @pytest.mark.parametrize(
@@ -36,8 +37,8 @@ def test_nothing_is_measured_twice_in_float32(tmp_path, fine_tuning):
 def test_of_much_data_a_sample_decides_whether_to_measure(
     tmp_path, fine_tuning, monkeypatch, negligible, is_measured
 ):
-    monkeypatch.setattr(evaluation, "_FEW_BATCHES", 1)
-    monkeypatch.setattr(evaluation, "_NEGLIGIBLE", negligible)
+    monkeypatch.setattr(evaluate, "_FEW_BATCHES", 1)
+    monkeypatch.setattr(evaluate, "_NEGLIGIBLE", negligible)
     other = write_corpus(tmp_path / "other.jsonl", seed=1, documents=40)
     run = train(tmp_path / "run", **fine_tuning, eval_dataset=other, export_dtype="float16")
     assert bool(rows(run, "final_loss")) == is_measured
@@ -70,5 +71,5 @@ def test_final_keeps_a_quantization_that_the_run_has_made_up_for(tmp_path, corpu
     ids=str,
 )
 def test_the_model_as_trained_has_its_restarts(tmp_path, corpus, monkeypatch, kind, options):
-    monkeypatch.setattr(results, "_REALLY_WORSE", -10)
+    monkeypatch.setattr(final, "_REALLY_WORSE", -10)
     quantized_run(tmp_path, corpus, kind, **options)

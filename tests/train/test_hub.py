@@ -10,7 +10,7 @@ from tiny import assert_identical, eval_losses, losses, save_base, tiny_model, t
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import merge_lora
-from relora.data import hub as hub_datasets
+from relora.data.files import hub as hub_datasets
 from relora.util.hub import read_json
 
 FROM_HUB = {"model_name_or_path": "lab/model", "dataset": "lab/data"}

@@ -8,7 +8,8 @@ from safetensors.torch import load_file, save_file
 from tiny import train, weights
 
 import merge_lora
-from relora.formats.run_folder import EXPORT_RECORD, find_model
+from relora.formats.run_folder import EXPORT_RECORD
+from relora.formats.saved_model import find_model
 from relora.util.errors import UserError
 
 FINAL = "final/model.safetensors"

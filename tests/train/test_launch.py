@@ -132,15 +132,15 @@ def test_the_launchers_accumulation_is_honoured_and_a_resumed_run_keeps_its_batc
 SLOW_SAVE = """
 import itertools, os, signal, time
 import train_relora
-from relora.run import saving
-compute, write, passes = train_relora.compute_losses, saving.write_checkpoint, itertools.count(1)
+from relora.run.checkpoint import save
+compute, write, passes = train_relora.compute_losses, save.write_checkpoint, itertools.count(1)
 def compute_losses(*arguments):
     if next(passes) == 4:
         os.kill(os.getppid(), signal.SIGTERM)
         time.sleep(1)
     return compute(*arguments)
 train_relora.compute_losses = compute_losses
-saving.write_checkpoint = lambda *arguments: time.sleep(5) or write(*arguments)
+save.write_checkpoint = lambda *arguments: time.sleep(5) or write(*arguments)
 train_relora.main()
 """
 

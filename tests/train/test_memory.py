@@ -21,9 +21,9 @@ from tiny import (
 
 import train_relora
 from benchmarks.memory import measure
-from relora.run.cli import parse_config
-from relora.run.estimate import USABLE
-from relora.run.peaks import GIB
+from relora.run.cli.parse import parse_config
+from relora.run.memory.estimate import USABLE
+from relora.run.memory.peaks import GIB
 
 LLAMA_8B = {"model_type": "llama", "vocab_size": 128256, "hidden_size": 4096}
 LLAMA_8B |= {"intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
@@ -234,9 +234,9 @@ def test_an_optimizer_that_saves_memory_makes_a_cpu_return_what_is_freed(
 ):
     calls = []
     monkeypatch.setattr(
-        "relora.run.distributed.return_freed_memory", lambda: calls.append("return")
+        "relora.distributed.processes.return_freed_memory", lambda: calls.append("return")
     )
-    monkeypatch.setattr("relora.run.preparation.reuse_freed_memory", lambda: calls.append("keep"))
+    monkeypatch.setattr("relora.run.model.prepare.reuse_freed_memory", lambda: calls.append("keep"))
     for name in ("adamw", optim):
         train(tmp_path / name, **fine_tuning, optim=name, max_steps=1)
     train(tmp_path / "warm", **fine_tuning, warm_start_optim=optim, warm_start_steps=1, max_steps=2)

@@ -9,8 +9,8 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from tiny import IDS, load, tiny_model, train
 
-from relora.fast.optimizers import GaLore
 from relora.inits import visit_gradients
+from relora.optimizers.galore import GaLore
 from relora.reset import reset_optimizer
 from relora.restart import factors, lora_layers
 

@@ -20,7 +20,7 @@ from tiny import (
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 import train_relora
-from relora.run.cli import parse_config
+from relora.run.cli.parse import parse_config
 
 TUNERS = ["adalora", "vera", "boft", "fourierft", "miss", "ia3", "loha", "lokr", "oft"]
 VARIANTS = [

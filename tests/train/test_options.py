@@ -6,8 +6,8 @@ from tiny import ROOT, assert_identical, save_base, snapshot, tiny_config, tiny_
 
 import train_relora
 from relora.config import Config
-from relora.run.checks import check_options
-from relora.run.cli import parse_config
+from relora.run.cli.parse import parse_config
+from relora.run.cli.validate import check_options
 from relora.util.errors import UserError
 
 

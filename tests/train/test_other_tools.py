@@ -11,7 +11,7 @@ from tiny import assert_identical, eval_losses, rows, tiny_model, train
 import train_relora
 from relora.formats.run_folder import Manifest
 from relora.methods.targets import select_unfrozen
-from relora.run.cli import parse_config
+from relora.run.cli.parse import parse_config
 from relora.util.errors import UserError
 
 AXOLOTL = """
@@ -266,7 +266,7 @@ def test_a_type_with_its_own_prompt_is_rendered_as_in_axolotl(tmp_path, base, ca
 def test_only_a_run_of_an_earlier_release_keeps_how_its_file_was_read(axolotl, monkeypatch):
     began = dataclasses.asdict(axolotl(optimizer="sgd")) | {"momentum": None}
     manifest = Manifest(4, 0, 0, began, "", None, "", "float32", "id")
-    monkeypatch.setattr("relora.run.cli.manifest_to_resume", lambda *_: manifest)
+    monkeypatch.setattr("relora.run.cli.parse.manifest_to_resume", lambda *_: manifest)
     assert axolotl(optimizer="sgd").momentum == 0  # a difference, which the resume then refuses
     manifest.first_format = 2
     resumed = axolotl(optimizer="sgd", learning_rate=0.5)
@@ -325,7 +325,7 @@ def test_a_run_of_an_earlier_release_keeps_what_overrode_its_flags(
 ):
     options = dataclasses.asdict(axolotl(flags=flags)) | began
     manifest = Manifest(4, 0, 0, options, "", None, "", "float32", "id", first_format=2)
-    monkeypatch.setattr("relora.run.cli.manifest_to_resume", lambda *_: manifest)
+    monkeypatch.setattr("relora.run.cli.parse.manifest_to_resume", lambda *_: manifest)
     assert vars(axolotl(flags=flags)).items() >= began.items()
 
 
@@ -391,7 +391,7 @@ def test_an_ms_swift_command_trains_its_tuner(tmp_path, base, corpus, tuner, exp
 def test_a_stored_run_keeps_what_its_command_meant_when_it_began(monkeypatch, flags, began):
     options = dataclasses.asdict(parse_config(flags.split())) | began
     manifest = Manifest(4, 0, 0, options, "", None, "", "float32", "id", first_format=3)
-    monkeypatch.setattr("relora.run.cli.manifest_to_resume", lambda *_: manifest)
+    monkeypatch.setattr("relora.run.cli.parse.manifest_to_resume", lambda *_: manifest)
     assert vars(parse_config(flags.split())).items() >= began.items()
 
 

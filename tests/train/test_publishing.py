@@ -13,7 +13,7 @@ from tiny import load, logits, snapshot, train
 
 import merge_lora
 from relora.run import publish
-from relora.run.cli import parse_config
+from relora.run.cli.parse import parse_config
 
 pytestmark = pytest.mark.usefixtures("hub")
 

@@ -14,8 +14,8 @@ from tiny import (
 )
 
 import train_relora
-from relora.run import preparation
-from relora.run.memory import estimate_of
+from relora.run.memory.advice import estimate_of
+from relora.run.model import prepare
 from relora.weights.codes import Quantization
 from relora.weights.frozen_factors import FrozenFactors, fit_factors
 from relora.weights.precision import QuantizedLinear
@@ -217,7 +217,7 @@ def test_a_merge_that_the_run_did_not_plan_goes_into_the_codes(tmp_path, corpus,
             weights.base_layer(LAYER).weight, quantized(before + 5 / 3 * b @ a)
         )
 
-    monkeypatch.setattr(preparation, "start_first_cycle", start)
+    monkeypatch.setattr(prepare, "start_first_cycle", start)
     settings = recipe(tmp_path, corpus) | {"method": "lora", "save_steps": 4}
     run = train(tmp_path / "run", **settings)
     resume = {"resume_from_checkpoint": run / "checkpoint-4"}
@@ -239,7 +239,7 @@ def test_a_checkpoint_without_frozen_factors_resumes(tmp_path, corpus, monkeypat
     """As those of formats 1 to 3 are, whatever their number of cycles."""
     settings = recipe(tmp_path, corpus) | {"relora_steps": 2, "max_steps": 15, "save_steps": step}
     run = train(tmp_path / "run", **settings)
-    monkeypatch.setattr("relora.run.loading.read_frozen_factors", lambda folder: {})
+    monkeypatch.setattr("relora.run.model.load.read_frozen_factors", lambda folder: {})
     again = train(tmp_path / "again", **settings, resume_from_checkpoint=run / f"checkpoint-{step}")
     assert eval_losses(again) == pytest.approx(eval_losses(run), abs=0.02)
 
@@ -266,11 +266,11 @@ def test_the_estimate_counts_the_factors_that_the_run_reserves(
         held = [m for m in model.modules() if isinstance(m, FrozenFactors)]
         assert {m.capacity for m in held} == {rank} - {0}
         with_factors = estimate_of(plan).peak(plan.config, 1).weights
-        monkeypatch.setattr("relora.run.peaks.frozen_rank", lambda *_: 0)
+        monkeypatch.setattr("relora.run.memory.peaks.frozen_rank", lambda *_: 0)
         counted = with_factors - estimate_of(plan).peak(plan.config, 1).weights
         assert counted == pytest.approx(sum(m.a.nbytes + m.b_t.nbytes for m in held))
         raise Measured
 
-    monkeypatch.setattr(preparation, "prepare_model", measure)
+    monkeypatch.setattr(prepare, "prepare_model", measure)
     with pytest.raises(Measured):
         train(tmp_path / "run", **settings | options)

@@ -15,7 +15,7 @@ import train_relora
 from relora.config import Config
 from relora.optim import build_optimizer
 from relora.run import rate_limits
-from relora.run.rates import RATES
+from relora.run.default_rates import RATES
 
 ROWS = {
     "relora": {},

@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import train_relora
 from relora.formats.transformers_model import build_empty_model, read_model_config
 from relora.methods.table import make_trainable, method_named
-from relora.run.checks import check_options
-from relora.run.cli import parse_config
-from relora.run.peaks import count_trainable, optimizer_bytes
+from relora.run.cli.parse import parse_config
+from relora.run.cli.validate import check_options
+from relora.run.memory.peaks import count_trainable, optimizer_bytes
 
 STUDY = sorted(path.stem for path in ROOT.glob("recipes/small_*.yaml"))
 

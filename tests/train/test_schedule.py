@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import get_scheduler
 
-from relora.run.cli import parse_config
+from relora.run.cli.parse import parse_config
 from relora.run.options import schedule_of
 from relora.schedule import Schedule
 

@@ -12,7 +12,7 @@ from tokenizers import normalizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import merge_lora
-from relora.data.tokenizer import find_chat_templates
+from relora.data.tokens.tokenizer import find_chat_templates
 from relora.formats.base_files import with_length
 from relora.formats.run_folder import open_checkpoint, write_manifest
 from relora.formats.side_files import copy_side_files, find_side_files

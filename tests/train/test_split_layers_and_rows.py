@@ -7,7 +7,7 @@ from launching import FSDP, UNEVEN, launch, reports
 from tiny import assert_alike, assert_identical, losses, save_base, tiny_model, train
 
 from relora.config import Config
-from relora.run.layout import check_layout
+from relora.distributed.mesh import check_layout
 from relora.util.errors import UserError
 
 LAYOUTS = {"tensor": {"tensor_parallel_size": 2}, "sequence": {"sequence_parallel_size": 2}}

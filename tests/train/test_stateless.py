@@ -19,7 +19,7 @@ from tiny import (
 )
 
 import train_relora
-from relora.fast.stateless import Stateless
+from relora.optimizers.stateless import Stateless
 
 STATELESS = {"method": "full", "optim": "stateless"}
 

@@ -15,7 +15,7 @@ from tiny import eval_losses, losses, rows
 import merge_lora
 import plot_runs
 import train_relora
-from relora.data.chat import ChatFormat
+from relora.data.chat.format import ChatFormat
 from relora.formats.run_folder import FORMAT_VERSION, open_checkpoint
 
 STORED = Path(__file__).with_name("format_1")
@@ -75,7 +75,7 @@ def test_a_run_keeps_its_own_values_when_its_shipped_recipe_has_changed(monkeypa
     text = Path("pretraining/config.yaml").read_text()
     changed = re.sub(r"(?m)^(lora_)?learning_rate: .*", r"\1learning_rate: 0.5", text)
     Path("recipes/shipped.yaml").write_text(changed + "new_schedule_after_warm_start: true\n")
-    monkeypatch.setattr("relora.run.recipe._SHIPPED", Path("recipes"))
+    monkeypatch.setattr("relora.run.cli.recipes._SHIPPED", Path("recipes"))
     resume = "--config shipped --resume_from_checkpoint pretraining/checkpoint-5 --output_dir"
     train_relora.main(f"{resume} again".split())
     assert "keeps its own --learning_rate" in capsys.readouterr().err

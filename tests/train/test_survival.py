@@ -26,8 +26,9 @@ from transformers import AutoTokenizer
 
 import train_relora
 from relora.formats.run_folder import numbered_checkpoints, open_checkpoint, write_manifest
-from relora.run import evaluation
-from relora.run.folder import locked, retire_checkpoints
+from relora.run.checkpoint.lock import locked
+from relora.run.checkpoint.output_dir import retire_checkpoints
+from relora.run.metrics import evaluate as evaluation
 
 AUTO = {"resume_from_checkpoint": "auto", "save_steps": 2, "lora_dropout": 0.1}
 

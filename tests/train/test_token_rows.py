@@ -26,7 +26,7 @@ from transformers import AutoTokenizer
 
 import merge_lora
 from relora.fast import head
-from relora.run import trained_rows
+from relora.run.model import new_token_embeddings
 
 TWINS = ["<|call|>", "<|spare|>", "<|idle|>", "<|end|>"]
 TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<|end|>{% endfor %}"
@@ -165,7 +165,7 @@ def test_both_losses_train_the_exported_model(tmp_path, chatting, monkeypatch, k
 def test_a_checkpoint_without_rows_gains_them(tmp_path, chatting, monkeypatch, options):
     settings = chatting("qwen2") | options | {"save_steps": 4, "weight_decay": 0.1}
     with monkeypatch.context() as before:
-        before.setattr(trained_rows, "special_targets", lambda *_: [])
+        before.setattr(new_token_embeddings, "special_targets", lambda *_: [])
         old = train(tmp_path / "old", **settings)
     run = train(tmp_path / "run", **settings, resume_from_checkpoint=old / "checkpoint-4")
     assert changed_rows(settings, old / "final") == [[], []]

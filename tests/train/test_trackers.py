@@ -81,7 +81,7 @@ def test_a_broken_tracker_costs_the_run_nothing(
         released.wait()
 
     monkeypatch.setattr(TensorBoardTracker, method, broken)
-    monkeypatch.setattr("relora.run.trackers._SECONDS_TO_FINISH", 0.2)
+    monkeypatch.setattr("relora.run.metrics.trackers._SECONDS_TO_FINISH", 0.2)
     try:
         train(tmp_path, **fine_tuning, report_to="tensorboard", max_steps=4)
     finally:

@@ -25,7 +25,7 @@ from transformers import AutoTokenizer
 
 from relora.formats.base_files import BaseFiles
 from relora.formats.transformers_model import build_empty_model, random_model
-from relora.run.export import write_random_model
+from relora.run.checkpoint.write_weights import write_random_model
 
 
 def held_out_loss(model, tokenizer, path):

@@ -8,7 +8,7 @@ from tiny import losses, save_base, tiny_model, train
 from transformers import AutoModelForCausalLM
 
 from relora.config import Config
-from relora.run.checks import check_ranks_agree
+from relora.run.cli.validate import check_ranks_agree
 from relora.util.errors import UserError
 
 _CODE = """

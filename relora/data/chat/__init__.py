@@ -1,0 +1,1 @@
+"""Rendering conversations with chat templates, and finding the tokens to train on."""

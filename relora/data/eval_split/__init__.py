@@ -1,0 +1,1 @@
+"""Choosing the eval set, and keeping it out of training."""

@@ -1,0 +1,302 @@
+"""Splitting records into training and evaluation by their hashes, so that copies stay together.
+
+Records are held out a group at a time: all answers to one prompt, or all passages of a document.
+If a group is large, each of its records is held out or trained on by itself.
+"""
+
+import math
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from relora.data.eval_split.by_position import hold_out_rows
+from relora.data.eval_split.hashes import NO_GROUP
+from relora.data.eval_split.trained import TrainedRecords, first_sentences
+from relora.data.options import DataOptions
+from relora.data.tokens.index import (
+    distinct,
+    entries_of,
+    find_entries,
+    is_in,
+    sentences_of,
+    without_entries,
+)
+from relora.data.tokens.mixture import rows_by_group
+from relora.data.tokens.rows import Part, Parts
+from relora.util.errors import UserError
+
+_DEFAULT_SHARE = 0.02
+_DEFAULT_CAP = 1000
+# A group is large if it has over 2% of the records, with these bounds on that number.
+_ALWAYS_SMALL, _ALWAYS_LARGE = 4, 100
+_FEW_PASSAGES = 10  # one of fewer would be too much of the text to hold out
+_NONE = np.empty(0, np.int64)
+_RECORD = np.dtype([("record", "<i8"), ("group", "<i8"), ("number", "<i8")])
+
+
+@dataclass(frozen=True)
+class Split:
+    train: Parts
+    eval: Parts
+    by_position: tuple[int, ...] = ()  # the numbers of the parts that hold out rows, not records
+
+    def trained_records(self, before: TrainedRecords, fingerprint: str) -> TrainedRecords:
+        """What the model will have been trained on, if the run reads all of `train`."""
+        large = _large_groups([_first_records(part) for part in self.train])
+        not_copies = np.concatenate([large, distinct(self.eval, "group"), [NO_GROUP]])
+        groups = np.setdiff1d(distinct(self.train, "group"), not_copies)
+        files = np.array([p.file_hash for p in self.train if not p.folder and p.rows], np.int64)
+        hashes = np.concatenate([before.hashes, distinct(self.train, "record"), groups, files])
+        sentences = np.union1d(before.sentences, first_sentences(self.train))
+        return TrainedRecords(np.unique(hashes), sentences, fingerprint, self.by_position)
+
+
+def held_out_share(options: DataOptions) -> float | None:
+    """None if --val_set_size is a count."""
+    size = _DEFAULT_SHARE if options.val_set_size is None else options.val_set_size
+    return size if size < 1 else None
+
+
+def held_out_cap(options: DataOptions) -> int | None:
+    return options.max_eval_samples or (_DEFAULT_CAP if options.val_set_size is None else None)
+
+
+def held_out_row_counts(parts: Parts, options: DataOptions) -> list[int]:
+    """How many rows each part holds out, if it does so by position: at most half of them."""
+    total = sum(part.first_rows for part in parts)
+    counts = []
+    for part in parts:
+        count = _count(part.first_rows, part.first_rows / total, options)
+        counts.append(min(max(1, math.ceil(count)), part.first_rows // 2))
+    return counts
+
+
+def hold_out(
+    parts: Parts, options: DataOptions, trained: TrainedRecords, keeps_split: bool
+) -> Split:
+    """Hold out records that are not in `trained`. With `keeps_split`, hold out all of those."""
+    records = [_first_records(part) for part in parts]
+    large = _large_groups(records)
+    by_position = trained.by_position
+    if not keeps_split:
+        by_position = tuple(
+            n for n, part in enumerate(parts) if _needs_positions(part, records[n], trained)
+        )
+    sizes = [len(own) or part.first_rows for part, own in zip(parts, records, strict=True)]
+    _check_size(options, max(sum(sizes), sum(part.first_rows for part in parts)))
+
+    counts = held_out_row_counts(parts, options)
+    train_rows, held_rows = hold_out_rows(
+        [parts[n] for n in by_position], [counts[n] for n in by_position]
+    )
+    in_held_rows = distinct(held_rows, "record")
+
+    chosen = [np.empty(0, _RECORD)]
+    for number, own in enumerate(records):
+        if keeps_split and number not in by_position:
+            chosen.append(own[~is_in(own["record"], trained.hashes)])
+        elif number not in by_position:
+            chosen.append(_choose(own, large, trained, sizes[number] / sum(sizes), options))
+    # Other sources may have further answers to the chosen prompts.
+    every, held = np.concatenate(records), np.concatenate(chosen)
+    held = np.concatenate([held, every[is_in(every["group"], _small_groups(held, large))]])
+    held_records = np.setdiff1d(held["record"], np.concatenate([trained.hashes, in_held_rows]))
+    groups = _small_groups(every[is_in(every["record"], held_records)], large)
+
+    train, evaluation = [], []
+    for number, part in enumerate(parts):
+        if number in by_position:
+            own_train, own_eval = train_rows.pop(0), held_rows.pop(0)
+            own_train = _without_copies(own_train, held_records)
+        else:
+            own_train, own_eval = _split_part(part, held_records, groups, large, options)
+            own_train = _without_copies(own_train, in_held_rows)
+        train.append(own_train)
+        evaluation.append(own_eval)
+    _check_both_sides(train, evaluation, options, trained)
+    return Split(train, evaluation, by_position)
+
+
+def keep_apart(
+    training: Parts, evaluation: Parts, trained: TrainedRecords, is_same_data: bool
+) -> Split:
+    """For --eval_dataset. It loses what was `trained` before, and training loses its copies."""
+    evaluation = [_without_trained(part, trained) for part in evaluation]
+    if not is_same_data:
+        _check_is_no_excerpt(evaluation, [trained.sentences])
+    if not training:
+        return Split(training, evaluation)
+    records = [_first_records(part) for part in training]
+    groups = np.setdiff1d(
+        distinct(evaluation, "group"), np.append(_large_groups(records), NO_GROUP)
+    )
+    # An evaluation set may have most of the prompts, each of which has dozens of answers. Leaving
+    # those out would cost training far more than the evaluation is worth, so they count as large.
+    every = np.concatenate(records)
+    shared, sizes = np.unique(every["group"][is_in(every["group"], groups)], return_counts=True)
+    held_records = distinct(evaluation, "record")
+    if sizes[sizes > _ALWAYS_SMALL].sum() > max(len(held_records), _DEFAULT_SHARE * len(every)):
+        groups = np.setdiff1d(groups, shared[sizes > _ALWAYS_SMALL])
+    files = [part.file_hash for part in evaluation if len(part.rows)]
+    training = [_without_copies(_unless_among(p, files), held_records, groups) for p in training]
+    if not all(rows_by_group(training)):
+        raise UserError(
+            "every record of a --dataset is also in the evaluation data. Keep the two apart, "
+            "or leave out --eval_dataset to hold out a share."
+        )
+    _check_is_no_excerpt(evaluation, sentences_of(training))
+    return Split(training, evaluation)
+
+
+def _first_records(part: Part) -> np.ndarray:
+    """The records and passages in the part's first rows, each once, though it may span rows."""
+    found = []
+    for chunk in entries_of(part):
+        own = chunk[chunk["row"] < part.first_rows][list(_RECORD.names or ())].astype(_RECORD)
+        is_new = np.ones(len(own), bool)
+        is_new[1:] = own[1:] != own[:-1]
+        found.append(own[is_new])
+    return np.concatenate(found)
+
+
+def _large_groups(records: list[np.ndarray]) -> np.ndarray:
+    every = np.concatenate([np.empty(0, _RECORD), *records])
+    _, first = np.unique(every["record"], return_index=True)  # exact copies count once
+    groups, sizes = np.unique(every["group"][first], return_counts=True)
+    limit = np.clip(_DEFAULT_SHARE * len(first), _ALWAYS_SMALL, _ALWAYS_LARGE)
+    return groups[sizes > min(limit, max(2, len(first) / 2))]  # a tiny file may have one prompt
+
+
+def _small_groups(records: np.ndarray, large: np.ndarray) -> np.ndarray:
+    return np.setdiff1d(records["group"], np.append(large, NO_GROUP))
+
+
+def _keys(records: np.ndarray, large: np.ndarray) -> np.ndarray:
+    """The hash that decides each record's side, as a number from 0 to 1."""
+    is_alone = (records["group"] == NO_GROUP) | is_in(records["group"], large)
+    return np.where(is_alone, records["record"], records["group"]) / 2**64 + 0.5
+
+
+def _count(size: int, share_of_all: float, options: DataOptions) -> float:
+    """How many to hold out of `size`, which is `share_of_all` of the data."""
+    share = held_out_share(options)
+    count = (options.val_set_size or 0) * share_of_all if share is None else share * size
+    return min(round(count, 9), (held_out_cap(options) or math.inf) * share_of_all)
+
+
+def _needs_positions(part: Part, records: np.ndarray, trained: TrainedRecords) -> bool:
+    if not part.folder:
+        return part.file_hash not in trained.hashes
+    passages = len(np.unique(records["record"]))
+    is_short = passages < min(_FEW_PASSAGES, part.first_rows)
+    return bool(part.counts["running text"] and is_short and not trained.includes(records).any())
+
+
+def _choose(
+    records: np.ndarray,
+    large: np.ndarray,
+    trained: TrainedRecords,
+    share_of_all: float,
+    options: DataOptions,
+) -> np.ndarray:
+    """The untrained records with the lowest keys."""
+    keys, is_new = _keys(records, large), ~trained.includes(records)
+    all_keys, share = np.unique(keys), held_out_share(options)
+    if len(all_keys) < 2 or not is_new.any():
+        return records[:0]
+    if share is None:  # a count, in which a document is one record however many passages it has
+        pairs = np.unique(np.stack([keys[is_new], records["number"][is_new]]), axis=1)
+        new_keys, sizes = np.unique(pairs[0], return_counts=True)
+        budget = math.ceil(_count(len(records), share_of_all, options))
+    else:
+        new_keys, sizes = np.unique(keys[is_new], return_counts=True)
+        budget = min(math.ceil(2 * share * len(records)), len(records) // 2)
+    # A record with very many copies would take too much from training, so it is passed over.
+    budget = max(budget, sizes.min())
+    fits = sizes <= budget
+    count = int((sizes[fits].cumsum() <= budget).sum())
+    if share is not None:
+        # Trained records count too, so that the next in line take their places.
+        below = int((np.setdiff1d(all_keys, new_keys[~fits]) < share).sum())
+        cap = held_out_cap(options)
+        count = min(count, below, math.ceil(cap * share_of_all) if cap else count)
+    return records[is_new & is_in(keys, new_keys[fits][: max(1, count)])]
+
+
+def _split_part(
+    part: Part, records: np.ndarray, groups: np.ndarray, large: np.ndarray, options: DataOptions
+) -> tuple[Part, Part]:
+    """The part without the held-out `records`, and with nothing but them."""
+    first_rows = part.first_rows
+    held = find_entries(part, lambda e: is_in(e["record"], records) & (e["row"] < first_rows))
+    rows = np.unique(held["row"])
+    others = find_entries(part, lambda e: is_in(e["row"], rows) & ~is_in(e["record"], records))
+    evaluation = replace(part, rows=part.rows.keep(rows).hide(others))
+
+    def is_left_out(entries: np.ndarray) -> np.ndarray:
+        # Only a stream has later rows. They lose the copies of held-out records, and the records
+        # that a run which read this far without streaming would hold out.
+        cap = held_out_cap(options) or math.inf
+        is_low = _keys(entries, large) < np.minimum(cap / entries["number"], share)
+        is_copy = is_in(entries["record"], records) | is_in(entries["group"], groups)
+        return (entries["row"] >= first_rows) & (is_low | is_copy)
+
+    share = held_out_share(options) or 0
+    left_out = np.concatenate([held, find_entries(part, is_left_out)])
+    return replace(part, rows=part.rows.hide(left_out)), evaluation
+
+
+def _without_copies(part: Part, records: np.ndarray, groups: np.ndarray = _NONE) -> Part:
+    copies = find_entries(part, lambda e: is_in(e["record"], records) | is_in(e["group"], groups))
+    return without_entries(part, copies, "copies")
+
+
+def _without_trained(part: Part, trained: TrainedRecords) -> Part:
+    part = _unless_among(part, trained.hashes)
+    return without_entries(part, find_entries(part, trained.includes), "trained before")
+
+
+def _unless_among(part: Part, hashes: Container[int]) -> Part:
+    """A Megatron file is compared as a whole. If it is among `hashes`, it loses all its rows."""
+    if part.folder or part.file_hash not in hashes:
+        return part
+    return replace(part, rows=part.rows.keep(_NONE))
+
+
+def _check_size(options: DataOptions, total: int) -> None:
+    size = options.val_set_size or 0
+    if (size if size >= 1 else size * total) > total / 2:
+        raise UserError(f"--val_set_size {size:g} is over half of the {total:,} records. Lower it.")
+
+
+def _check_both_sides(
+    train: Parts, evaluation: Parts, options: DataOptions, trained: TrainedRecords
+) -> None:
+    """If the model has been `trained` on all there is, the caller decides whether to go on."""
+    names = ", ".join(options.dataset)
+    if all(rows_by_group(train)) and (any(rows_by_group(evaluation)) or len(trained.hashes)):
+        return
+    if all(part.counts["records"] < 2 for part in train):
+        raise UserError(
+            f"{names} fills only one row, so none can be held out. "
+            "Add data, lower --max_length or give --eval_dataset."
+        )
+    raise UserError(
+        f"the records of {names} are copies of each other, so none can be held out. "
+        "Add data, or give --eval_dataset."
+    )
+
+
+def _check_is_no_excerpt(evaluation: Parts, trained_sentences: Iterable[np.ndarray]) -> None:
+    sentences = np.unique(np.concatenate(list(sentences_of(evaluation))))
+    if not len(sentences):
+        return
+    is_trained = np.zeros(len(sentences), bool)
+    for chunk in trained_sentences:
+        is_trained |= np.isin(sentences, chunk)
+    if is_trained.mean() > 0.5:
+        raise UserError(
+            f"{is_trained.mean():.0%} of the evaluation text lies inside training documents. "
+            "Evaluate on other text, or leave out --eval_dataset to hold out a share."
+        )

@@ -1,0 +1,88 @@
+"""Holding out every k-th row, where held_out.py cannot choose by hash.
+
+That is so for Megatron's files, for a text of a few passages, and for a run that began in formats
+1 to 3. Such a run finds its held-out rows here on every resume, so these rules must not change.
+"""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from relora.data.eval_split.hashes import NO_GROUP
+from relora.data.tokens.index import entries_of, find_entries, without_entries
+from relora.data.tokens.rows import Part, Parts
+
+
+def evenly_spaced(count: int, rows: int) -> np.ndarray:
+    return np.arange(1, count + 1) * (rows // count) - 1
+
+
+def hold_out_rows(parts: Parts, counts: list[int]) -> tuple[Parts, Parts]:
+    """Of each part, the rows to train on, and up to its count of evenly spaced ones."""
+    train, held_out = [], []
+    for part, count in zip(parts, counts, strict=True):
+        chosen = np.empty(0, np.int64)
+        if count:
+            chosen = _with_few_copies(part, evenly_spaced(count, part.first_rows))
+        train.append(replace(part, rows=part.rows.drop(chosen)))
+        held_out.append(replace(part, rows=part.rows.keep(chosen)))
+    if parts:
+        _separate_copies(train, held_out)
+    return train, held_out
+
+
+def _with_few_copies(part: Part, chosen: np.ndarray) -> np.ndarray:
+    """A held-out row costs training its copies too. Together they may at most double the cost."""
+    originals = _index_of([replace(part, rows=part.rows.keep(chosen))])
+    (copies,) = _find_copies([part], originals)
+    copies = copies[~np.isin(copies["number"], originals["number"])]
+    copies = copies[copies["row"] < part.first_rows]
+    tokens_of: Counter[int] = Counter()
+    for entry in copies:
+        tokens_of[entry["old_prompt"] or entry["old_record"]] += int(entry["length"])
+    cost: Counter[int] = Counter()
+    for entry in np.unique(originals[["row", "number", "old_prompt", "old_record"]]):
+        cost[entry["row"]] += tokens_of[entry["old_prompt"] or entry["old_record"]]
+    cheapest_first = np.array(sorted(chosen, key=lambda row: cost[row]))
+    costs = np.cumsum([cost[row] for row in cheapest_first])
+    count = np.count_nonzero(costs <= originals["length"].sum())
+    return np.sort(cheapest_first[: max(1, count)])
+
+
+def _separate_copies(train: Parts, held_out: Parts) -> None:
+    """Remove the copies of held-out records from `train`, in place.
+
+    Running text is cut anywhere, so a document may lie on both sides. Of several copies that do,
+    only the first stays: the others would train what it holds out, and hold out what it trains.
+    """
+    first_copy: dict[int, tuple[int, int]] = {}
+    for place, copies in enumerate(_find_copies(train, _index_of(held_out))):
+        index = _index_of([held_out[place]])
+        is_repeat = np.zeros(len(index), bool)
+        for position, entry in enumerate(index):
+            own = place, entry["number"]
+            is_repeat[position] = first_copy.setdefault(entry["old_record"], own) != own
+        is_repeat &= index["is_running_text"]
+        held_out[place] = without_entries(held_out[place], index[is_repeat], "copies")
+        is_original = np.isin(copies["number"], index["number"][~is_repeat])
+        train[place] = without_entries(train[place], copies[~is_original], "copies")
+
+
+def _find_copies(parts: Parts, originals: np.ndarray) -> list[np.ndarray]:
+    """For each part, the entries with the text or the first prompt of one of `originals`."""
+    records = np.unique(originals["old_record"])
+    prompts = np.setdiff1d(originals["old_prompt"], [NO_GROUP])
+
+    def is_copy(entries: np.ndarray, prompts: np.ndarray) -> np.ndarray:
+        return np.isin(entries["old_record"], records) | np.isin(entries["old_prompt"], prompts)
+
+    found = [find_entries(part, lambda entries: is_copy(entries, prompts)) for part in parts]
+    shared, uses = np.unique(np.concatenate(found)["old_prompt"], return_counts=True)
+    total = sum(part.counts["records"] for part in parts)
+    rare_prompts = np.setdiff1d(prompts, shared[uses > max(2, total / 4)])
+    return [entries[is_copy(entries, rare_prompts)] for entries in found]
+
+
+def _index_of(parts: Parts) -> np.ndarray:
+    return np.concatenate([chunk for part in parts for chunk in entries_of(part)])

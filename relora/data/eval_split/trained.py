@@ -1,0 +1,56 @@
+"""The records that a model has been trained on, as hashes. No later run evaluates on them."""
+
+from dataclasses import dataclass, field
+from io import BytesIO
+from pathlib import Path
+from zipfile import BadZipFile
+
+import numpy as np
+
+from relora.data.tokens.index import is_in, sentences_of
+from relora.data.tokens.rows import Parts
+from relora.util.errors import UserError
+
+_MOST_SENTENCES = 2**20  # all of a large corpus would take a tenth of its tokens' size
+
+
+@dataclass(frozen=True)
+class TrainedRecords:
+    """Of a run, and of the runs that it continues."""
+
+    hashes: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # sorted
+    sentences: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    # A run on data with this fingerprint takes the same split: it holds out rows of the parts with
+    # these numbers by position, and of the other parts every record that is not in `hashes`.
+    fingerprint: str = ""
+    by_position: tuple[int, ...] = ()
+
+    def includes(self, entries: np.ndarray) -> np.ndarray:
+        """Which of these index entries have been trained on, or share a prompt with such a one."""
+        return is_in(entries["record"], self.hashes) | is_in(entries["group"], self.hashes)
+
+    def to_bytes(self) -> bytes:
+        buffer = BytesIO()
+        np.savez(buffer, **vars(self))
+        return buffer.getvalue()
+
+    @classmethod
+    def load(cls, path: Path) -> "TrainedRecords":
+        try:
+            with np.load(path) as saved:
+                split = str(saved["fingerprint"]), tuple(saved["by_position"].tolist())
+                return cls(saved["hashes"], saved["sentences"], *split)
+        except (OSError, ValueError, KeyError, EOFError, BadZipFile) as error:
+            raise UserError(
+                f"{path}, which lists the records that this model was trained on, cannot be "
+                f"read: {error}. Restore it, or start from one of the run's checkpoints."
+            ) from error
+
+
+def first_sentences(parts: Parts) -> np.ndarray:
+    found = np.empty(0, np.int64)
+    for chunk in sentences_of(parts):
+        found = np.union1d(found, chunk)
+        if len(found) >= _MOST_SENTENCES:
+            break
+    return found

@@ -1,0 +1,1 @@
+"""Finding and reading the files and Hub datasets that --dataset names."""

@@ -1,0 +1,1 @@
+"""Tokenizing, packing and caching the training sequences."""

@@ -1,0 +1,68 @@
+"""The rows of several sources as one."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from fractions import Fraction
+from itertools import accumulate, groupby
+
+from relora.data.tokens.rows import Part, Row, Rows
+
+
+class Mixture:
+    """One part after another. With `weights`, training draws from the parts in those shares."""
+
+    shuffle_window = None
+
+    def __init__(self, parts: Sequence["AnyRows"], weights: Sequence[float] | None = None) -> None:
+        self.parts = parts
+        exact = [Fraction(str(weight)) for weight in weights or []]
+        # Each part's share of the positions that the parts before it leave.
+        self.shares = [weight / sum(exact[number:]) for number, weight in enumerate(exact)]
+        self.packs_examples: bool = any(part.packs_examples for part in parts)
+        self.firsts = [0, *accumulate(map(len, parts))]  # each part's first row
+
+    def __len__(self) -> int:
+        return self.firsts[-1]
+
+    def __getitem__(self, index: int) -> Row:
+        part, own = self._locate(index)
+        return part[own]
+
+    def count(self, index: int) -> tuple[int, int]:
+        part, own = self._locate(index)
+        return part.count(own)
+
+    def count_all(self) -> tuple[int, int]:
+        counts = [part.count_all() for part in self.parts]
+        return sum(tokens for tokens, _ in counts), sum(targets for _, targets in counts)
+
+    def draw(self, position: int) -> tuple[int, int]:
+        """Which part a position in the run takes its row from, and how many that has given before.
+
+        The first part takes its share of the positions at even distances, the second its share of
+        the rest, and so on. No state is needed, and the shares hold within a few rows at any point.
+        """
+        for number, share in enumerate(self.shares):
+            taken = int(position * share)
+            if taken < int((position + 1) * share):
+                return number, taken
+            position -= taken
+        raise AssertionError("the last part takes all that is left")
+
+    def _locate(self, index: int) -> tuple["AnyRows", int]:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        number = bisect_right(self.firsts, index) - 1
+        return self.parts[number], index - self.firsts[number]
+
+
+AnyRows = Rows | Mixture
+
+
+def join_rows(parts: Sequence[AnyRows], weights: Sequence[float] | None = None) -> AnyRows:
+    return parts[0] if len(parts) == 1 else Mixture(parts, weights)
+
+
+def rows_by_group(parts: list[Part]) -> list[AnyRows]:
+    groups = groupby(parts, key=lambda part: part.group)
+    return [join_rows([part.rows for part in group]) for _, group in groups]

@@ -1,0 +1,105 @@
+"""Laying tokens out in rows."""
+
+from bisect import bisect_left, insort
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+
+from relora.data.eval_split.hashes import Hashes
+from relora.data.tokens.rows import TOKEN, UNTRAINED
+
+_EXAMPLES_PACKED_TOGETHER = 1000
+
+
+class Segment(NamedTuple):
+    """An example or a passage of running text. All but the tokens goes into the cache's index."""
+
+    tokens: np.ndarray
+    hashes: Hashes
+    number: int  # in the order of reading; the passages of a document share it
+    is_running_text: bool
+
+
+class Packer:
+    """Running text is joined and cut at `length`, and each of its rows starts with `opening`.
+
+    Examples are never cut here: one that is longer than `length` has a row of its own.
+    """
+
+    def __init__(self, length: int, opening: list[int], packs_examples: bool) -> None:
+        self._length = length
+        self._opening = opening
+        self._packs_examples = packs_examples
+        self._text: deque[Segment] = deque()
+        self._text_length = 0
+        self._examples: list[Segment] = []
+
+    def pending(self) -> list[Segment]:
+        """What is in no row yet. Adding it to a new packer restores this one."""
+        return [*self._text, *self._examples]
+
+    def add(self, segment: Segment) -> list[list[Segment]]:
+        """Returns the rows that this completes."""
+        if segment.is_running_text:
+            self._text.append(segment)
+            self._text_length += len(segment.tokens)
+            rows = []
+            # Two tokens stay behind, since a last row of one would have nothing to predict.
+            while self._text_length >= self._length + 2:
+                rows.append(self._cut_row(self._length))
+            return rows
+        if not self._packs_examples:
+            return [[segment]]
+        self._examples.append(segment)
+        return self._best_fit() if len(self._examples) == _EXAMPLES_PACKED_TOGETHER else []
+
+    def finish(self) -> list[list[Segment]]:
+        rows = self._best_fit()
+        if self._text_length == self._length + 1 and not self._opening:
+            rows.append(self._cut_row(self._length - 1))
+        while self._text:
+            row = self._cut_row(self._length)
+            if sum(len(segment.tokens) for segment in row) > 1:
+                rows.append(row)
+        return rows
+
+    def _cut_row(self, length: int) -> list[Segment]:
+        opening = np.array(self._missing_opening(), np.uint32) | UNTRAINED
+        room = length - len(opening)
+        row = []
+        while self._text and room:
+            segment = self._text.popleft()
+            if len(segment.tokens) > room:
+                self._text.appendleft(segment._replace(tokens=segment.tokens[room:]))
+                segment = segment._replace(tokens=segment.tokens[:room])
+            row.append(segment)
+            room -= len(segment.tokens)
+            self._text_length -= len(segment.tokens)
+        row[0] = row[0]._replace(tokens=np.concatenate([opening, row[0].tokens]))
+        return row
+
+    def _missing_opening(self) -> list[int]:
+        """A row that starts where a document does has its opening already, or the end of it."""
+        opening = self._opening
+        first = (self._text[0].tokens[: len(opening)] & TOKEN).tolist()
+        for count in range(len(opening)):
+            if first[: len(opening) - count] == opening[count:]:
+                return opening[:count]
+        return opening
+
+    def _best_fit(self) -> list[list[Segment]]:
+        """Longest first, each example into the fullest row that still has room for all of it."""
+        rows: list[list[Segment]] = []
+        room: list[tuple[int, int]] = []  # (free tokens, row), in ascending order
+        for example in sorted(self._examples, key=lambda example: -len(example.tokens)):
+            fullest = bisect_left(room, (len(example.tokens), 0))
+            if fullest == len(room):
+                room.append((self._length, len(rows)))
+                rows.append([])
+            free, row = room.pop(fullest)
+            rows[row].append(example)
+            insort(room, (free - len(example.tokens), row))
+        self._examples = []
+        # Back in the data's order, or the first rows would all hold the longest examples.
+        return sorted(rows, key=lambda row: row[0].number)

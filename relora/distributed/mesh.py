@@ -1,0 +1,74 @@
+"""How the model and the rows are spread over the processes.
+
+Neighbouring ranks split the layers. Groups of those split the rows, and the rest is data-parallel.
+"""
+
+import os
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from torch import nn
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from transformers import PreTrainedModel
+
+from relora.config import Config
+from relora.distributed.sequence_parallel import check_can_split
+from relora.distributed.tensor_parallel import layer_styles, split_layer
+from relora.weights.placement import Sharding
+
+
+def check_layout(model: PreTrainedModel, config: Config) -> None:
+    """Refuse a model that cannot be split as the options ask. `model` may be on the meta device."""
+    if config.tensor_parallel_size > 1:
+        layer_styles(model, config.tensor_parallel_size)
+    if config.sequence_parallel_size > 1:
+        check_can_split(model, config.sequence_parallel_size, config.tensor_parallel_size)
+
+
+def sequence_group(config: Config) -> ProcessGroup:
+    """The ranks that have the other parts of this one's rows."""
+    sizes = {"data": config.data_ranks(PartialState().num_processes)}
+    sizes |= {"sequence": config.sequence_parallel_size, "tensor": config.tensor_parallel_size}
+    return _mesh(sizes).get_group("sequence")
+
+
+def fsdp_sharding(model: PreTrainedModel, config: Config) -> Sharding:
+    """FSDP shards over the ranks that hold the same part of each layer."""
+    world, tensor = PartialState().num_processes, config.tensor_parallel_size
+    span = int(os.environ.get("LOCAL_WORLD_SIZE", world)) if config.fsdp_within_node else world
+    sizes = {"replicate": world // span} if span < world else {}
+    sizes["shard"] = span // tensor
+    styles: dict[str, str] = {}
+    if tensor > 1:
+        every = _mesh(sizes | {"tensor": tensor})
+        mesh, styles = every[tuple(sizes)], layer_styles(model, tensor)
+    else:
+        mesh = _mesh(sizes)
+
+    def shard(unit: nn.Module) -> None:
+        inside = set(unit.modules())
+        for name in [name for name in styles if model.get_submodule(name) in inside]:
+            split_layer(model.get_submodule(name), styles.pop(name), every["tensor"])
+        # Resharding the root too means that between passes, the parameters are always the shards.
+        policy = _gathering_types(unit, config, mesh.device_type)
+        fully_shard(unit, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
+
+    return Sharding(mesh, shard)
+
+
+def _gathering_types(unit: nn.Module, config: Config, device_type: str) -> MixedPrecisionPolicy:
+    """Under bf16, blocks travel in that type. The embeddings and the residual stream stay wide."""
+    is_bf16 = (config.mixed_precision, config.dtype) == ("bf16", "bfloat16")
+    is_narrow = is_bf16 and not isinstance(unit, PreTrainedModel)
+    if device_type == "cpu":  # its layer norm cannot mix 16 and 32 bits
+        is_narrow = is_narrow and not any(isinstance(m, nn.LayerNorm) for m in unit.modules())
+    types: Any = (torch.bfloat16, torch.float32) if is_narrow else (None, None)
+    return MixedPrecisionPolicy(types[0], types[1], cast_forward_inputs=False)
+
+
+def _mesh(sizes: dict[str, int]) -> DeviceMesh:
+    device_type = PartialState().device.type
+    return init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))

@@ -1,0 +1,1 @@
+"""Optimizers that PyTorch lacks. relora/optim.py chooses among them."""

@@ -1,0 +1,130 @@
+"""A checkpoint of an earlier format goes on under today's rules, which may lay data out anew."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from relora.config import Config
+from relora.data.eval_split.trained import TrainedRecords
+from relora.data.prepare import Data
+from relora.data.records.do_not_learn import METADATA
+from relora.data.tokens.index import distinct
+from relora.formats.run_folder import Checkpoint, Manifest
+from relora.methods.targets import Selection, takes_adapter
+from relora.methods.tuners import SEED_OPTION
+from relora.run.checkpoint.state import optimized_parameters
+from relora.run.plan import Plan
+from relora.util.errors import warn
+
+_FIRST_WITH_TODAYS_ROWS = 4
+_ALWAYS_READ_ALIKE = (".jsonl", ".json", ".txt", ".parquet")
+# With any of these, a change in how chats are rendered can change which record is in which row.
+_SHIFT_ROWS = ("running text", "several responses", "cut", "dropped", "too long", "copies")
+
+
+def migrate(checkpoint: Checkpoint, plan: Plan, changed_options: list[str]) -> Manifest:
+    """Its manifest, less the differences from `plan` that are the release's and not the user's."""
+    saved, config = checkpoint.manifest, plan.config
+    if checkpoint.format_version >= _FIRST_WITH_TODAYS_ROWS:
+        return saved
+    options = {"rounding": config.rounding} | saved.options
+    if plan.given.max_steps is None:  # an epoch may have other rows today
+        options["max_steps"] = config.max_steps
+    fingerprint = saved.data_fingerprint
+    has_other_rows = fingerprint != plan.data.fingerprint
+    if has_other_rows and not changed_options and _rules_matter(plan, checkpoint.format_version):
+        held_out = "keeps its held-out records"
+        if not len(plan.data.eval):
+            held_out = (
+                "reports no further held-out loss, since its held-out records cannot be found "
+                "again. Judge it with --eval_only --eval_dataset"
+            )
+        warn(
+            f"{checkpoint.folder} is from a release that made other rows of this data. The run "
+            f"goes on with today's, and {held_out}."
+        )
+        fingerprint = plan.data.fingerprint
+    return dataclasses.replace(saved, options=options, data_fingerprint=fingerprint)
+
+
+def recover_trained_records(
+    config: Config,
+    prepare: Callable[[Config], Data],
+    fingerprint: str | None,
+    has_same_files: bool,
+    earlier: TrainedRecords,
+) -> TrainedRecords:
+    """Formats 1 to 3 did not list a run's records, so `prepare` splits its data as they did.
+
+    `fingerprint` is that of the run's data, if a checkpoint is left to say it. `earlier` is of
+    the runs that this one continued. If the split cannot be found again, all counts as trained.
+    """
+    today = as_then = prepare(config)
+    if today.fingerprint != fingerprint:
+        # Those formats also trained on the records that these fields now leave out.
+        ignored = [*config.ignore_fields, "split", *METADATA]
+        as_then = prepare(dataclasses.replace(config, ignore_fields=ignored))
+    has_chats = any(part.counts["chats"] for part in as_then.train_parts)
+    has_same_rows = as_then.fingerprint == fingerprint or (
+        fingerprint is None and has_same_files and not has_chats
+    )
+    has_same_records = has_same_rows or (has_same_files and _has_one_chat_a_row(as_then, config))
+
+    trained, held_out = as_then.trained_records(), distinct(as_then.eval_parts, "record")
+    hashes = np.union1d(trained.hashes, earlier.hashes)
+    if not (has_same_records or config.eval_dataset or config.eval_split):
+        hashes = np.union1d(hashes, held_out)
+    keeps_rows = has_same_rows and as_then.fingerprint == today.fingerprint
+    keeps_rows = keeps_rows and not np.isin(held_out, earlier.hashes).any()
+    sentences = np.union1d(trained.sentences, earlier.sentences)
+    by_position = trained.by_position if keeps_rows else ()
+    return TrainedRecords(hashes, sentences, today.fingerprint, by_position)
+
+
+def with_saved_targets(selection: Selection, model: nn.Module, checkpoint: Path) -> Selection:
+    """Format 1 adapted more layers of some models than the same options do today."""
+    plain = dict(model.named_parameters())
+    new = [name for name in optimized_parameters(checkpoint) if name not in plain]
+    owners = {parent for name in new for parent in _parents(name)}
+    layers = [name for name, layer in model.named_modules() if takes_adapter(layer)]
+    owners -= set(selection.adapted)
+    more = [name for name in layers if name in owners]
+    return dataclasses.replace(selection, adapted=selection.adapted + more)
+
+
+def with_saved_seeds(config: Config, tuner: dict[str, Any]) -> Config:
+    """In format 1, --seed did not decide what a tuner draws, such as FourierFT's frequencies."""
+    seeds = [f"{name}={value}" for name, value in tuner.items() if SEED_OPTION.search(name)]
+    return dataclasses.replace(config, tuner_options=[*(config.tuner_options or []), *seeds])
+
+
+def _parents(name: str) -> list[str]:
+    return [name[:place] for place, character in enumerate(name) if character == "."]
+
+
+def _has_one_chat_a_row(data: Data, config: Config) -> bool:
+    """Then every k-th row is the same record, however a release renders it."""
+    parts = data.train_parts
+    if config.packing or any(part.counts[tag] for part in parts for tag in _SHIFT_ROWS):
+        return False
+    return all(part.counts["chats"] for part in parts)
+
+
+def _rules_matter(plan: Plan, format_version: int) -> bool:
+    """False for plain text that every release reads alike: other tokens then mean other files."""
+    config = plan.config
+    tags = {tag for part in plan.data.train_parts + plan.data.eval_parts for tag in part.counts}
+    if tags & {"chats", "marked"} or any(tag.startswith("split:") for tag in tags):
+        return True
+    if format_version == 3:
+        return False
+    names = [*config.dataset, *config.eval_dataset]
+    if len(config.eval_dataset) > 1 or config.text_column or plan.tokenizer("").input_ids:
+        return True
+    if not all(Path(name).is_file() and name.endswith(_ALWAYS_READ_ALIKE) for name in names):
+        return True
+    return "empty" in tags

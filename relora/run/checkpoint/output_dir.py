@@ -1,0 +1,203 @@
+"""Getting the output folder ready without overwriting anything, and deleting old checkpoints."""
+
+import dataclasses
+import itertools
+import json
+import os
+import re
+import shutil
+from functools import partial
+from pathlib import Path
+
+from relora.config import Config
+from relora.formats.run_folder import (
+    CONFIG,
+    EXPORTS,
+    MANIFEST,
+    METRICS,
+    WARM_START,
+    Checkpoint,
+    numbered_checkpoints,
+)
+from relora.run.checkpoint import own_files
+from relora.run.checkpoint.resume import is_own, run_differences
+from relora.util.errors import UserError, warn
+from relora.util.files import (
+    atomic_remove,
+    atomic_write,
+    explain_full_disk,
+    find_leftovers,
+    remove_files,
+    remove_leftovers,
+)
+from relora.util.hub import holds_weights
+
+# Format 1 did not mark its temporary names, so what has one may be a user's.
+_NAMES = "|".join([r"checkpoint-\d+", WARM_START, CONFIG, METRICS, *EXPORTS])
+_UNMARKED_LEFTOVER = re.compile(rf"\.({_NAMES})\.[0-9a-f]{{8}}\.partial")
+
+
+def run_files(folder: Path) -> list[Path]:
+    names = [CONFIG, METRICS, WARM_START, *EXPORTS]
+    found = [folder / name for name in names if (folder / name).exists()]
+    return [*found, *numbered_checkpoints(folder).values()]
+
+
+def check_folder_is_not_foreign(config: Config) -> None:
+    """Refuse a folder that holds a model or another program's files. Writes nothing."""
+    folder = Path(str(config.output_dir))
+    if own_files.own_checkpoints(folder, None) or (folder / WARM_START / MANIFEST).is_file():
+        return
+    inputs = [config.model_name_or_path, config.model_config, config.tokenizer]
+    names = [Path(name).expanduser().resolve() for name in inputs if name]
+    hides_hub_id = not folder.exists() and folder.resolve() in names
+    if holds_weights(folder) or hides_hub_id:
+        raise UserError(
+            f"{folder} names a model, and would from now on mean this run's checkpoint instead. "
+            "Choose another --output_dir."
+        )
+    is_run = own_files.written_options(folder) is not None
+    for name, is_ours in {
+        CONFIG: is_run,
+        METRICS: own_files.holds_own_metrics(folder, None),
+    }.items():
+        if os.path.lexists(folder / name) and not is_ours:
+            raise UserError(
+                f"{folder / name} was not written by a run, and would be replaced. "
+                "Choose another --output_dir, such as a new folder inside that one."
+            )
+
+
+def check_folder_is_free(config: Config, checkpoint: Checkpoint | None) -> None:
+    """Refuse a folder with a run in it, unless this is that run going on."""
+    folder = Path(str(config.output_dir))
+    found = [path for path in run_files(folder) if _is_a_result(path)]
+    if not found or (checkpoint and is_own(config, checkpoint)):
+        return
+    problem = f"{folder} already holds a run ({found[-1].name})"
+    if own_files.written_options(folder) is None:
+        raise UserError(f"{problem}. Choose another --output_dir.")
+    if config.resume_from_checkpoint != "auto":
+        raise UserError(
+            f"{problem}. Choose another --output_dir, or go on with --resume_from_checkpoint auto."
+        )
+    if folder / "final" in found:
+        raise UserError(f"{problem}, finished and with no checkpoint. Choose another --output_dir.")
+
+
+def check_is_same_attempt(config: Config, unmeasured_rates: list[str]) -> None:
+    """With no checkpoint to compare with, `auto` may start again only what it had started."""
+    folder = Path(str(config.output_dir))
+    options = own_files.written_options(folder)
+    rates = {name: getattr(config, name) for name in unmeasured_rates}
+    if options and (changed := run_differences(options | rates, config)):
+        raise UserError(
+            f"{folder} holds another run: {'; '.join(changed)}. "
+            "Choose another --output_dir, or delete that one."
+        )
+
+
+def prepare_folder(config: Config, checkpoint: Checkpoint | None) -> None:
+    """Bring the folder to the state that it had at `checkpoint`, by setting things aside."""
+    folder = Path(str(config.output_dir))
+    for name in remove_leftovers(folder):
+        warn(f"{folder / name} was only half written or deleted; its remains are removed.")
+    for path, name in _unmarked_leftovers(folder).items():
+        aside = _set_aside(folder, [path])
+        warn(f"{folder / name} was only half written or deleted; its remains are in {aside}.")
+    if foreign := _foreign_files(folder, checkpoint):
+        names = " and ".join(path.name for path in foreign)
+        warn(f"{names}: not as this run left it, and so moved to {_set_aside(folder, foreign)}.")
+    if later := _later_work(config, checkpoint):
+        aside = _set_aside(folder, later)
+        with explain_full_disk(aside):
+            for path in filter(Path.is_file, [folder / CONFIG, folder / METRICS]):
+                shutil.copy(path, aside)
+        step = checkpoint.manifest.step if checkpoint else 0
+        warn(f"what was saved after step {step} has been moved to {aside}.")
+    rows = (checkpoint.folder / METRICS).read_text("utf-8") if checkpoint else ""
+    atomic_write(folder / CONFIG, own_files.options_as_text(dataclasses.asdict(config)))
+    atomic_write(folder / METRICS, rows)
+
+
+def preview_folder(config: Config, checkpoint: Checkpoint | None) -> None:
+    """Warn of what `prepare_folder` would do."""
+    folder = Path(str(config.output_dir))
+    for path in find_leftovers(folder):
+        warn(f"{path} was only half written or deleted, and would be removed.")
+    moved = [*_unmarked_leftovers(folder), *_foreign_files(folder, checkpoint)]
+    if moved := [*moved, *_later_work(config, checkpoint)]:
+        names = ", ".join(path.name for path in moved)
+        warn(f"these would be moved aside, to {_next_aside(folder)}: {names}.")
+
+
+def retire_checkpoints(
+    folder: Path, limit: int | None, keep_best: bool, run_id: str | None = None
+) -> None:
+    """Call this after a save: the newest checkpoint, which always stays, is then a good one."""
+    checkpoints = own_files.own_checkpoints(folder, run_id) if limit else []
+    best = (
+        min(checkpoints, key=partial(_held_out_loss, folder), default=None) if keep_best else None
+    )
+    for path in (old.folder for old in checkpoints[: -(limit or 1)] if old != best):
+        own = own_files.checkpoint_files(path)
+        if set(path.rglob("*")) <= {*own, *(file.parent for file in own)}:
+            atomic_remove(path)
+        else:
+            remove_files(path, own)
+            warn(f"{path} is retired. The files in it that this run did not write are still there.")
+
+
+def _is_a_result(path: Path) -> bool:
+    """Not so a folder that only has the name of one."""
+    return path.is_file() or holds_weights(path) or (path / MANIFEST).exists()
+
+
+def _unmarked_leftovers(folder: Path) -> dict[Path, str]:
+    """Each with the name that it was to get."""
+    matches = (_UNMARKED_LEFTOVER.fullmatch(path.name) for path in sorted(folder.glob(".*")))
+    return {folder / match[0]: match[1] for match in matches if match}
+
+
+def _foreign_files(folder: Path, checkpoint: Checkpoint | None) -> list[Path]:
+    are_ours = {
+        folder / CONFIG: own_files.written_options(folder) is not None,
+        folder / METRICS: own_files.holds_own_metrics(folder, checkpoint),
+    }
+    return [path for path in are_ours if os.path.lexists(path) and not are_ours[path]]
+
+
+def _later_work(config: Config, checkpoint: Checkpoint | None) -> list[Path]:
+    """The checkpoints after this one, and the exports that came of them."""
+    folder = Path(str(config.output_dir))
+    step = checkpoint.manifest.step if checkpoint else 0
+    later = [path for number, path in numbered_checkpoints(folder).items() if number > step]
+    if step < config.warm_start_steps and (folder / WARM_START).exists():
+        later.append(folder / WARM_START)
+    if checkpoint:
+        later = [path for path in later if path.resolve() != checkpoint.folder.resolve()]
+    exports = [folder / name for name in EXPORTS if holds_weights(folder / name)]
+    return [*later, *exports] if later else []
+
+
+def _next_aside(folder: Path) -> Path:
+    names = (folder / f"superseded-{number}" for number in itertools.count(1))
+    return next(path for path in names if not os.path.lexists(path))
+
+
+def _set_aside(folder: Path, paths: list[Path]) -> Path:
+    aside = _next_aside(folder)
+    with explain_full_disk(aside):
+        aside.mkdir()
+        for path in paths:
+            path.rename(aside / path.name)
+    return aside
+
+
+def _held_out_loss(folder: Path, checkpoint: Checkpoint) -> float:
+    loss = checkpoint.manifest.eval_loss
+    if loss is None:  # an evaluation that a stop cut short is logged after the resume
+        rows = map(json.loads, (folder / METRICS).read_text("utf-8").splitlines())
+        logged = {row["step"]: row["eval_loss"] for row in rows if "eval_loss" in row}
+        loss = logged.get(checkpoint.manifest.step)
+    return float("inf") if loss is None else loss

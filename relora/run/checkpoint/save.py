@@ -1,0 +1,129 @@
+"""Writing a run's checkpoints and exports, each whole or not at all."""
+
+import dataclasses
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from accelerate import Accelerator
+
+from relora.config import Config
+from relora.distributed.processes import on_main, sum_over_ranks, wait_for_main
+from relora.formats.model_config import TRAINED_CONFIG
+from relora.formats.run_folder import (
+    METRICS,
+    TRAINED_RECORDS,
+    WARM_START,
+    Checkpoint,
+    Manifest,
+    checksums,
+    write_manifest,
+)
+from relora.formats.side_files import restore_tokenizer
+from relora.run.checkpoint import own_files
+from relora.run.checkpoint.output_dir import prepare_folder, retire_checkpoints
+from relora.run.checkpoint.progress import Progress
+from relora.run.checkpoint.state import TrainState, write_checkpoint
+from relora.run.checkpoint.stopping import exit_diverged
+from relora.run.checkpoint.write_tokenizer import collect_side_files, folder_of, write_side_files
+from relora.run.plan import Plan
+from relora.sharded import local
+from relora.util.digests import keeping_digests
+from relora.util.errors import explain_out_of_memory
+from relora.util.files import atomic_folder, atomic_write
+
+
+class OutputFolder:
+    """Every rank calls these methods, and the main one writes."""
+
+    def __init__(self, plan: Plan, accelerator: Accelerator, identity: Manifest) -> None:
+        """`identity` has what all the run's manifests share: its options, data, base and id."""
+        self.path, self.identity = Path(str(plan.config.output_dir)), identity
+        self._plan, self._accelerator = plan, accelerator
+        self._side_files: dict[str, bytes] = {}
+        on_main(
+            accelerator, lambda: self._side_files.update(collect_side_files(plan, identity.base))
+        )
+        # Now, so that a save is quick and does not depend on the token cache.
+        is_main = accelerator.is_main_process
+        self._trained_records = plan.data.trained_records().to_bytes() if is_main else b""
+
+    @property
+    def run_id(self) -> str:
+        return self.identity.run_id
+
+    @property
+    def changes_config(self) -> bool:
+        """Whether the run's model has another config than its base. The main process knows."""
+        return TRAINED_CONFIG in self._side_files
+
+    def manifest(self, progress: Progress) -> Manifest:
+        counters = {name: value for name, value in vars(progress).items() if name != "checkpoint"}
+        return dataclasses.replace(self.identity, **counters)
+
+    def is_finished(self, progress: Progress) -> bool:
+        manifest = self.manifest(progress)
+        return on_main(self._accelerator, lambda: own_files.is_finished(self.path, manifest))
+
+    def prepare(self, config: Config) -> Plan:
+        """Record the final options, and set aside any work after the step that the run resumes."""
+        plan = self._plan = dataclasses.replace(self._plan, config=config)
+        self.identity = dataclasses.replace(self.identity, options=dataclasses.asdict(plan.config))
+        on_main(self._accelerator, lambda: prepare_folder(plan.config, plan.checkpoint))
+        return plan
+
+    @explain_out_of_memory("saving a checkpoint")
+    def save(self, state: TrainState, as_warm_start: bool = False) -> Checkpoint:
+        """Write a checkpoint, and retire those beyond --save_total_limit."""
+        config, progress = self._plan.config, state.progress
+        self._refuse_broken_weights(state, progress.step)
+        manifest = dataclasses.replace(self.manifest(progress), scaler=state.scaler.state_dict())
+        target = self.path / (WARM_START if as_warm_start else f"checkpoint-{progress.step}")
+        with self.writing(target, manifest) as folder:
+            if folder or config.fsdp:
+                write_checkpoint(state, manifest.base, folder, target)
+            if folder:
+                shutil.copy(self.path / METRICS, folder)
+                self.save_trained_records(folder)
+        # After skipped steps, an older checkpoint may be the last one worth having.
+        if not as_warm_start and not progress.nonfinite_steps:
+            limits = config.save_total_limit, config.keep_best_checkpoint, self.run_id
+            on_main(self._accelerator, lambda: retire_checkpoints(self.path, *limits))
+        return Checkpoint(target, manifest)
+
+    def save_trained_records(self, checkpoint: Path | None = None) -> None:
+        """Into a checkpoint, or into the run's folder, where it stands for the exports."""
+        if self._accelerator.is_main_process:
+            atomic_write((checkpoint or self.path) / TRAINED_RECORDS, self._trained_records)
+
+    @contextmanager
+    def writing(self, target: Path, manifest: Manifest | None = None) -> Iterator[Path | None]:
+        """A folder that becomes `target` once it is whole; None on the other ranks.
+
+        With a `manifest` it is a checkpoint, and otherwise an export.
+        """
+        if self._accelerator.is_main_process:
+            replaceable = partial(own_files.export_files, target)
+            with atomic_folder(target, replaceable) as folder, keeping_digests():
+                yield folder
+                write_side_files(self._side_files, self._plan, folder)
+                if manifest:
+                    write_manifest(folder, manifest)
+                elif base := folder_of(self.identity.base):
+                    restore_tokenizer(base, folder, self._plan.config.trust_remote_code)
+                files = None if manifest else checksums(folder)
+            if files:
+                own_files.record_export(target, files)
+        else:
+            yield None
+        wait_for_main(self._accelerator)
+
+    def _refuse_broken_weights(self, state: TrainState, step: int) -> None:
+        """No run could go on from weights that are not finite."""
+        trained = (local(p) for p in state.weights.model.parameters() if p.requires_grad)
+        broken = sum(rows.isfinite().logical_not().sum() for rows in trained)
+        if sum_over_ranks(self._accelerator, broken)[0]:
+            cause = f"the weights are not finite at step {step}, so they were not saved"
+            exit_diverged(cause, state, self._accelerator)

@@ -1,0 +1,250 @@
+"""A recipe and flags become a Config."""
+
+import argparse
+import dataclasses
+import re
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from relora.config import Config
+from relora.dialects.rules import thousands_hint
+from relora.dialects.translate import Setting, Settings, is_axolotl, takes_list, translate
+from relora.formats.run_folder import manifest_to_resume
+from relora.methods.table import ignored_options
+from relora.run.cli.launcher import with_launcher_settings
+from relora.run.cli.recipes import find_model_config, find_recipe, flat, is_shipped, read_settings
+from relora.run.default_rates import RATES
+from relora.util.errors import ArgumentParser, UserError, did_you_mean, warn
+
+_TYPES = get_type_hints(Config)
+_DEFAULTS = dataclasses.asdict(Config())
+# A resume checks models and data by their content, and may be longer.
+_FOUND_ANEW = ["model_name_or_path", "model_config", "tokenizer", "dataset", "eval_dataset"]
+_FOUND_ANEW += ["cache_dir", "max_steps", "num_train_epochs"]
+# The defaults of these depend on the machine or the release, so a resume takes its run's.
+_KEPT_UNLESS_GIVEN = ["mixed_precision", "dtype", "total_batch_size", "max_length", "relora_steps"]
+_KEPT_UNLESS_GIVEN += ["rounding", "ema_steps", "llamapro_blocks", "hub_commits", *RATES]
+# What an Axolotl file implies for these has changed since the runs of format 2.
+_IMPLIED_ANEW = {"momentum", "warmup_steps", "lora_embedding_learning_rate"}
+_IMPLIED_ANEW |= {"packing", "separate_documents", "drop_long_examples"}
+_TRANSLATED_ANEW = {"freeze_modules", "trainable_modules", "target_modules", "tuner_options"}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
+_BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
+
+
+def parse_config(argv: Sequence[str] | None = None) -> Config:
+    """A flag wins, then the recipe, the launcher and a resumed run. No arguments mean the demo.
+
+    What none of them gives has its default, or is None until `resolve_options`.
+    """
+    argv = list(sys.argv[1:] if argv is None else argv) or ["--config", "demo"]
+    namespace, unknown = _parser().parse_known_args(argv)
+    flags = vars(namespace) | _other_flags(unknown)
+    names = flags.pop("config", [])
+    if "training_config" in flags:
+        names.append(str(flags.pop("training_config")))
+    if len(set(names)) > 1:
+        raise UserError(f"a run has one recipe, not {' and '.join(names)}. Put them in one file.")
+    recipe = find_recipe(names[0]) if names else None
+    in_file = {
+        key: Setting(value, f"{recipe}, line {line}: {key}")
+        for key, (line, value) in (read_settings(recipe) if recipe else {}).items()
+    }
+    in_file.pop("rules_version", None)  # which a run of format 2 wrote into its config.yaml
+    given = {key: Setting(value, f"--{key}") for key, value in flags.items()}
+    settings = translate(in_file, given, _TYPES)
+    values = {
+        key: _convert(key, flat(value, where), where) for key, (value, where) in settings.items()
+    }
+
+    given_by_flags = {key for key, (_, where) in settings.items() if where.startswith("--")}
+    asks_for_auto = "auto_find_batch_size" in given_by_flags
+    if "per_device_train_batch_size" in given_by_flags and not asks_for_auto:
+        values["auto_find_batch_size"] = False  # a number in a flag replaces the recipe's auto
+    for name in ("method", "optim", "warm_start_optim"):
+        if values.get(name):
+            values[name] = values[name].strip().lower()
+    config = _with_paths(Config(**values), recipe)
+
+    resumed = manifest_to_resume(config.output_dir, config.resume_from_checkpoint)
+    if resumed and recipe and is_shipped(recipe):
+        config = _as_it_began(config, resumed.options, _DEFAULTS.keys() - given_by_flags)
+    elif resumed and resumed.first_format <= 3:
+        read_anew = _implied_anew(in_file, given, settings)
+        if resumed.first_format <= 2:
+            read_anew |= _read_anew(config, in_file, given, settings)
+        lengths: dict[str, Any] = dict.fromkeys(read_anew & {"max_steps", "num_train_epochs"})
+        config = dataclasses.replace(config, **lengths)  # the run had our default of one epoch
+        config = _as_it_began(config, resumed.options, read_anew)
+    config = with_launcher_settings(config, is_resumed=bool(resumed))
+    return _with_defaults_of_run(config, resumed.options) if resumed else config
+
+
+def _with_paths(config: Config, recipe: Path | None) -> Config:
+    output_dir = config.output_dir and str(Path(config.output_dir).expanduser())
+    if not output_dir and (not config.eval_only or config.resume_from_checkpoint == "auto"):
+        output_dir = f"runs/{recipe.stem if recipe else config.method}"
+    model_config = config.model_config and find_model_config(config.model_config, recipe)
+    return dataclasses.replace(config, output_dir=output_dir, model_config=model_config)
+
+
+def _implied_anew(in_file: Settings, flags: Settings, merged: Settings) -> set[str]:
+    """What ms-swift's and the authors' settings imply has changed since the runs of format 3."""
+    if is_axolotl(in_file):
+        return set()
+    given = in_file | flags
+    stated = {setting.where for setting in given.values()}
+    implied = {name for name, setting in merged.items() if setting.where not in stated}
+    if "num_epochs" in given:
+        implied.discard("num_train_epochs")
+    return implied | (_TRANSLATED_ANEW & merged.keys() - given.keys())
+
+
+def _read_anew(config: Config, in_file: Settings, flags: Settings, merged: Settings) -> set[str]:
+    """The options to which a release of format 1 or 2 may have given other values than today's."""
+    names = set()
+    if in_file:  # another tool's file could override these flags
+        names |= {"quantize", "relora_warmup_steps"} & flags.keys()
+    if config.warmup_ratio == 0:  # which overrode the steps
+        names.add("warmup_steps")
+    if is_axolotl(in_file):
+        stated = {setting.where for setting in [*in_file.values(), *flags.values()]}
+        names |= {
+            name for name in _IMPLIED_ANEW & merged.keys() if merged[name].where not in stated
+        }
+    return names
+
+
+def _as_it_began(config: Config, resumed: dict[str, Any], names: set[str]) -> Config:
+    """A shipped recipe, or how settings are read, may have changed since the run began."""
+    saved = _DEFAULTS | resumed
+    unset = [name for name in _KEPT_UNLESS_GIVEN if getattr(config, name) is None]
+    may_differ = {*_FOUND_ANEW, *unset, "warmup_ratio"}  # the run has that ratio in steps
+    if config.warmup_ratio:
+        may_differ.add("warmup_steps")
+    kept = {
+        option.name: saved[option.name]
+        for option in dataclasses.fields(config)
+        if option.name in names - may_differ
+        and not option.metadata["harmless"]
+        and getattr(config, option.name) != saved[option.name]
+    }
+    if changed := [name for name in kept if getattr(config, name) is not None]:
+        shown = ", ".join(f"--{name} {kept[name]}" for name in changed)
+        warn(f"the recipe differs from the run that is resumed, which keeps its own {shown}.")
+    return dataclasses.replace(config, **kept)
+
+
+def _with_defaults_of_run(config: Config, resumed: dict[str, Any]) -> Config:
+    saved: dict[str, Any] = _DEFAULTS | {"ema_steps": 1} | resumed  # as format 1 averaged
+    names = set(_KEPT_UNLESS_GIVEN) - set(ignored_options(config))
+    kept = {name: saved[name] for name in names if getattr(config, name) is None}
+    return dataclasses.replace(config, **kept)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = ArgumentParser(
+        description="Train a causal language model with ReLoRA. With no arguments, run the demo.",
+        usage="%(prog)s [--config RECIPE] [flags]",
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
+    parser.add_argument(
+        "--config",
+        action="append",
+        metavar="RECIPE",
+        help="a shipped recipe's name, or a YAML file of ours or Axolotl's",
+    )
+    for options in reversed(Config.__bases__):
+        group = parser.add_argument_group(options.__name__.removesuffix("Options").lower())
+        for option in dataclasses.fields(options):
+            kind, is_list, _ = _describe(option.name)
+            group.add_argument(
+                *dict.fromkeys([f"--{option.name}", f"--{option.name.replace('_', '-')}"]),
+                metavar="|".join(get_args(kind)) or kind.__name__.upper(),
+                help=_help_text(option).replace("%", "%%"),
+                action="extend" if is_list else "store",
+                nargs="+" if is_list else "?" if kind is bool else None,
+                const="true" if kind is bool else None,
+            )
+    return parser
+
+
+def _help_text(option: dataclasses.Field) -> str:
+    """An option whose default is computed describes that in its own words."""
+    text, default = option.metadata["help"], option.default
+    if default not in (None, dataclasses.MISSING) and default is not False:
+        text += f" (default: {default})"
+    if interval := option.metadata["within"]:
+        text += f"; within {interval}"
+    return text
+
+
+def _other_flags(words: list[str]) -> dict[str, Any]:
+    """Those that are not ours, which may be another tool's. One with no value is true."""
+    own_lists = [name for name in _TYPES if _describe(name)[1]]
+    values: dict[str, list[str]] = {}
+    for word in words:
+        if re.match("--?[a-zA-Z]", word):
+            flag, has_value, value = word.lstrip("-").partition("=")
+            name = flag.replace("-", "_")
+            earlier = values.get(name, []) if takes_list(name, own_lists) else []
+            last = values[name] = [*earlier, value] if has_value else earlier
+        elif values:
+            last.append(word)
+        else:
+            raise UserError(f"{word} belongs to no flag. To name a recipe, use --config {word}.")
+    return {name: texts if texts[1:] else [*texts, "true"][0] for name, texts in values.items()}
+
+
+def _describe(name: str) -> tuple[Any, bool, bool]:
+    """An option's item type, whether it is a list, and whether it may be None."""
+    kind = _TYPES[name]
+    optional = get_origin(kind) in (Union, UnionType)
+    kind = get_args(kind)[0] if optional else kind
+    is_list = get_origin(kind) is list
+    return get_args(kind)[0] if is_list else kind, is_list, optional
+
+
+def _convert(name: str, text: Any, where: str) -> Any:
+    kind, is_list, optional = _describe(name)
+    if is_list:
+        return [_scalar(kind, item, where) for item in ([text] if isinstance(text, str) else text)]
+    if not isinstance(text, str):
+        raise UserError(f"{where} takes one value, not a list.")
+    if optional and text.lower() in ("none", "null"):
+        return None
+    is_count = kind is int or name == "val_set_size"
+    if is_count and (hint := thousands_hint(text)):
+        raise UserError(f"{where} {text} is ambiguous as a count. {hint}.")
+    return _scalar(kind, text, where)
+
+
+def _scalar(kind: Any, text: str, where: str) -> Any:
+    word = text.strip().lower()
+    if get_origin(kind) is Literal:
+        if word not in get_args(kind):
+            choices = ", ".join(get_args(kind))
+            hint = did_you_mean(word, get_args(kind))
+            raise UserError(f"{where} must be one of {choices}, not {text!r}.{hint}")
+        return word
+    readers: dict[type, tuple[Callable[[str], Any], str]] = {
+        str: (lambda _: text, "text"),
+        bool: (_BOOLEANS.__getitem__, "true or false"),
+        float: (float, "a number"),
+        int: (_whole_number, "a whole number"),
+    }
+    read, expected = readers[kind]
+    try:
+        return read(word)
+    except (KeyError, ValueError):
+        raise UserError(f"{where} must be {expected}, not {text!r}.") from None
+
+
+def _whole_number(text: str) -> int:
+    if not float(text).is_integer():
+        raise ValueError(text)
+    return int(float(text))

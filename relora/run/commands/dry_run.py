@@ -1,0 +1,48 @@
+"""What a run decides as its model loads, for --dry_run. Nothing is downloaded or computed."""
+
+import copy
+from contextlib import suppress
+
+from relora.formats.saved_model import SavedModel
+from relora.formats.transformers_model import load_model, stored_dtype
+from relora.methods.table import untie_adapted
+from relora.methods.tokens import add_token_rows
+from relora.run.model.load import choose_what_trains, reason_to_merge, say_if_untied
+from relora.run.model.start_from_adapter import read_adapter
+from relora.run.plan import Plan
+from relora.util.errors import UserError
+from relora.util.hub import model_folder, weight_files
+from relora.util.terminal import say
+
+
+def is_on_disk(source: SavedModel | None) -> bool:
+    with suppress(UserError):
+        return bool(source and weight_files(model_folder(source.base, weights=False)))
+    return False
+
+
+def rehearse_loading(plan: Plan) -> None:
+    """The weights are mapped, and of the matrices only the embedding and the head are read."""
+    config, source = plan.config, plan.source
+    step = plan.checkpoint.manifest.step if plan.checkpoint else 0
+    phase = plan.phases_left(step)[0]
+    resuming = step > phase.start
+    saved = read_adapter(source, plan)
+    changes_base = reason_to_merge(saved, plan, phase, source, resuming) or phase.method.grow
+    left = ["the trial passes (is the model causal, does text reach every adapter)"]
+    if source and is_on_disk(source) and not changes_base:
+        folder = model_folder(source.base, weights=False)
+        dtype = stored_dtype(folder)  # for all tensors, or a few in float32 would widen the rest
+        loaded = load_model(folder, config.trust_remote_code, False, saved.model_config, dtype)
+        choices = choose_what_trains(loaded, saved, plan, phase, source, resuming)
+        for layers, rows in choices.trained_rows.items():
+            add_token_rows(choices.loaded.model, list(layers), rows)
+    else:
+        model = copy.deepcopy(plan.empty_model)
+        untie_adapted(model, [*phase.method.select(model, config).adapted, *saved.updates])
+        say_if_untied(model, plan)
+        if source:
+            left.insert(0, "the checks of the weights, and which token rows are trained")
+    if plan.phases_left(step)[1:]:
+        left.append("which token rows are trained after the warm start")
+    say(f"left for the run to decide: {'; '.join(left)}")

@@ -1,0 +1,64 @@
+"""--eval_only: the held-out loss, without the records that the model's run has trained on."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from accelerate import Accelerator
+
+from relora.config import Config
+from relora.distributed.processes import on_main
+from relora.formats.run_folder import CONFIG, METRICS
+from relora.methods.table import EVALUATION
+from relora.run.checkpoint.earlier_runs import data_options, find_run, trained_records
+from relora.run.checkpoint.own_files import holds_own_metrics
+from relora.run.checkpoint.resume import find_start
+from relora.run.hub_commits import with_hub_commits
+from relora.run.metrics.evaluate import held_out_losses
+from relora.run.metrics.measure import append_row, evaluation_row
+from relora.run.model.load import load_weights
+from relora.run.model.prepare import prepare_model
+from relora.run.plan import Phase, make_plan
+from relora.util.errors import warn
+from relora.util.terminal import say
+
+
+def evaluate_only(given: Config, accelerator: Accelerator) -> None:
+    source, checkpoint = on_main(accelerator, lambda: find_start(given))
+    # A run's held-out rows are those of the commit that it has trained on.
+    run = find_run(checkpoint.folder if checkpoint else given.model_name_or_path)
+    of_run = data_options(run, given) if run else {}
+    given = dataclasses.replace(given, hub_commits=given.hub_commits or of_run.get("hub_commits"))
+    given = with_hub_commits(given, accelerator)
+    holds_out = not (given.eval_dataset or given.eval_split)
+    if holds_out and given.dataset == of_run.get("dataset"):
+        given = _with_layout_of_run(given, of_run)
+    trained = trained_records(given, source, checkpoint)
+    plan = make_plan(given, source, checkpoint, accelerator.num_processes, trained)
+    if source and source.fingerprint:
+        on_main(accelerator, source.checked_fingerprint)
+    weights, _ = load_weights(plan, Phase(EVALUATION, 0, 0), source, False, accelerator)
+    prepare_model(weights.model, plan, accelerator.device)
+    step = checkpoint.manifest.step if checkpoint else 0
+    row = evaluation_row(step, *held_out_losses(weights.model, plan, accelerator))
+    say(plan.data.summary()[-1], json.dumps(row))
+    if given.output_dir and accelerator.is_main_process:
+        _log(row, Path(given.output_dir))
+
+
+def _log(row: dict[str, Any], folder: Path) -> None:
+    if (folder / CONFIG).exists():  # a run's own record stays as it is
+        return
+    if (folder / METRICS).exists() and not holds_own_metrics(folder, None):
+        warn(f"{folder / METRICS} was not written by a run, so the result is not added to it.")
+    else:
+        folder.mkdir(parents=True, exist_ok=True)
+        append_row(folder / METRICS, row)
+
+
+def _with_layout_of_run(config: Config, of_run: dict[str, Any]) -> Config:
+    """Held-out rows depend on the options that make rows, so those not given are the run's."""
+    defaults = Config()
+    not_given = [name for name in of_run if getattr(config, name) == getattr(defaults, name)]
+    return dataclasses.replace(config, **{name: of_run[name] for name in not_given})

@@ -1,0 +1,135 @@
+"""What a run is about to do, as it prints that before the first step."""
+
+import copy
+import math
+import re
+
+from peft.tuners.tuners_utils import BaseTunerLayer
+from transformers import PreTrainedModel
+
+from relora.config import Config
+from relora.loss import router_weight, set_router_weight
+from relora.methods.table import method_named, storage_of
+from relora.methods.targets import without_layer_numbers
+from relora.run.default_rates import rates_to_measure
+from relora.run.memory.estimate import trainable_on_meta
+from relora.run.memory.peaks import count_trainable, plans_for_cpu
+from relora.run.plan import Plan
+from relora.util.errors import warn
+from relora.weights.placement import storage_types
+
+
+def summarise(plan: Plan, world_size: int, device: str) -> str:
+    config, schedule = plan.config, plan.schedule
+    start = config.model_name_or_path or "a random init"
+    size = plan.empty_model.num_parameters()
+    lines = [f"model: {type(plan.empty_model).__name__}, {size:,} parameters, from {start}"]
+    for phase in plan.phases:
+        model, selection = trainable_on_meta(
+            plan.empty_model, phase.method, config, plan.steps_done
+        )
+        name = config.method if phase.end == schedule.max_steps else "warm start"
+        lines.append(
+            f"steps {phase.start + 1}-{phase.end}: {name}, {count_trainable(model):,} trainable "
+            f"of {model.num_parameters():,} parameters"
+        )
+        frozen = [
+            n for n, p in model.named_parameters() if not p.requires_grad and ".base_layer" not in n
+        ]
+        adapted = [name for name, m in model.named_modules() if isinstance(m, BaseTunerLayer)]
+        parts = {
+            "adapted": adapted,
+            "trained in full": sorted(selection.trained),
+            "frozen": frozen,
+        }
+        if selection.adapted or frozen:
+            lines += [f"  {part}: {_kinds(names)}" for part, names in parts.items() if names]
+    if restarts := schedule.restart_steps:
+        shown = [*restarts] if len(restarts) <= 8 else [*restarts[:3], "...", restarts[-1]]
+        lines.append(
+            f"restarts: {len(restarts)}, after steps {', '.join(map(str, shown))}; "
+            f"reset {config.optimizer_reset}, re-warmup {schedule.relora_warmup_steps}"
+        )
+    elif method_named(config.method).restarts:
+        lines.append(f"restarts: none scheduled, at --relora_steps {config.relora_steps}")
+    batch, length = config.total_batch_size or 1, plan.data.longest
+    passes = math.ceil(config.rows_a_process(world_size) / config.per_device_train_batch_size)
+    passes_text = f"{passes} pass(es)"
+    if config.auto_find_batch_size:
+        passes_text += f" of up to {config.per_device_train_batch_size} rows (auto)"
+    if device == "cpu" and not plans_for_cpu(config):
+        device = "GPU"
+    epochs = schedule.max_steps * batch / len(plan.data.train)
+    tokens = round(epochs * plan.data.train.count_all()[0], -2)
+    return "\n".join(
+        [
+            *lines,
+            *_router_lines(plan, passes * world_size),
+            *plan.data.summary(),
+            f"batch: {batch} rows of up to {length} tokens a step, in {passes_text} on each "
+            f"of {world_size} {device} process(es){' under FSDP' if config.fsdp else ''}",
+            *_split_lines(config),
+            f"length: {schedule.max_steps:,} steps, {epochs:.2f} epochs, ~{tokens:,.0f} tokens",
+            f"optimizer: {' and then '.join(config.optimizers)}, {_peak_rates(plan)}",
+            f"precision: {_frozen_weights(model, config)}, autocast {config.mixed_precision}",
+            f"output: {config.output_dir}",
+        ]
+    )
+
+
+def _split_lines(config: Config) -> list[str]:
+    sizes = {"layer": config.tensor_parallel_size, "row": config.sequence_parallel_size}
+    return [f"each {part} is split over {n} processes" for part, n in sizes.items() if n > 1]
+
+
+def _peak_rates(plan: Plan) -> str:
+    config = plan.config
+    text = f"peak rate {config.learning_rate:.3g}"
+    if config.lora_learning_rate is not None and method_named(config.method).adapters:
+        text += f", for the adapters {config.lora_learning_rate:.3g}"
+    if config.embedding_learning_rate is not None:
+        text += f", for the embeddings {config.embedding_learning_rate:.3g}"
+    if rates_to_measure(plan.given):
+        text += " (or less, if the loaded model's gradients are large)"
+    return text
+
+
+def _frozen_weights(model: PreTrainedModel, config: Config) -> str:
+    storage = storage_of(config, method_named(config.method), config.optim)
+    if storage.trains_in_dtype:
+        return f"weights in {config.dtype}"
+    if not config.quantize:
+        return f"frozen weights in {config.dtype}"
+    types = storage_types(model, storage)
+    frozen = {n: p.numel() for n, p in model.named_parameters() if not p.requires_grad}
+    share = sum(size for n, size in frozen.items() if types[n] == config.quantize)
+    share /= sum(frozen.values())
+    return f"frozen weights in {config.quantize} ({share:.0%} of them; the rest in {config.dtype})"
+
+
+def _router_lines(plan: Plan, parts: int) -> list[str]:
+    model = copy.deepcopy(plan.empty_model)
+    if plan.config.router_aux_loss_coef is not None:
+        set_router_weight(model, plan.config.router_aux_loss_coef)
+    weight = router_weight(model)
+    if weight and parts > 1:
+        warn(
+            f"the experts' balancing loss is taken over each of a batch's {parts} micro-batches "
+            "apart, so --per_device_train_batch_size and the process count change the gradient."
+        )
+    if not (weight or any("xpert" in type(module).__name__ for module in model.modules())):
+        return []
+    return [f"experts' balancing loss: {f'on, with weight {weight:g}' if weight else 'off'}"]
+
+
+def _kinds(names: list[str]) -> str:
+    """Each kind of layer once, and the blocks that they lie in."""
+    modules = [re.sub(r"\.(weight|bias)$", "", name) for name in names]
+    kinds = list(
+        dict.fromkeys(name.rpartition(".N.")[2] for name in without_layer_numbers(modules))
+    )
+    blocks = sorted({int(match[1]) for name in modules if (match := re.search(r"\.(\d+)\.", name))})
+    in_blocks = f" ({len(blocks)} blocks, {blocks[0]} to {blocks[-1]})" if blocks else ""
+    if len(kinds) > 12:
+        kinds = [*kinds[:12], "..."]
+    return ", ".join(kinds) + in_blocks

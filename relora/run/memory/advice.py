@@ -1,0 +1,171 @@
+"""Whether a run fits its device, and the flags that would make it fit."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from accelerate import Accelerator, PartialState
+
+from relora.config import Config
+from relora.distributed.mesh import check_layout
+from relora.methods.table import ignored_options, method_named
+from relora.run.cli.validate import is_consistent
+from relora.run.memory.estimate import USABLE, Estimate, device_capacity
+from relora.run.memory.peaks import GIB, plans_for_cpu
+from relora.run.plan import Plan
+from relora.util.errors import UserError, warn
+
+_COLUMNS = ("weights", "gradients", "optimizer", "activations", "temporary", "overhead", "total")
+_SHARDS = (2, 4, 8, 16, 32, 64)
+Flags = dict[str, Any]
+
+
+def memory_table(plan: Plan) -> str:
+    """The peak of each way to launch the run, and then whether this launch fits."""
+    config, estimate, processes = plan.config, estimate_of(plan), PartialState().num_processes
+    own = "one device" if processes == 1 else f"{'FSDP' if config.fsdp else 'DDP'} over {processes}"
+    if config.processes_a_row > 1:
+        own = "this launch"
+    peaks = {own: estimate.peak(config, processes)}
+    for count in _SHARDS if is_consistent(_sharded(plan, 2)) else ():
+        peaks.setdefault(f"FSDP over {count}", estimate.peak(_sharded(plan, count), count))
+    for kind in ("tensor", "sequence"):
+        size = max(2, getattr(plan.given, f"{kind}_parallel_size"))
+        if split := _split(plan, kind, size):
+            peaks[f"{kind} over {size}"] = estimate.peak(split, size)
+    lines = [f"{'GiB a device':18}{_cells(_COLUMNS)}  during"]
+    for launch, peak in peaks.items():
+        values = [f"{getattr(peak, column) / GIB:.2f}" for column in _COLUMNS]
+        lines.append(f"  {launch:16}{_cells(values)}  {peak.during}")
+    return "\n".join([*lines, *_verdict(plan, estimate, processes)])
+
+
+def warn_if_too_large(plan: Plan, accelerator: Accelerator) -> None:
+    """When a CPU's memory runs out, the system usually kills the process before it can say so."""
+    config, processes = plan.config, accelerator.num_processes
+    if config.dry_run or not (accelerator.device.type == "cpu" or config.device_memory):
+        return
+    estimate = estimate_of(plan)
+    if estimate.peak(config, processes).total > device_capacity(config):
+        verdict = "; ".join(_verdict(plan, estimate, processes))
+        warn(f"this run may be killed for running out of memory. It {verdict}.")
+
+
+def estimate_of(plan: Plan) -> Estimate:
+    return Estimate(plan.empty_model, plan.config, plan.data.longest, plan.steps_done, plan.source)
+
+
+def _verdict(plan: Plan, estimate: Estimate, processes: int) -> list[str]:
+    config, capacity = plan.config, device_capacity(plan.config)
+
+    def needs(config: Config, processes: int) -> str:
+        return f"{estimate.peak(config, processes).total / GIB:.1f} GiB"
+
+    def fitted(config: Config, processes: int, savings: list[Flags]) -> str | None:
+        if not (found := _fitting(estimate, config, processes, capacity, savings)):
+            return None
+        return f"{_flags(plan, found)} ({needs(found, processes)})"
+
+    line = f"needs {needs(config, processes)} of {round(capacity / GIB, 1):g}"
+    if estimate.fits(config, processes, capacity):
+        return [line]
+    if estimate.peak(config, processes).total <= capacity:
+        line += f", which leaves less than {1 - USABLE:.0%} to spare"
+    harmless = _harmless_savings(plan)
+    if flags := fitted(config, processes, harmless):
+        return [line, f"it fits with {flags}"]
+    lines = [line]
+    if flags := fitted(config, processes, [*harmless, *_costly_savings(plan)]):
+        lines.append(f"it fits, at some cost in quality, with {flags}")
+    can_shard = is_consistent(_sharded(plan, 2)) and not plans_for_cpu(config)
+    for count in _SHARDS if can_shard else ():
+        if count >= processes and (flags := fitted(_sharded(plan, count), count, harmless)):
+            return [*lines, f"it fits on {count} such devices with {flags}"]
+    return lines if lines[1:] else [line, "no flags make it fit: train a smaller model"]
+
+
+def _harmless_savings(plan: Plan) -> list[Flags]:
+    """Those that cost only time."""
+    checkpointing, merging = {"gradient_checkpointing": True}, {"merge_on_cpu": True}
+    if not plan.empty_model.supports_gradient_checkpointing:
+        return [merging]
+    return [checkpointing, merging, checkpointing | {"activation_offloading": True}]
+
+
+def _costly_savings(plan: Plan) -> list[Flags]:
+    """Those that change the result, and that this run can take. The least harmful come first."""
+    config, savings = plan.config, list[Flags]()
+    if "gradient_batch_size" not in ignored_options(config):
+        savings.append({"gradient_batch_size": 1})
+    if config.dtype == "float32" and plans_for_cpu(config):
+        savings.append({"dtype": "bfloat16"})
+    elif config.dtype == "float32":
+        savings.append({"dtype": "bfloat16", "mixed_precision": "bf16"})
+    if config.optim == "adamw" and config.method != "galore":
+        savings.append({"optim": "adamw_8bit"})
+    if method_named(config.method).adapters and config.tensor_parallel_size == 1:
+        if not config.quantize:
+            savings.append({"quantize": "int8"})
+        four_bits = {"quantize": "fp4" if config.quantize == "fp4" else "nf4"}
+        savings += [four_bits, four_bits | {"double_quantization": True}]
+    if not config.warm_start_from:
+        savings.append({"warm_start_steps": 0})
+    shorter = (2**power for power in range(20, 7, -1))
+    return savings + [{"max_length": length} for length in shorter if length < plan.data.longest]
+
+
+def _fitting(
+    estimate: Estimate, config: Config, processes: int, capacity: float, savings: list[Flags]
+) -> Config | None:
+    """Take savings in order until some pass fits, drop the needless ones, and add rows again."""
+
+    def taking(chosen: list[Flags]) -> Config:
+        flags = {name: value for saving in chosen for name, value in saving.items()}
+        return dataclasses.replace(config, **flags)
+
+    def suffice(chosen: list[Flags]) -> bool:
+        sizes = [1]
+        if "stateless" in config.optimizers:  # it needs less for one pass than for several
+            sizes.append(config.total_batch_size or 1)
+        trials = (taking([*chosen, {"per_device_train_batch_size": rows}]) for rows in sizes)
+        return any(estimate.fits(trial, processes, capacity) for trial in trials)
+
+    starts = (savings[:count] for count in range(len(savings) + 1))
+    taken = next(filter(suffice, starts), None)
+    if taken is None:
+        return None
+    for saving in taken[-2::-1]:
+        others = [other for other in taken if other is not saving]
+        if suffice(others):
+            taken = others
+    return estimate.with_largest_pass(taking(taken), processes, capacity)
+
+
+def _flags(plan: Plan, found: Config) -> str:
+    """What the user would add to the command to get `found`."""
+    flags = {name: value for name, value in vars(found).items() if value != vars(plan.config)[name]}
+    if "per_device_train_batch_size" in flags and not plan.given.total_batch_size:
+        flags["total_batch_size"] = found.total_batch_size  # which would shrink with the pass
+    return " ".join(f"--{name} {value}".removesuffix(" True") for name, value in flags.items())
+
+
+def _sharded(plan: Plan, processes: int) -> Config:
+    plain: Flags = {"fsdp": True, "tensor_parallel_size": 1, "sequence_parallel_size": 1}
+    total = dataclasses.replace(plan.given, **plain).rows_in_a_step(processes)
+    return dataclasses.replace(plan.config, total_batch_size=total, **plain)
+
+
+def _split(plan: Plan, kind: str, size: int) -> Config | None:
+    """The run on `size` processes that split its layers or its rows. None if they cannot."""
+    sizes: Flags = {"tensor_parallel_size": 1, "sequence_parallel_size": 1}
+    sizes[f"{kind}_parallel_size"] = size
+    config = dataclasses.replace(plan.config, fsdp=kind == "tensor", **sizes)
+    try:
+        check_layout(plan.empty_model, config)
+    except UserError:
+        return None
+    return config if is_consistent(config) else None
+
+
+def _cells(texts: Sequence[str]) -> str:
+    return "".join(f"{text:>12}" for text in texts)

@@ -1,0 +1,1 @@
+"""Evaluating, and logging to metrics.jsonl, the terminal and the trackers."""

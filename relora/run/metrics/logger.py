@@ -1,0 +1,143 @@
+"""What a run reports about itself. Every rank calls these methods, and the main one writes."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from accelerate import Accelerator
+from tqdm import tqdm
+from transformers import PreTrainedModel
+
+from relora.distributed.processes import on_main
+from relora.formats.run_folder import METRICS
+from relora.run.checkpoint.progress import Progress
+from relora.run.memory.peaks import count_trainable
+from relora.run.metrics.evaluate import held_out_loss
+from relora.run.metrics.measure import (
+    append_row,
+    evaluation_row,
+    flops_per_token,
+    peak_flops,
+    peak_memory,
+)
+from relora.run.metrics.trackers import Mirror, start_trackers
+from relora.run.plan import Plan
+from relora.util.errors import explain_out_of_memory
+from relora.util.terminal import printable
+
+_PROBE_BATCHES = 4
+
+
+class Monitor:
+    """metrics.jsonl comes first, and the terminal and the trackers mirror it."""
+
+    def __init__(
+        self, plan: Plan, progress: Progress, run_id: str, accelerator: Accelerator
+    ) -> None:
+        self._plan, self._accelerator = plan, accelerator
+        self._folder = Path(str(plan.config.output_dir))
+        self._first_step, self._began = progress.step, time.monotonic()
+        self._seconds, self._logged_tokens = 0.0, progress.tokens
+        self._mirrors: list[Mirror] = []
+        on_main(
+            accelerator,
+            lambda: self._mirrors.extend(
+                start_trackers(plan.config, self._folder, progress.step, run_id)
+            ),
+        )
+        self._bar = tqdm(
+            total=plan.schedule.max_steps,
+            initial=progress.step,
+            unit="step",
+            dynamic_ncols=True,
+            file=sys.stdout,  # Accelerate's launcher pipes standard error
+            disable=not (accelerator.is_main_process and sys.stdout.isatty()),
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self._bar.close()
+        for mirror in self._mirrors:
+            mirror.close(has_finished=error_type is None)
+
+    def log(self, row: dict[str, Any]) -> None:
+        """A row has `step` first, and then numbers or tensors of one number."""
+        if self._accelerator.is_main_process:
+            row = {k: v.item() if hasattr(v, "item") else v for k, v in row.items()}
+            append_row(self._folder / METRICS, row)
+            for mirror in self._mirrors:
+                mirror.rows.put(row)
+
+    def say(self, message: str) -> None:
+        if self._accelerator.is_main_process:
+            tqdm.write(printable(message))
+            sys.stdout.flush()
+
+    def count_step(self, seconds: float) -> None:
+        self._seconds += seconds
+        self._bar.update()
+
+    def log_step(
+        self, row: dict[str, Any], progress: Progress, model: PreTrainedModel, skipped: bool
+    ) -> None:
+        """`row` with the run's counters, its speed since the previous row and its memory."""
+        config, device = self._plan.config, self._accelerator.device
+        speed = (progress.tokens - self._logged_tokens) / self._seconds
+        self._seconds, self._logged_tokens = 0.0, progress.tokens
+        row = row | {
+            "tokens": progress.tokens,
+            "tokens_per_second": speed,
+            "restarts": progress.restarts,
+            "trainable_parameters": count_trainable(model),
+            "peak_memory": peak_memory(device),
+        }
+        if peak := peak_flops(device, config.mixed_precision):
+            flops = speed * flops_per_token(model, self._plan.data.usual_length)
+            row["utilisation"] = flops / peak / self._accelerator.num_processes
+        if skipped:
+            row["skipped"] = True
+        if skipped and progress.nonfinite_steps:
+            cause = f"loss {row['loss']}, gradient norm {row['grad_norm']}"
+            outcome = "update skipped"
+            if self._plan.phases_left(progress.step - 1)[0].optim == "stateless":
+                outcome += ", except in matrices whose own gradient was finite"
+            self.say(f"step {progress.step}: {cause}; {outcome}")
+        self.log(row)
+        self._show(row)
+
+    def log_evaluation(self, step: int, loss: float, by_source: dict[str, float]) -> None:
+        row = evaluation_row(step, loss, by_source)
+        self.log(row)
+        each = "".join(f"; {name} {value:.4f}" for name, value in by_source.items())
+        perplexity = row["eval_perplexity"]
+        self.say(f"step {step}: held-out loss {loss:.4f}, perplexity {perplexity:.2f}{each}")
+
+    @contextmanager
+    def logging_restart(self, model: PreTrainedModel, progress: Progress) -> Iterator[None]:
+        """On a quantized base a late restart can move the loss, so both sides are measured."""
+        step = progress.step
+        row: dict[str, Any] = {"step": step, "restart": progress.restarts + 1}
+        probe = model, self._plan, self._accelerator, _PROBE_BATCHES
+        before = held_out_loss(*probe) if self._plan.config.quantize else None
+        with explain_out_of_memory("restarting the adapters"):
+            yield
+        if before is not None:
+            after = held_out_loss(*probe)
+            row |= {"loss_before_restart": before, "loss_after_restart": after}
+            self.say(f"step {step}: the restart moves the loss from {before:.4f} to {after:.4f}")
+        self.log(row)
+
+    def _show(self, row: dict[str, Any]) -> None:
+        """A terminal has the bar, and a log file gets a line."""
+        status = f"loss {row['loss']:.4f}, {row['tokens_per_second']:,.0f} tokens/s"
+        self._bar.set_postfix_str(status)
+        if self._bar.disable:
+            step, max_steps = row["step"], self._plan.schedule.max_steps
+            pace = (time.monotonic() - self._began) / (step - self._first_step)
+            left = tqdm.format_interval(pace * (max_steps - step))
+            self.say(f"step {step}/{max_steps}: {status}, lr {row['lr']:.2e}, {left} left")
