@@ -14,7 +14,7 @@ from relora.analysis.grouping import find_runs, group_seeds
 from relora.analysis.history import (
     History,
     comparison_table,
-    mark_unlike,
+    mark_incomparable,
     read_runs,
     seeds_table,
 )
@@ -88,7 +88,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with exit_on_user_error(), explain_out_of_memory("analysing the runs"):
         args = parse_arguments(argv)
         runs = read_runs(find_runs(args.runs), args.labels)
-        runs = mark_unlike(runs if args.labels else group_seeds(runs))
+        runs = mark_incomparable(runs if args.labels else group_seeds(runs))
         print_table(comparison_table(runs))
         seeds = seeds_table(runs)
         if len(seeds) > 1:  # more than its header

@@ -36,7 +36,7 @@ from relora.run.cli.validate import check_options
 from relora.run.commands.eval_only import evaluate_only
 from relora.run.commands.start import locked_folder, plan_run, print_plan
 from relora.run.export.final import export, report_result
-from relora.run.metrics.evaluate import held_out_losses
+from relora.run.metrics.evaluate import compute_eval_losses
 from relora.run.metrics.logger import Monitor
 from relora.run.model import prepare
 from relora.run.model.load import load_weights
@@ -92,7 +92,7 @@ def set_up_phase(
     reached = prepare.prepare_model(model, plan, accelerator.device)
     if not is_resumed:
         prepare.start_first_cycle(weights, plan, phase.start)
-    prepare.try_largest_pass(model, selection, plan, phase)
+    prepare.try_largest_micro_batch(model, selection, plan, phase)
     if progress.step == plan.steps_done:  # later phases keep the rates of the first
         config = limit_default_rates(model, plan, phase)
     optimizer = build_optimizer(model, config, phase.optim, selection.projected)
@@ -138,7 +138,7 @@ def train_phase(
     def evaluate_if_due() -> None:
         if progress.eval_loss is None and plan.evaluates_at(progress.step):
             stoppable = stopping.Stoppable(state.weights.model, stop)
-            loss, by_source = held_out_losses(stoppable, plan, accelerator)
+            loss, by_source = compute_eval_losses(stoppable, plan, accelerator)
             progress.eval_loss = loss if math.isfinite(loss) else None
             monitor.log_evaluation(progress.step, loss, by_source)
 

@@ -351,18 +351,18 @@ class Config(
         return self.mixed_precision == "fp16" or self.dtype == "float16"
 
     @property
-    def processes_a_row(self) -> int:
+    def model_parallel_size(self) -> int:
         """How many processes work on the same rows."""
         return self.tensor_parallel_size * self.sequence_parallel_size
 
-    def data_ranks(self, processes: int) -> int:
+    def data_parallel_size(self, processes: int) -> int:
         """How many of the processes, or groups of them, have rows of their own."""
-        return max(1, processes // max(1, self.processes_a_row))
+        return max(1, processes // max(1, self.model_parallel_size))
 
-    def rows_in_a_step(self, processes: int) -> int:
-        one_pass = self.per_device_train_batch_size * self.data_ranks(processes)
+    def global_batch_size(self, processes: int) -> int:
+        one_pass = self.per_device_train_batch_size * self.data_parallel_size(processes)
         return self.total_batch_size or one_pass
 
-    def rows_a_process(self, processes: int) -> int:
+    def local_batch_size(self, processes: int) -> int:
         """The most rows that one process has in a step."""
-        return math.ceil(self.rows_in_a_step(processes) / self.data_ranks(processes))
+        return math.ceil(self.global_batch_size(processes) / self.data_parallel_size(processes))

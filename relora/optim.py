@@ -18,7 +18,7 @@ from relora.optimizers.stateless import Stateless
 from relora.optimizers.unsharded import OnOwners
 from relora.restart import factors, lora_layers
 from relora.sharded import whole
-from relora.weights.precision import can_be_narrow
+from relora.weights.precision import can_be_low_precision
 from relora.weights.token_rows import row_parameters
 
 Groups = list[dict[str, Any]]  # each has its `params`, `lr` and `weight_decay`
@@ -144,7 +144,7 @@ def stateless_rules(model: PreTrainedModel) -> dict[nn.Parameter, str]:
     rules = dict.fromkeys(hidden_matrices(model), "orthogonal")
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
-            if can_be_narrow(module, parameter):
+            if can_be_low_precision(module, parameter):
                 is_end = isinstance(module, nn.Embedding) or module is model.get_output_embeddings()
                 rules[parameter] = "rows" if is_end else "orthogonal"
     return rules

@@ -34,7 +34,9 @@ class Schedule:
     relora_steps: int | None = None  # None: no restarts
     relora_warmup_steps: int = 0
     relora_anneal_steps: int = 0
-    starts_anew: bool = False  # after the warm start, with a warm-up and a decay of its own
+    new_schedule_after_warm_start: bool = (
+        False  # after the warm start, with a warm-up and a decay of its own
+    )
     span: str | None = None  # "phase" or "cycle": exactly the schedules of the paper's code
 
     @property
@@ -68,7 +70,7 @@ class Schedule:
             last_restart = self.last_restart(step)
         if self.span:
             return self._as_in_papers_code(step, last_restart)
-        if not (self.starts_anew and 0 < self.warm_start_steps <= step):
+        if not (self.new_schedule_after_warm_start and 0 < self.warm_start_steps <= step):
             return self._base(step) * self._around_restarts(step, last_restart)
         # As in the paper's runs: laid out for the whole run's length, and left before its end.
         since = step - self.warm_start_steps
@@ -114,7 +116,11 @@ class Schedule:
         restarts, done = self.restart_steps, self.restarts_done(step)
         cycle_start = last_restart or self.warm_start_steps
         height = 1.0
-        if self.relora_warmup_steps and cycle_start > 0 and (last_restart or not self.starts_anew):
+        if (
+            self.relora_warmup_steps
+            and cycle_start > 0
+            and (last_restart or not self.new_schedule_after_warm_start)
+        ):
             height = (step - cycle_start) / self.relora_warmup_steps
         if self.relora_anneal_steps and done < len(restarts):
             height = min(height, (restarts[done] - 1 - step) / self.relora_anneal_steps)

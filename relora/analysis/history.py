@@ -145,7 +145,7 @@ def shown(perplexity: float) -> str:
     return "diverges" if math.isinf(perplexity) else f"{perplexity:.2f}"
 
 
-def mark_unlike(runs: Sequence[History]) -> list[History]:
+def mark_incomparable(runs: Sequence[History]) -> list[History]:
     """A perplexity means nothing beside one of other tokens or other text.
 
     So where runs differ in those, each label names its held-out set, and no mean mixes two.

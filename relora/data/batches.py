@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from relora.data.tokens.mixture import AnyRows, Mixture
+from relora.data.tokens.mixture import AnySequences, Mixture
 
 _EVAL_BATCHES_SORTED_TOGETHER = 64
 
@@ -20,7 +20,7 @@ class StepBatch:
 
 
 def step_batch(
-    rows: AnyRows,
+    rows: AnySequences,
     step: int,
     *,
     seed: int,
@@ -46,7 +46,7 @@ def step_batch(
 
 
 def eval_batches(
-    rows: AnyRows,
+    rows: AnySequences,
     *,
     micro_batch_size: int,
     rank: int,
@@ -63,11 +63,11 @@ def eval_batches(
         )
 
 
-def rows_in_a_pass(length: int, micro_batch_size: int, max_tokens: int | None) -> int:
+def micro_batch_size_for(length: int, micro_batch_size: int, max_tokens: int | None) -> int:
     return max(1, min(micro_batch_size, max_tokens // length)) if max_tokens else micro_batch_size
 
 
-def _row_at(position: int, rows: AnyRows, seed: object) -> int:
+def _row_at(position: int, rows: AnySequences, seed: object) -> int:
     if isinstance(rows, Mixture) and rows.shares:  # each part has epochs of its own
         number, drawn = rows.draw(position)
         return rows.firsts[number] + _row_at(drawn, rows.parts[number], f"{seed}/{number}")
@@ -97,7 +97,7 @@ def _permute(index: int, size: int, key: str) -> int:
 
 
 def _micro_batches(
-    rows: AnyRows,
+    rows: AnySequences,
     indices: Iterable[int],
     size: int,
     rank: int,
@@ -112,12 +112,12 @@ def _micro_batches(
     while start * world_size < len(by_length):
         # From the longest row of all ranks, so that each makes the same number of passes.
         longest = rows.count(by_length[start * world_size])[0]
-        count = rows_in_a_pass(longest, size, max_tokens)
+        count = micro_batch_size_for(longest, size, max_tokens)
         yield _collate(rows, own[start : start + count], widths)
         start += count
 
 
-def _collate(rows: AnyRows, indices: list[int], widths: Sequence[int]) -> dict[str, Tensor]:
+def _collate(rows: AnySequences, indices: list[int], widths: Sequence[int]) -> dict[str, Tensor]:
     """Pad on the right, where causal attention needs no mask. With no rows, all is padding."""
     chosen = [rows[index] for index in indices]
     longest = max((len(row.input_ids) for row in chosen), default=2)

@@ -16,7 +16,7 @@ from relora.data.eval_split.hashes import Hashes, hash_passages, hash_record, ha
 from relora.data.options import DataOptions
 from relora.data.records.parse import Chat, Located, Record, Text, Tokens, located
 from relora.data.tokens.cache import digest
-from relora.data.tokens.rows import STARTS_EXAMPLE, UNTRAINED
+from relora.data.tokens.sequences import STARTS_EXAMPLE, UNTRAINED
 from relora.util.errors import UserError
 
 USUAL_LENGTH = 1024  # of a row of running text or packed examples, with no --max_length

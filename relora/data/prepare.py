@@ -21,8 +21,8 @@ from relora.data.files.subsets import sliced, training_subset, without_duplicate
 from relora.data.options import DataOptions
 from relora.data.tokens.cache import digest
 from relora.data.tokens.index import distinct
-from relora.data.tokens.mixture import AnyRows, join_rows, rows_by_group
-from relora.data.tokens.rows import Part, Parts
+from relora.data.tokens.mixture import AnySequences, join_rows, sequences_by_group
+from relora.data.tokens.sequences import Part, Parts
 from relora.data.tokens.token_cache import tokenise
 from relora.util.errors import UserError, warn
 from relora.util.terminal import printable
@@ -30,11 +30,11 @@ from relora.util.terminal import printable
 
 @dataclass(frozen=True)
 class Data:
-    train: AnyRows
-    eval: AnyRows
+    train: AnySequences
+    eval: AnySequences
     fingerprint: str
     _notes: dict[str, str]
-    eval_sources: dict[str, AnyRows]  # if there are several
+    eval_sources: dict[str, AnySequences]  # if there are several
     end_token: str | None  # of the responses, if there are any
     longest: int  # the tokens of the longest row
     train_parts: Parts
@@ -84,7 +84,7 @@ def prepare_data(
     options: DataOptions,
     tokenizer: PreTrainedTokenizerBase,
     vocab_size: int,
-    rows_needed: int | None,
+    sequences_needed: int | None,
     stop_ids: Iterable[int] = (),
     positions: int | None = None,
     trained_before: TrainedRecords | None = None,
@@ -98,8 +98,8 @@ def prepare_data(
     encoder = Encoder(tokenizer, options, vocab_size, stop_ids, positions)
     eval_names = options.eval_dataset or (options.dataset if options.eval_split else [])
     evaluation = _evaluation_parts(eval_names, encoder, options) if eval_names else []
-    needs_training = options.dataset and not (eval_names and rows_needed == 0)
-    read = partial(_training_parts, encoder, options, rows_needed) if needs_training else None
+    needs_training = options.dataset and not (eval_names and sequences_needed == 0)
+    read = partial(_training_parts, encoder, options, sequences_needed) if needs_training else None
     split, trained, tokens_hash = _split(read, evaluation, options, trained_before, by_position)
     training = split.train
     evaluation = split.eval if eval_names else _within_cap(split.eval, options)
@@ -117,11 +117,11 @@ def prepare_data(
         )
     thinking = {True: _count(training, "thinking on"), False: _count(training, "thinking off")}
 
-    groups = rows_by_group(training)
+    groups = sequences_by_group(training)
     weights = options.dataset_weights if len(groups) > 1 else None
     train_rows = join_rows(groups, weights)
     named = zip(
-        _short_names(eval_names or options.dataset), rows_by_group(evaluation), strict=False
+        _short_names(eval_names or options.dataset), sequences_by_group(evaluation), strict=False
     )
     eval_sources = {name: rows for name, rows in named if len(rows)}
 
@@ -166,7 +166,7 @@ def _split(
     """Also returns the trained records that it went by, and the hash of the tokens."""
     trained = trained or TrainedRecords()
     # A stream loses its held-out records and their copies, so read more of it than is needed.
-    surplus = 1 + 2 * (by_hash.held_out_share(options) or 0.02)
+    surplus = 1 + 2 * (by_hash.eval_share(options) or 0.02)
     while True:
         training = read_training(surplus) if read_training else []
         tokens_hash = _tokens_hash(training, evaluation, options)
@@ -177,7 +177,9 @@ def _split(
             split = by_hash.keep_apart(training, evaluation, trained, is_same_data)
         else:
             split = by_hash.hold_out(training, options, trained, is_same_data)
-        shortfalls = [part.rows_needed / len(part.rows) for part in split.train if part.is_partial]
+        shortfalls = [
+            part.sequences_needed / len(part.rows) for part in split.train if part.is_partial
+        ]
         if max(shortfalls, default=0) <= 1:
             split = replace(split, train=list(map(_only_needed_rows, split.train)))
             return split, trained, tokens_hash
@@ -186,22 +188,22 @@ def _split(
 
 def _tokens_hash(training: Parts, evaluation: Parts, options: DataOptions) -> str:
     """Of the rows and the options that divide and order them. Stored runs resume by this hash."""
-    counts = [len(p.rows) for p in evaluation] or by_hash.held_out_row_counts(training, options)
-    groups = rows_by_group(training)
+    counts = [len(p.rows) for p in evaluation] or by_hash.eval_sequence_counts(training, options)
+    groups = sequences_by_group(training)
     weights = options.dataset_weights if len(groups) > 1 else None
     order = [sum(counts), join_rows(groups).shuffle_window, *(weights or [])]
     return digest([[part.hash for part in training + evaluation], order])
 
 
 def _only_needed_rows(part: Part) -> Part:
-    if part.rows_needed and len(part.rows) > part.rows_needed:
-        return replace(part, rows=part.rows.head(part.rows_needed))
+    if part.sequences_needed and len(part.rows) > part.sequences_needed:
+        return replace(part, rows=part.rows.head(part.sequences_needed))
     return part
 
 
 def _within_cap(parts: Parts, options: DataOptions) -> Parts:
     """The cap has limited the held-out records, but a document may fill many rows."""
-    cap, total = by_hash.held_out_cap(options), sum(len(part.rows) for part in parts)
+    cap, total = by_hash.max_eval_records(options), sum(len(part.rows) for part in parts)
     if cap is None or total <= cap + len(parts) - 1:  # each part's share was rounded up
         return parts
     return [
@@ -237,7 +239,7 @@ def _some_rows(parts: Parts, limit: int | None) -> Parts:
 
 
 def _training_parts(
-    encoder: Encoder, options: DataOptions, rows_needed: int | None, surplus: float
+    encoder: Encoder, options: DataOptions, sequences_needed: int | None, surplus: float
 ) -> Parts:
     """With `--dataset_weights` each source is a group. Without, all are one."""
     sources = open_sources(options.dataset, options, options.dataset_split)
@@ -248,10 +250,12 @@ def _training_parts(
         )
     weights = options.dataset_weights
     if not weights:
-        return _group_parts(sources, encoder, options, rows_needed, surplus)
+        return _group_parts(sources, encoder, options, sequences_needed, surplus)
     parts: Parts = []
     for group, (source, weight) in enumerate(zip(sources, weights, strict=True)):
-        share = rows_needed and math.ceil(rows_needed * weight / sum(weights)) + len(weights)
+        share = sequences_needed and math.ceil(sequences_needed * weight / sum(weights)) + len(
+            weights
+        )
         own = _group_parts([source], encoder, options, share, surplus)
         parts += [replace(part, group=group) for part in own]
     return parts
@@ -261,7 +265,7 @@ def _group_parts(
     sources: list[Source],
     encoder: Encoder,
     options: DataOptions,
-    rows_needed: int | None,
+    sequences_needed: int | None,
     surplus: float,
 ) -> Parts:
     """One part for all that must be tokenised, and one for each of Megatron's files."""
@@ -277,7 +281,7 @@ def _group_parts(
         return mapped
     streaming = options.streaming
     if streaming is None:
-        streaming = rows_needed is not None and any(source.is_large for source in to_read)
+        streaming = sequences_needed is not None and any(source.is_large for source in to_read)
     if options.drop_duplicates:
         to_read = [without_duplicates(to_read, mix=streaming)]
     if not streaming:
@@ -285,12 +289,12 @@ def _group_parts(
     if mapped:
         raise UserError("to mix streamed data with Megatron's files, give --dataset_weights.")
     window = options.shuffle_window
-    if rows_needed is None:
+    if sequences_needed is None:
         return [tokenise(to_read, encoder, options, None, window)]
     # Full windows, so that reading further never changes the order of the rows before.
-    rows_needed = max(1, math.ceil(rows_needed / window)) * window
-    part = tokenise(to_read, encoder, options, math.ceil(rows_needed * surplus), window)
-    return [replace(part, rows_needed=rows_needed)]
+    sequences_needed = max(1, math.ceil(sequences_needed / window)) * window
+    part = tokenise(to_read, encoder, options, math.ceil(sequences_needed * surplus), window)
+    return [replace(part, sequences_needed=sequences_needed)]
 
 
 def _has_chats(parts: Parts) -> bool:

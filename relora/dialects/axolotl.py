@@ -27,7 +27,7 @@ from relora.dialects.rules import (
     unless_off,
     word,
 )
-from relora.dialects.tables import ROWS_IN_A_PASS, SCHEDULES, special_tokens
+from relora.dialects.tables import MICRO_BATCH_SIZE, SCHEDULES, special_tokens
 
 
 def _new_tokens(value: Any) -> Options:
@@ -127,7 +127,7 @@ AXOLOTL: dict[str, Rule] = {
         {"magnitude": "magnitude", "random": "random", "reset": {"_reset": "random"}},
     ),
     "relora_cpu_offload": "merge_on_cpu",
-    "micro_batch_size": ROWS_IN_A_PASS,
+    "micro_batch_size": MICRO_BATCH_SIZE,
     "batch_size": "_rows_a_process",
     "num_epochs": "_epochs",
     "lr_scheduler": choice(

@@ -119,7 +119,7 @@ def _deepspeed(value: Any) -> Options:
 
 _DEEPSPEED_OVERRIDES = """scheduler optimizer gradient_clipping gradient_accumulation_steps
     train_batch_size train_micro_batch_size_per_gpu"""
-ROWS_IN_A_PASS = choice(
+MICRO_BATCH_SIZE = choice(
     "per_device_train_batch_size", {"auto": {"auto_find_batch_size": "true"}}, strict=False
 )
 
@@ -140,7 +140,7 @@ OWN: dict[str, Rule] = {
     "warmup_steps": steps_or_share("warmup_steps", "warmup_ratio"),
     "eval_steps": steps_or_share("eval_steps", "_eval_share"),
     "save_steps": steps_or_share("save_steps", "_save_share"),
-    "per_device_train_batch_size": ROWS_IN_A_PASS,
+    "per_device_train_batch_size": MICRO_BATCH_SIZE,
     "activation_offloading": choice(
         "activation_offloading", {"legacy|disk|hidden_states": "true"}, strict=False
     ),

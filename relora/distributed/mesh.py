@@ -30,7 +30,7 @@ def check_layout(model: PreTrainedModel, config: Config) -> None:
 
 def sequence_group(config: Config) -> ProcessGroup:
     """The ranks that have the other parts of this one's rows."""
-    sizes = {"data": config.data_ranks(PartialState().num_processes)}
+    sizes = {"data": config.data_parallel_size(PartialState().num_processes)}
     sizes |= {"sequence": config.sequence_parallel_size, "tensor": config.tensor_parallel_size}
     return _mesh(sizes).get_group("sequence")
 

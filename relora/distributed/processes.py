@@ -71,12 +71,12 @@ def set_up_process(config: Config, accelerator: Accelerator) -> None:
     use_all_cores()  # beside a GPU too, for loading, saving and sampling
     if config.fsdp and count == 1:
         warn("--fsdp has no effect on one process.")
-    if config.processes_a_row > 1 and count == 1:
+    if config.model_parallel_size > 1 and count == 1:
         warn("tensor and sequence parallelism have no effect on one process.")
-    elif count % config.processes_a_row:
+    elif count % config.model_parallel_size:
         raise UserError(
             f"--tensor_parallel_size and --sequence_parallel_size make groups of "
-            f"{config.processes_a_row} processes, and {count} were launched. Launch a multiple."
+            f"{config.model_parallel_size} processes, and {count} were launched. Launch a multiple."
         )
     if runs_on_cpu() and is_short_of_memory(config):  # before the model loads
         return_freed_memory()

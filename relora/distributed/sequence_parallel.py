@@ -34,7 +34,9 @@ def check_can_split(model: Any, size: int, tensor_parallel_size: int) -> None:
         raise UserError(f"{refusal}: its {heads} key heads do not divide among the processes.")
 
 
-def part_of_rows(batch: dict[str, torch.Tensor], part: int, parts: int) -> dict[str, torch.Tensor]:
+def part_of_sequences(
+    batch: dict[str, torch.Tensor], part: int, parts: int
+) -> dict[str, torch.Tensor]:
     """A part's last token predicts the next part's first, so the labels come shifted."""
     rows, width = batch["input_ids"].shape
     padding = -width % parts

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
 from relora.fast.hooks import is_hooked
-from relora.weights.precision import NarrowLinear, compute_dtype
+from relora.weights.precision import LowPrecisionLinear, compute_dtype
 from relora.weights.token_rows import TokenRows, token_rows
 
 # Logits in one chunk. A GPU needs more of them to stay busy.
@@ -28,7 +28,7 @@ def logits_in_a_chunk(device_type: str) -> int:
 def head_gives_the_logits(model: PreTrainedModel, device: torch.device) -> bool:
     """False for an adapted head, and where the model caps or scales what its head returns."""
     head = model.get_output_embeddings()
-    if type(head) not in (nn.Linear, NarrowLinear):
+    if type(head) not in (nn.Linear, LowPrecisionLinear):
         return False
     ids = torch.arange(3, device=device)[None]
     large = torch.linspace(-1000, 1000, 3 * head.out_features, device=device).view(1, 3, -1)

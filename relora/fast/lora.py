@@ -9,7 +9,7 @@ from torch import nn
 from relora.fast.hooks import is_hooked
 from relora.inits import linear_lora_layers
 from relora.restart import ADAPTER, factors, is_transposed, magnitude
-from relora.weights.precision import NarrowLinear, compute_dtype
+from relora.weights.precision import LowPrecisionLinear, compute_dtype
 
 
 def speed_up_lora(model: nn.Module) -> None:
@@ -31,7 +31,7 @@ def _forward(layer: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Te
     sum_is_cheaper = len(rows) * (inputs + outputs) > 2 * inputs * outputs
     drops = layer.training and not isinstance(dropout, nn.Identity)
     # In 16 bits or fewer, the sum would round the update away.
-    is_frozen_float32 = not isinstance(base, NarrowLinear) and not base.weight.requires_grad
+    is_frozen_float32 = not isinstance(base, LowPrecisionLinear) and not base.weight.requires_grad
     if sum_is_cheaper and not drops and is_frozen_float32:
         weight = base.weight.T if is_transposed(base) else base.weight
         result = _SummedProduct.apply(rows, weight, a, b, scale)

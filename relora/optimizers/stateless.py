@@ -40,12 +40,12 @@ class Stateless(torch.optim.AdamW):
         self.gradient_order: list[nn.Parameter] = []
         self.applied_norms: list[torch.Tensor] = []  # of the gradients that this step has freed
 
-    def earlier_pass(self) -> AbstractContextManager:
+    def earlier_micro_batch(self) -> AbstractContextManager:
         """For each micro-batch of a step but the last."""
         return self._on_each_gradient(self._sum_in_float32)
 
     @contextmanager
-    def last_pass(self) -> Iterator[None]:
+    def last_micro_batch(self) -> Iterator[None]:
         """For a step's last micro-batch, whose backward pass updates the matrices."""
         self.applied_norms = []
         # A rank's own data can change the order of arrival, so no collective may follow that.

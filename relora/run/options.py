@@ -31,7 +31,7 @@ def resolve_options(
 ) -> Config:
     """Fill in what follows from the device, the model and the length of the data."""
     method, train_rows, on_cpu = method_named(given.method), len(data.train), plans_for_cpu(given)
-    batch_size = given.rows_in_a_step(processes)
+    batch_size = given.global_batch_size(processes)
     steps_an_epoch = train_rows / batch_size
     max_steps = given.max_steps
     if max_steps is None:
@@ -78,7 +78,7 @@ def resolve_options(
         return config
     capacity = min(gather_object([device_capacity(config)]))  # ranks must make as many passes
     estimate = Estimate(model, config, data.longest, steps_done, source)
-    return estimate.with_largest_pass(config, processes, capacity)
+    return estimate.with_largest_micro_batch(config, processes, capacity)
 
 
 def schedule_of(config: Config, max_steps: int) -> Schedule:
@@ -94,7 +94,8 @@ def schedule_of(config: Config, max_steps: int) -> Schedule:
         relora_steps=config.relora_steps if method.restarts else None,
         relora_warmup_steps=0 if method.keeps_optimizer else rewarmup,
         relora_anneal_steps=config.relora_anneal_steps,
-        starts_anew=config.new_schedule_after_warm_start and not method.keeps_optimizer,
+        new_schedule_after_warm_start=config.new_schedule_after_warm_start
+        and not method.keeps_optimizer,
         span=config.schedule_span,
     )
 

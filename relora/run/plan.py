@@ -16,7 +16,7 @@ from relora.data.prepare import Data, prepare_data
 from relora.data.tokens.new_tokens import extend_tokenizer
 from relora.data.tokens.tokenizer import find_chat_templates, load_tokenizer, require_end_token
 from relora.distributed.mesh import check_layout
-from relora.distributed.sequence_parallel import part_of_rows
+from relora.distributed.sequence_parallel import part_of_sequences
 from relora.fast.kernels import set_attention
 from relora.formats.base_files import BaseFiles
 from relora.formats.model_config import read_trained_config
@@ -113,10 +113,10 @@ class Plan:
             self.data.train,
             step,
             seed=config.seed,
-            batch_size=size or config.rows_in_a_step(world_size),
+            batch_size=size or config.global_batch_size(world_size),
             micro_batch_size=size or config.per_device_train_batch_size,
-            rank=rank // config.processes_a_row,
-            world_size=config.data_ranks(world_size),
+            rank=rank // config.model_parallel_size,
+            world_size=config.data_parallel_size(world_size),
             widths=self.widths,
             max_tokens=None if size else self.max_tokens,
         )
@@ -127,7 +127,7 @@ class Plan:
     def own_tokens(self, micro_batch: dict[str, Tensor], rank: int) -> dict[str, Tensor]:
         parts = self.config.sequence_parallel_size
         part = rank // self.config.tensor_parallel_size % parts
-        return part_of_rows(micro_batch, part, parts) if parts > 1 else micro_batch
+        return part_of_sequences(micro_batch, part, parts) if parts > 1 else micro_batch
 
 
 @explain_out_of_memory("preparing the data")
@@ -181,11 +181,18 @@ def make_plan(
     if checkpoints and not model.supports_gradient_checkpointing:
         raise UserError(f"{type(model).__name__} does not support --gradient_checkpointing.")
 
-    rows_needed = 0 if given.eval_only else None
+    sequences_needed = 0 if given.eval_only else None
     if given.max_steps and not given.eval_only:
-        rows_needed = given.max_steps * given.rows_in_a_step(processes)
+        sequences_needed = given.max_steps * given.global_batch_size(processes)
     data = prepare_data(
-        given, tokenizer, vocab_size, rows_needed, stops, positions, trained_before, by_position
+        given,
+        tokenizer,
+        vocab_size,
+        sequences_needed,
+        stops,
+        positions,
+        trained_before,
+        by_position,
     )
     if not len(data.eval) and (given.eval_only or not checkpoint):
         raise UserError(

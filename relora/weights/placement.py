@@ -16,10 +16,10 @@ from relora.weights.codes import Quantization
 from relora.weights.exact import ExactWeights
 from relora.weights.experts import QuantizedStack, Stack
 from relora.weights.precision import (
-    NarrowLinear,
+    LowPrecisionLinear,
     QuantizedLinear,
     bridge_to_float32,
-    can_be_narrow,
+    can_be_low_precision,
     is_plain_linear,
     quantizable_layers,
 )
@@ -47,7 +47,7 @@ def storage_types(model: PreTrainedModel, storage: Storage) -> dict[str, str]:
     types = {}
     for name, parameter in model.named_parameters():
         module = model.get_submodule(name.rpartition(".")[0])
-        if not can_be_narrow(module, parameter):
+        if not can_be_low_precision(module, parameter):
             types[name] = "float32"
         elif parameter.requires_grad:
             types[name] = storage.dtype if storage.trains_in_dtype else "float32"
@@ -130,6 +130,6 @@ def _adapt_module(
     elif quantized is not None:
         model.set_submodule(path, QuantizedLinear(module, quantization, frozen_rank))
     elif narrow and is_plain_linear(module):
-        model.set_submodule(path, NarrowLinear(module))
+        model.set_submodule(path, LowPrecisionLinear(module))
     elif narrow:
         bridge_to_float32(module, narrow.pop())

@@ -34,7 +34,7 @@ def quantizable_layers(model: Any) -> dict[str, nn.Module]:
     return {n: m for n, m in model.named_modules() if is_plain_linear(m) and m not in in_head}
 
 
-class NarrowLinear(nn.Linear):
+class LowPrecisionLinear(nn.Linear):
     """Stands in for a Linear or Conv1D layer whose weight is held in 16 bits."""
 
     def __init__(self, layer: nn.Module) -> None:
@@ -56,11 +56,11 @@ class NarrowLinear(nn.Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight = self._parameters.get("weight")  # a quantized layer has none
-        output = _NarrowProduct.apply(input.to(compute_dtype(input)), weight, self)
+        output = _LowPrecisionProduct.apply(input.to(compute_dtype(input)), weight, self)
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
 
-class QuantizedLinear(NarrowLinear):
+class QuantizedLinear(LowPrecisionLinear):
     """Holds bitsandbytes' codes, and decodes them for each product.
 
     bitsandbytes' own layers cast a trained bias in place, repack or alias their codes after a
@@ -106,11 +106,11 @@ class QuantizedLinear(NarrowLinear):
         return result
 
 
-class _NarrowProduct(torch.autograd.Function):
+class _LowPrecisionProduct(torch.autograd.Function):
     """x @ W.T, which decodes W again in the backward pass instead of keeping a wide copy."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, _weight: Any, layer: NarrowLinear) -> torch.Tensor:
+    def forward(ctx: Any, x: torch.Tensor, _weight: Any, layer: LowPrecisionLinear) -> torch.Tensor:
         ctx.layer = layer
         if ctx.needs_input_grad[1]:
             ctx.save_for_backward(x)
@@ -125,7 +125,7 @@ class _NarrowProduct(torch.autograd.Function):
         return ctx.layer.product(dy, backward=True), d_weight, None
 
 
-def can_be_narrow(module: nn.Module, parameter: torch.Tensor) -> bool:
+def can_be_low_precision(module: nn.Module, parameter: torch.Tensor) -> bool:
     """Norms, biases and routers are small and sensitive, so they always stay in float32."""
     is_experts = parameter.ndim == 3 and re.search("Experts|^Stack$", type(module).__name__)
     is_matrix = is_plain_linear(module) or isinstance(module, nn.Embedding)

@@ -74,10 +74,12 @@ def read(*names, split="train", **flags):
     return [record for _, record in read_sources(sources, mix=False)]
 
 
-def prepare(path, tokenizer, rows_needed=None, trained=None, **flags):
+def prepare(path, tokenizer, sequences_needed=None, trained=None, **flags):
     options = DataOptions(**{"dataset": [str(path)], "max_length": 64, **flags})
     check_data_options(options)
-    return prepare_data(options, tokenizer, len(tokenizer), rows_needed, trained_before=trained)
+    return prepare_data(
+        options, tokenizer, len(tokenizer), sequences_needed, trained_before=trained
+    )
 
 
 def aside():

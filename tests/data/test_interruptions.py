@@ -17,7 +17,7 @@ from relora.data.tokens import parallel, token_cache
         (documents, {}),
         (documents, {"packing": False}),
         (pairs, {"packing": True}),
-        (documents, {"streaming": True, "shuffle_window": 40, "rows_needed": 50}),
+        (documents, {"streaming": True, "shuffle_window": 40, "sequences_needed": 50}),
     ],
 )
 @pytest.mark.parametrize("workers", [False, True])

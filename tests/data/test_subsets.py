@@ -102,7 +102,7 @@ def test_a_stream_without_duplicates_still_takes_from_every_source(tmp_path, num
     more = [{"prompt": f"Say {n}", "completion": str(n)} for n in range(100, 140)]
     sources = [str(numbered), str(write_jsonl(tmp_path / "more.jsonl", more))]
     flags = {"dataset": sources, "drop_duplicates": True, "streaming": True, "shuffle_window": 10}
-    data = prepare_whole(numbered, tokenizer, rows_needed=10, **flags)
+    data = prepare_whole(numbered, tokenizer, sequences_needed=10, **flags)
     assert {n >= 100 for n in numbers_in(data.train, tokenizer)} == {False, True}
 
 

@@ -30,7 +30,7 @@ def optimizer_for(*matrices, lr, rule="orthogonal", seed=0, weight_decay=0.0):
 
 
 def step(optimizer, loss):
-    with optimizer.last_pass():
+    with optimizer.last_micro_batch():
         loss.backward()
     optimizer.step()
 
@@ -153,7 +153,7 @@ def test_bf16_gradients_are_summed_in_float32(rule):
         weight = torch.nn.Parameter(torch.zeros(32, 48, dtype=dtype))
         optimizer = optimizer_for(weight, lr=0.1, rule=rule)
         for gradient in gradients[1:]:
-            with optimizer.earlier_pass():
+            with optimizer.earlier_micro_batch():
                 (weight * gradient).sum().backward()
         step(optimizer, (weight * gradients[0]).sum())
         return weight.detach().float()
@@ -166,7 +166,7 @@ def test_bf16_gradients_are_summed_in_float32(rule):
 def test_a_matrix_that_the_last_micro_batch_misses_is_updated_once(dtype):
     early, late, unused = (torch.nn.Parameter(torch.ones(4, 6, dtype=dtype)) for _ in range(3))
     optimizer = optimizer_for(early, late, unused, lr=0.5, weight_decay=0.1)
-    with optimizer.earlier_pass():
+    with optimizer.earlier_micro_batch():
         early.sum().backward()
     step(optimizer, late.sum())
     torch.testing.assert_close(early, late)

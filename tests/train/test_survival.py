@@ -27,7 +27,7 @@ from transformers import AutoTokenizer
 import train_relora
 from relora.formats.run_folder import numbered_checkpoints, open_checkpoint, write_manifest
 from relora.run.checkpoint.lock import locked
-from relora.run.checkpoint.output_dir import retire_checkpoints
+from relora.run.checkpoint.output_dir import delete_old_checkpoints
 from relora.run.metrics import evaluate as evaluation
 
 AUTO = {"resume_from_checkpoint": "auto", "save_steps": 2, "lora_dropout": 0.1}
@@ -190,7 +190,7 @@ def test_the_best_checkpoint_is_kept_although_a_stop_cut_its_evaluation_short(
         manifest = replace(open_checkpoint(folder).manifest, step=step, eval_loss=eval_loss)
         (folder / "checkpoint.json").unlink()
         write_manifest(folder, manifest)
-    retire_checkpoints(run, limit=1, keep_best=True)
+    delete_old_checkpoints(run, limit=1, keep_best=True)
     assert list(numbered_checkpoints(run)) == [6, 8]
 
 

@@ -28,7 +28,7 @@ from relora.formats.transformers_model import build_empty_model, random_model
 from relora.run.checkpoint.write_weights import write_random_model
 
 
-def held_out_loss(model, tokenizer, path):
+def compute_eval_loss(model, tokenizer, path):
     """By transformers' own loss, one unpadded document at a time."""
     total = count = 0
     for line in path.read_text().splitlines():
@@ -55,7 +55,7 @@ def test_final_reproduces_the_last_evaluation_after_ending_mid_cycle(tmp_path, c
     first, last = eval_losses(run)
     assert last < first
     final, tokenizer = load(run / "final"), AutoTokenizer.from_pretrained(run / "final")
-    assert held_out_loss(final, tokenizer, held_out) == pytest.approx(last, abs=1e-5)
+    assert compute_eval_loss(final, tokenizer, held_out) == pytest.approx(last, abs=1e-5)
     saved = [load_file(folder / "model.safetensors").keys() for folder in (base, run / "final")]
     assert saved[0] == saved[1]
     if start == "model_name_or_path":

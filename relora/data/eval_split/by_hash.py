@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from relora.data.eval_split.by_position import hold_out_rows
+from relora.data.eval_split.by_position import hold_out_sequences
 from relora.data.eval_split.hashes import NO_GROUP
 from relora.data.eval_split.trained import TrainedRecords, first_sentences
 from relora.data.options import DataOptions
@@ -22,8 +22,8 @@ from relora.data.tokens.index import (
     sentences_of,
     without_entries,
 )
-from relora.data.tokens.mixture import rows_by_group
-from relora.data.tokens.rows import Part, Parts
+from relora.data.tokens.mixture import sequences_by_group
+from relora.data.tokens.sequences import Part, Parts
 from relora.util.errors import UserError
 
 _DEFAULT_SHARE = 0.02
@@ -52,23 +52,23 @@ class Split:
         return TrainedRecords(np.unique(hashes), sentences, fingerprint, self.by_position)
 
 
-def held_out_share(options: DataOptions) -> float | None:
+def eval_share(options: DataOptions) -> float | None:
     """None if --val_set_size is a count."""
     size = _DEFAULT_SHARE if options.val_set_size is None else options.val_set_size
     return size if size < 1 else None
 
 
-def held_out_cap(options: DataOptions) -> int | None:
+def max_eval_records(options: DataOptions) -> int | None:
     return options.max_eval_samples or (_DEFAULT_CAP if options.val_set_size is None else None)
 
 
-def held_out_row_counts(parts: Parts, options: DataOptions) -> list[int]:
+def eval_sequence_counts(parts: Parts, options: DataOptions) -> list[int]:
     """How many rows each part holds out, if it does so by position: at most half of them."""
-    total = sum(part.first_rows for part in parts)
+    total = sum(part.first_sequences for part in parts)
     counts = []
     for part in parts:
-        count = _count(part.first_rows, part.first_rows / total, options)
-        counts.append(min(max(1, math.ceil(count)), part.first_rows // 2))
+        count = _count(part.first_sequences, part.first_sequences / total, options)
+        counts.append(min(max(1, math.ceil(count)), part.first_sequences // 2))
     return counts
 
 
@@ -83,11 +83,11 @@ def hold_out(
         by_position = tuple(
             n for n, part in enumerate(parts) if _needs_positions(part, records[n], trained)
         )
-    sizes = [len(own) or part.first_rows for part, own in zip(parts, records, strict=True)]
-    _check_size(options, max(sum(sizes), sum(part.first_rows for part in parts)))
+    sizes = [len(own) or part.first_sequences for part, own in zip(parts, records, strict=True)]
+    _check_size(options, max(sum(sizes), sum(part.first_sequences for part in parts)))
 
-    counts = held_out_row_counts(parts, options)
-    train_rows, held_rows = hold_out_rows(
+    counts = eval_sequence_counts(parts, options)
+    train_rows, held_rows = hold_out_sequences(
         [parts[n] for n in by_position], [counts[n] for n in by_position]
     )
     in_held_rows = distinct(held_rows, "record")
@@ -140,7 +140,7 @@ def keep_apart(
         groups = np.setdiff1d(groups, shared[sizes > _ALWAYS_SMALL])
     files = [part.file_hash for part in evaluation if len(part.rows)]
     training = [_without_copies(_unless_among(p, files), held_records, groups) for p in training]
-    if not all(rows_by_group(training)):
+    if not all(sequences_by_group(training)):
         raise UserError(
             "every record of a --dataset is also in the evaluation data. Keep the two apart, "
             "or leave out --eval_dataset to hold out a share."
@@ -153,7 +153,7 @@ def _first_records(part: Part) -> np.ndarray:
     """The records and passages in the part's first rows, each once, though it may span rows."""
     found = []
     for chunk in entries_of(part):
-        own = chunk[chunk["row"] < part.first_rows][list(_RECORD.names or ())].astype(_RECORD)
+        own = chunk[chunk["row"] < part.first_sequences][list(_RECORD.names or ())].astype(_RECORD)
         is_new = np.ones(len(own), bool)
         is_new[1:] = own[1:] != own[:-1]
         found.append(own[is_new])
@@ -180,16 +180,16 @@ def _keys(records: np.ndarray, large: np.ndarray) -> np.ndarray:
 
 def _count(size: int, share_of_all: float, options: DataOptions) -> float:
     """How many to hold out of `size`, which is `share_of_all` of the data."""
-    share = held_out_share(options)
+    share = eval_share(options)
     count = (options.val_set_size or 0) * share_of_all if share is None else share * size
-    return min(round(count, 9), (held_out_cap(options) or math.inf) * share_of_all)
+    return min(round(count, 9), (max_eval_records(options) or math.inf) * share_of_all)
 
 
 def _needs_positions(part: Part, records: np.ndarray, trained: TrainedRecords) -> bool:
     if not part.folder:
         return part.file_hash not in trained.hashes
     passages = len(np.unique(records["record"]))
-    is_short = passages < min(_FEW_PASSAGES, part.first_rows)
+    is_short = passages < min(_FEW_PASSAGES, part.first_sequences)
     return bool(part.counts["running text"] and is_short and not trained.includes(records).any())
 
 
@@ -202,7 +202,7 @@ def _choose(
 ) -> np.ndarray:
     """The untrained records with the lowest keys."""
     keys, is_new = _keys(records, large), ~trained.includes(records)
-    all_keys, share = np.unique(keys), held_out_share(options)
+    all_keys, share = np.unique(keys), eval_share(options)
     if len(all_keys) < 2 or not is_new.any():
         return records[:0]
     if share is None:  # a count, in which a document is one record however many passages it has
@@ -219,7 +219,7 @@ def _choose(
     if share is not None:
         # Trained records count too, so that the next in line take their places.
         below = int((np.setdiff1d(all_keys, new_keys[~fits]) < share).sum())
-        cap = held_out_cap(options)
+        cap = max_eval_records(options)
         count = min(count, below, math.ceil(cap * share_of_all) if cap else count)
     return records[is_new & is_in(keys, new_keys[fits][: max(1, count)])]
 
@@ -228,8 +228,8 @@ def _split_part(
     part: Part, records: np.ndarray, groups: np.ndarray, large: np.ndarray, options: DataOptions
 ) -> tuple[Part, Part]:
     """The part without the held-out `records`, and with nothing but them."""
-    first_rows = part.first_rows
-    held = find_entries(part, lambda e: is_in(e["record"], records) & (e["row"] < first_rows))
+    first_sequences = part.first_sequences
+    held = find_entries(part, lambda e: is_in(e["record"], records) & (e["row"] < first_sequences))
     rows = np.unique(held["row"])
     others = find_entries(part, lambda e: is_in(e["row"], rows) & ~is_in(e["record"], records))
     evaluation = replace(part, rows=part.rows.keep(rows).hide(others))
@@ -237,12 +237,12 @@ def _split_part(
     def is_left_out(entries: np.ndarray) -> np.ndarray:
         # Only a stream has later rows. They lose the copies of held-out records, and the records
         # that a run which read this far without streaming would hold out.
-        cap = held_out_cap(options) or math.inf
+        cap = max_eval_records(options) or math.inf
         is_low = _keys(entries, large) < np.minimum(cap / entries["number"], share)
         is_copy = is_in(entries["record"], records) | is_in(entries["group"], groups)
-        return (entries["row"] >= first_rows) & (is_low | is_copy)
+        return (entries["row"] >= first_sequences) & (is_low | is_copy)
 
-    share = held_out_share(options) or 0
+    share = eval_share(options) or 0
     left_out = np.concatenate([held, find_entries(part, is_left_out)])
     return replace(part, rows=part.rows.hide(left_out)), evaluation
 
@@ -275,7 +275,9 @@ def _check_both_sides(
 ) -> None:
     """If the model has been `trained` on all there is, the caller decides whether to go on."""
     names = ", ".join(options.dataset)
-    if all(rows_by_group(train)) and (any(rows_by_group(evaluation)) or len(trained.hashes)):
+    if all(sequences_by_group(train)) and (
+        any(sequences_by_group(evaluation)) or len(trained.hashes)
+    ):
         return
     if all(part.counts["records"] < 2 for part in train):
         raise UserError(

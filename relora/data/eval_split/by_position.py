@@ -11,20 +11,20 @@ import numpy as np
 
 from relora.data.eval_split.hashes import NO_GROUP
 from relora.data.tokens.index import entries_of, find_entries, without_entries
-from relora.data.tokens.rows import Part, Parts
+from relora.data.tokens.sequences import Part, Parts
 
 
 def evenly_spaced(count: int, rows: int) -> np.ndarray:
     return np.arange(1, count + 1) * (rows // count) - 1
 
 
-def hold_out_rows(parts: Parts, counts: list[int]) -> tuple[Parts, Parts]:
+def hold_out_sequences(parts: Parts, counts: list[int]) -> tuple[Parts, Parts]:
     """Of each part, the rows to train on, and up to its count of evenly spaced ones."""
     train, held_out = [], []
     for part, count in zip(parts, counts, strict=True):
         chosen = np.empty(0, np.int64)
         if count:
-            chosen = _with_few_copies(part, evenly_spaced(count, part.first_rows))
+            chosen = _with_few_copies(part, evenly_spaced(count, part.first_sequences))
         train.append(replace(part, rows=part.rows.drop(chosen)))
         held_out.append(replace(part, rows=part.rows.keep(chosen)))
     if parts:
@@ -37,7 +37,7 @@ def _with_few_copies(part: Part, chosen: np.ndarray) -> np.ndarray:
     originals = _index_of([replace(part, rows=part.rows.keep(chosen))])
     (copies,) = _find_copies([part], originals)
     copies = copies[~np.isin(copies["number"], originals["number"])]
-    copies = copies[copies["row"] < part.first_rows]
+    copies = copies[copies["row"] < part.first_sequences]
     tokens_of: Counter[int] = Counter()
     for entry in copies:
         tokens_of[entry["old_prompt"] or entry["old_record"]] += int(entry["length"])

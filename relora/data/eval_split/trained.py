@@ -8,7 +8,7 @@ from zipfile import BadZipFile
 import numpy as np
 
 from relora.data.tokens.index import is_in, sentences_of
-from relora.data.tokens.rows import Parts
+from relora.data.tokens.sequences import Parts
 from relora.util.errors import UserError
 
 _MOST_SENTENCES = 2**20  # all of a large corpus would take a tenth of its tokens' size

@@ -14,7 +14,7 @@ from relora.data.encode import Encoder
 from relora.data.eval_split.hashes import hash_text
 from relora.data.records.parse import located
 from relora.data.tokens.cache import digest
-from relora.data.tokens.rows import UNTRAINED, Part, Rows
+from relora.data.tokens.sequences import UNTRAINED, Part, TokenSequences
 from relora.util.errors import UserError
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, document boundaries
@@ -73,7 +73,7 @@ def open_token_file(path: Path) -> TokenFile:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _MappedRows(Rows):
+class _MappedRows(TokenSequences):
     """Read in place. Without `_starts`, rows follow each other and need no table."""
 
     _path: Path

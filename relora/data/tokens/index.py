@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from relora.data.tokens.rows import INDEX_ENTRY, SENTENCE_ENTRY, Part
+from relora.data.tokens.sequences import INDEX_ENTRY, SENTENCE_ENTRY, Part
 
 _ENTRIES_AT_ONCE = 2**20
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from itertools import accumulate, groupby
 
-from relora.data.tokens.rows import Part, Row, Rows
+from relora.data.tokens.sequences import Part, TokenSequence, TokenSequences
 
 
 class Mixture:
@@ -13,7 +13,9 @@ class Mixture:
 
     shuffle_window = None
 
-    def __init__(self, parts: Sequence["AnyRows"], weights: Sequence[float] | None = None) -> None:
+    def __init__(
+        self, parts: Sequence["AnySequences"], weights: Sequence[float] | None = None
+    ) -> None:
         self.parts = parts
         exact = [Fraction(str(weight)) for weight in weights or []]
         # Each part's share of the positions that the parts before it leave.
@@ -24,7 +26,7 @@ class Mixture:
     def __len__(self) -> int:
         return self.firsts[-1]
 
-    def __getitem__(self, index: int) -> Row:
+    def __getitem__(self, index: int) -> TokenSequence:
         part, own = self._locate(index)
         return part[own]
 
@@ -49,20 +51,22 @@ class Mixture:
             position -= taken
         raise AssertionError("the last part takes all that is left")
 
-    def _locate(self, index: int) -> tuple["AnyRows", int]:
+    def _locate(self, index: int) -> tuple["AnySequences", int]:
         if not 0 <= index < len(self):
             raise IndexError(index)
         number = bisect_right(self.firsts, index) - 1
         return self.parts[number], index - self.firsts[number]
 
 
-AnyRows = Rows | Mixture
+AnySequences = TokenSequences | Mixture
 
 
-def join_rows(parts: Sequence[AnyRows], weights: Sequence[float] | None = None) -> AnyRows:
+def join_rows(
+    parts: Sequence[AnySequences], weights: Sequence[float] | None = None
+) -> AnySequences:
     return parts[0] if len(parts) == 1 else Mixture(parts, weights)
 
 
-def rows_by_group(parts: list[Part]) -> list[AnyRows]:
+def sequences_by_group(parts: list[Part]) -> list[AnySequences]:
     groups = groupby(parts, key=lambda part: part.group)
     return [join_rows([part.rows for part in group]) for _, group in groups]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from relora.data.eval_split.hashes import Hashes
-from relora.data.tokens.rows import TOKEN, UNTRAINED
+from relora.data.tokens.sequences import TOKEN, UNTRAINED
 
 _EXAMPLES_PACKED_TOGETHER = 1000
 

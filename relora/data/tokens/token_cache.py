@@ -24,13 +24,13 @@ from relora.data.options import DataOptions
 from relora.data.tokens.cache import cached, options_key
 from relora.data.tokens.packing import Packer, Segment
 from relora.data.tokens.parallel import parallel_map
-from relora.data.tokens.rows import (
+from relora.data.tokens.sequences import (
     INDEX_ENTRY,
     SENTENCE_ENTRY,
     STARTS_EXAMPLE,
     UNTRAINED,
     Part,
-    Rows,
+    TokenSequences,
 )
 from relora.util.errors import UserError
 from relora.util.files import atomic_write
@@ -68,7 +68,7 @@ def tokenise(
     key = [contents, options_key(options), encoder.identity, limit, window]
     folder = cached(options, "tokens", key, build)
     facts = json.loads((folder / "facts.json").read_text())
-    rows = Rows(*_load_arrays(folder), facts["packs_examples"], window, encoder.opening)
+    rows = TokenSequences(*_load_arrays(folder), facts["packs_examples"], window, encoder.opening)
     counts = Counter(facts["counts"])
     return Part(rows, facts["hash"], counts, facts["longest"], folder, len(rows) == limit)
 

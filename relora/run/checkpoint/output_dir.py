@@ -131,14 +131,12 @@ def preview_folder(config: Config, checkpoint: Checkpoint | None) -> None:
         warn(f"these would be moved aside, to {_next_aside(folder)}: {names}.")
 
 
-def retire_checkpoints(
+def delete_old_checkpoints(
     folder: Path, limit: int | None, keep_best: bool, run_id: str | None = None
 ) -> None:
     """Call this after a save: the newest checkpoint, which always stays, is then a good one."""
     checkpoints = own_files.own_checkpoints(folder, run_id) if limit else []
-    best = (
-        min(checkpoints, key=partial(_held_out_loss, folder), default=None) if keep_best else None
-    )
+    best = min(checkpoints, key=partial(_eval_loss, folder), default=None) if keep_best else None
     for path in (old.folder for old in checkpoints[: -(limit or 1)] if old != best):
         own = own_files.checkpoint_files(path)
         if set(path.rglob("*")) <= {*own, *(file.parent for file in own)}:
@@ -194,7 +192,7 @@ def _set_aside(folder: Path, paths: list[Path]) -> Path:
     return aside
 
 
-def _held_out_loss(folder: Path, checkpoint: Checkpoint) -> float:
+def _eval_loss(folder: Path, checkpoint: Checkpoint) -> float:
     loss = checkpoint.manifest.eval_loss
     if loss is None:  # an evaluation that a stop cut short is logged after the resume
         rows = map(json.loads, (folder / METRICS).read_text("utf-8").splitlines())

@@ -23,7 +23,7 @@ from relora.formats.run_folder import (
 )
 from relora.formats.side_files import restore_tokenizer
 from relora.run.checkpoint import own_files
-from relora.run.checkpoint.output_dir import prepare_folder, retire_checkpoints
+from relora.run.checkpoint.output_dir import delete_old_checkpoints, prepare_folder
 from relora.run.checkpoint.progress import Progress
 from relora.run.checkpoint.state import TrainState, write_checkpoint
 from relora.run.checkpoint.stopping import exit_diverged
@@ -90,7 +90,7 @@ class OutputFolder:
         # After skipped steps, an older checkpoint may be the last one worth having.
         if not as_warm_start and not progress.nonfinite_steps:
             limits = config.save_total_limit, config.keep_best_checkpoint, self.run_id
-            on_main(self._accelerator, lambda: retire_checkpoints(self.path, *limits))
+            on_main(self._accelerator, lambda: delete_old_checkpoints(self.path, *limits))
         return Checkpoint(target, manifest)
 
     def save_trained_records(self, checkpoint: Path | None = None) -> None:

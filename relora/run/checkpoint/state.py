@@ -57,7 +57,11 @@ class TrainState:
     def accumulating(self, accelerator: Accelerator, is_last: bool) -> AbstractContextManager:
         """For one pass of a step. The ranks exchange their gradients only in the last."""
         if isinstance(self.optimizer, Stateless):
-            return self.optimizer.last_pass() if is_last else self.optimizer.earlier_pass()
+            return (
+                self.optimizer.last_micro_batch()
+                if is_last
+                else self.optimizer.earlier_micro_batch()
+            )
         return nullcontext() if is_last else accelerator.no_sync(self.model)
 
     def after_update(self, step: int) -> None:

@@ -92,7 +92,7 @@ def _with_launcher_parallelism(config: Config) -> Config:
         return int(given) if given.isdecimal() else 1
 
     tensor, sequence = config.tensor_parallel_size, config.sequence_parallel_size
-    if is_set("ACCELERATE_USE_PARALLELISM_CONFIG") and config.processes_a_row == 1:
+    if is_set("ACCELERATE_USE_PARALLELISM_CONFIG") and config.model_parallel_size == 1:
         tensor, sequence = size("TP"), size("CP") * size("SP")
     return dataclasses.replace(
         config,
@@ -145,7 +145,7 @@ def _accumulated_rows(config: Config) -> int | None:
     setting = f"the launcher's gradient accumulation of {passes}"
     if not passes.isdecimal():
         raise UserError(f"{setting} must be a whole number, in digits alone.")
-    processes = config.data_ranks(int(os.environ.get("WORLD_SIZE", 1)))
+    processes = config.data_parallel_size(int(os.environ.get("WORLD_SIZE", 1)))
     rows = int(passes) * config.per_device_train_batch_size * processes
     if config.total_batch_size not in (None, rows):
         raise UserError(

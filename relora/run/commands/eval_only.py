@@ -15,8 +15,8 @@ from relora.run.checkpoint.earlier_runs import data_options, find_run, trained_r
 from relora.run.checkpoint.own_files import holds_own_metrics
 from relora.run.checkpoint.resume import find_start
 from relora.run.hub_commits import with_hub_commits
-from relora.run.metrics.evaluate import held_out_losses
-from relora.run.metrics.measure import append_row, evaluation_row
+from relora.run.metrics.evaluate import compute_eval_losses
+from relora.run.metrics.measure import append_metrics, eval_metrics
 from relora.run.model.load import load_weights
 from relora.run.model.prepare import prepare_model
 from relora.run.plan import Phase, make_plan
@@ -41,7 +41,7 @@ def evaluate_only(given: Config, accelerator: Accelerator) -> None:
     weights, _ = load_weights(plan, Phase(EVALUATION, 0, 0), source, False, accelerator)
     prepare_model(weights.model, plan, accelerator.device)
     step = checkpoint.manifest.step if checkpoint else 0
-    row = evaluation_row(step, *held_out_losses(weights.model, plan, accelerator))
+    row = eval_metrics(step, *compute_eval_losses(weights.model, plan, accelerator))
     say(plan.data.summary()[-1], json.dumps(row))
     if given.output_dir and accelerator.is_main_process:
         _log(row, Path(given.output_dir))
@@ -54,7 +54,7 @@ def _log(row: dict[str, Any], folder: Path) -> None:
         warn(f"{folder / METRICS} was not written by a run, so the result is not added to it.")
     else:
         folder.mkdir(parents=True, exist_ok=True)
-        append_row(folder / METRICS, row)
+        append_metrics(folder / METRICS, row)
 
 
 def _with_layout_of_run(config: Config, of_run: dict[str, Any]) -> Config:

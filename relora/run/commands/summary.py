@@ -53,7 +53,7 @@ def summarise(plan: Plan, world_size: int, device: str) -> str:
     elif method_named(config.method).restarts:
         lines.append(f"restarts: none scheduled, at --relora_steps {config.relora_steps}")
     batch, length = config.total_batch_size or 1, plan.data.longest
-    passes = math.ceil(config.rows_a_process(world_size) / config.per_device_train_batch_size)
+    passes = math.ceil(config.local_batch_size(world_size) / config.per_device_train_batch_size)
     passes_text = f"{passes} pass(es)"
     if config.auto_find_batch_size:
         passes_text += f" of up to {config.per_device_train_batch_size} rows (auto)"

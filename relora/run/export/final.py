@@ -28,7 +28,7 @@ from relora.run.export.model_card import write_card
 from relora.run.export.sample import sample
 from relora.run.metrics.evaluate import export_losses, loss_if_different
 from relora.run.metrics.logger import Monitor
-from relora.run.metrics.measure import evaluation_row
+from relora.run.metrics.measure import eval_metrics
 from relora.run.plan import Plan
 from relora.run.publish import upload
 from relora.util.errors import UserError, explain_out_of_memory, warn
@@ -61,7 +61,7 @@ def export(
         if folder:
             write_card(folder, "transformers", auto_class, config, manifest, note, losses, modes)
     if "final_loss" in losses:
-        perplexity = evaluation_row(progress.step, losses["final_loss"])["eval_perplexity"]
+        perplexity = eval_metrics(progress.step, losses["final_loss"])["eval_perplexity"]
         monitor.log({"step": progress.step, **losses, "final_perplexity": perplexity})
 
     if weights.keep_cycles or config.adapter_rank:
@@ -83,7 +83,7 @@ def export(
             if folder or config.fsdp:
                 _write_export(weights, state.average.tensor, config, manifest, folder)
         averaged = export_losses(run / "ema", weights.model, plan, accelerator)
-        row = evaluation_row(progress.step, *averaged)
+        row = eval_metrics(progress.step, *averaged)
         monitor.log({key.replace("eval_", "ema_", 1): value for key, value in row.items()})
         monitor.say(f"moving average, in {run / 'ema'}: perplexity {row['eval_perplexity']:.2f}")
     if accelerator.is_main_process:

@@ -24,7 +24,7 @@ def memory_table(plan: Plan) -> str:
     """The peak of each way to launch the run, and then whether this launch fits."""
     config, estimate, processes = plan.config, estimate_of(plan), PartialState().num_processes
     own = "one device" if processes == 1 else f"{'FSDP' if config.fsdp else 'DDP'} over {processes}"
-    if config.processes_a_row > 1:
+    if config.model_parallel_size > 1:
         own = "this launch"
     peaks = {own: estimate.peak(config, processes)}
     for count in _SHARDS if is_consistent(_sharded(plan, 2)) else ():
@@ -138,7 +138,7 @@ def _fitting(
         others = [other for other in taken if other is not saving]
         if suffice(others):
             taken = others
-    return estimate.with_largest_pass(taking(taken), processes, capacity)
+    return estimate.with_largest_micro_batch(taking(taken), processes, capacity)
 
 
 def _flags(plan: Plan, found: Config) -> str:
@@ -151,7 +151,7 @@ def _flags(plan: Plan, found: Config) -> str:
 
 def _sharded(plan: Plan, processes: int) -> Config:
     plain: Flags = {"fsdp": True, "tensor_parallel_size": 1, "sequence_parallel_size": 1}
-    total = dataclasses.replace(plan.given, **plain).rows_in_a_step(processes)
+    total = dataclasses.replace(plan.given, **plain).global_batch_size(processes)
     return dataclasses.replace(plan.config, total_batch_size=total, **plain)
 
 

@@ -65,13 +65,13 @@ class Estimate:
     def fits(self, config: Config, processes: int, capacity: float) -> bool:
         return self.peak(config, processes).total <= USABLE * capacity
 
-    def with_largest_pass(self, config: Config, processes: int, capacity: float) -> Config:
+    def with_largest_micro_batch(self, config: Config, processes: int, capacity: float) -> Config:
         """Of one row if none fits, and of no more than a process has in a step."""
 
         def with_rows(rows: int) -> Config:
             return dataclasses.replace(config, per_device_train_batch_size=rows)
 
-        sizes = range(1, config.rows_a_process(processes) + 1)
+        sizes = range(1, config.local_batch_size(processes) + 1)
         # Tried first, since the stateless optimizer needs less for one pass than for several.
         if self.fits(with_rows(sizes[-1]), processes, capacity):
             return with_rows(sizes[-1])

@@ -143,7 +143,10 @@ class PhaseMemory:
 
     def peaks(self) -> list[Peak]:
         config, model = self.config, self.model
-        ranks, rows = config.data_ranks(self.processes), config.rows_a_process(self.processes)
+        ranks, rows = (
+            config.data_parallel_size(self.processes),
+            config.local_batch_size(self.processes),
+        )
         tokens = self._tokens(min(rows, config.per_device_train_batch_size))
         accumulates = tokens < rows * self.length
         if "gradient_batch_size" not in ignored_options(config):

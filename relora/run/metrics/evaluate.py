@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from relora.data.batches import eval_batches
-from relora.data.tokens.mixture import AnyRows
+from relora.data.tokens.mixture import AnySequences
 from relora.distributed.processes import sum_over_ranks
 from relora.fast.compiling import uncompiled
 from relora.fast.head import skip_logits_if_possible
@@ -22,7 +22,7 @@ from relora.formats.weight_files import copied
 from relora.loss import autocast, predict
 from relora.run.plan import Plan
 from relora.util.errors import explain_out_of_memory
-from relora.weights.precision import NarrowLinear, bridge_to_float32
+from relora.weights.precision import LowPrecisionLinear, bridge_to_float32
 
 _FEW_BATCHES = 16
 _NEGLIGIBLE = 0.001  # in nats per token
@@ -30,12 +30,12 @@ _NEGLIGIBLE = 0.001  # in nats per token
 
 @explain_out_of_memory("evaluating")
 @torch.no_grad()
-def held_out_loss(
+def compute_eval_loss(
     model: nn.Module,
     plan: Plan,
     accelerator: Accelerator,
     max_batches: int | None = None,
-    rows: AnyRows | None = None,
+    rows: AnySequences | None = None,
 ) -> float:
     """The loss per predicted token, over all ranks' batches."""
     if not len(plan.data.eval):  # see migration.py
@@ -43,8 +43,8 @@ def held_out_loss(
     batches = eval_batches(
         rows or plan.data.eval,
         micro_batch_size=plan.config.per_device_train_batch_size,
-        rank=accelerator.process_index // plan.config.processes_a_row,
-        world_size=plan.config.data_ranks(accelerator.num_processes),
+        rank=accelerator.process_index // plan.config.model_parallel_size,
+        world_size=plan.config.data_parallel_size(accelerator.num_processes),
         widths=plan.widths,
         max_tokens=plan.max_tokens,
     )
@@ -60,13 +60,15 @@ def held_out_loss(
     return total / targets
 
 
-def held_out_losses(
+def compute_eval_losses(
     model: nn.Module, plan: Plan, accelerator: Accelerator
 ) -> tuple[float, dict[str, float]]:
     """Over all the evaluation data, and by source if there are several."""
     if not (sources := plan.data.eval_sources):
-        return held_out_loss(model, plan, accelerator), {}
-    losses = {n: held_out_loss(model, plan, accelerator, rows=rows) for n, rows in sources.items()}
+        return compute_eval_loss(model, plan, accelerator), {}
+    losses = {
+        n: compute_eval_loss(model, plan, accelerator, rows=rows) for n, rows in sources.items()
+    }
     total = sum(losses[name] * rows.count_all()[1] for name, rows in sources.items())
     return total / plan.data.eval.count_all()[1], losses
 
@@ -75,7 +77,7 @@ def export_losses(
     folder: Path, live: Any, plan: Plan, accelerator: Accelerator
 ) -> tuple[float, dict[str, float]]:
     model = _streamed_model(folder, live, plan, accelerator.device)
-    return held_out_losses(model, plan, accelerator)
+    return compute_eval_losses(model, plan, accelerator)
 
 
 def loss_if_different(
@@ -87,10 +89,10 @@ def loss_if_different(
     model = _streamed_model(folder, live, plan, accelerator.device)
     batch_size = plan.config.per_device_train_batch_size * accelerator.num_processes
     if len(plan.data.eval) > 4 * _FEW_BATCHES * batch_size and not plan.config.quantize:
-        exported = held_out_loss(model, plan, accelerator, _FEW_BATCHES)
-        if abs(exported - held_out_loss(live, plan, accelerator, _FEW_BATCHES)) < _NEGLIGIBLE:
+        exported = compute_eval_loss(model, plan, accelerator, _FEW_BATCHES)
+        if abs(exported - compute_eval_loss(live, plan, accelerator, _FEW_BATCHES)) < _NEGLIGIBLE:
             return None
-    return held_out_losses(model, plan, accelerator)[0]
+    return compute_eval_losses(model, plan, accelerator)[0]
 
 
 @torch.no_grad()
@@ -131,7 +133,7 @@ def _narrow_ends(model: Any, dtype: torch.dtype) -> set[torch.Tensor]:
     if dtype == torch.float32 or type(head) is not nn.Linear or head.weight.dtype != dtype:
         return set()
     bridge_to_float32(embedding, dtype)
-    model.set_output_embeddings(NarrowLinear(head))
+    model.set_output_embeddings(LowPrecisionLinear(head))
     return {embedding.weight, head.weight}
 
 

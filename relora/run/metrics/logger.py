@@ -15,10 +15,10 @@ from relora.distributed.processes import on_main
 from relora.formats.run_folder import METRICS
 from relora.run.checkpoint.progress import Progress
 from relora.run.memory.peaks import count_trainable
-from relora.run.metrics.evaluate import held_out_loss
+from relora.run.metrics.evaluate import compute_eval_loss
 from relora.run.metrics.measure import (
-    append_row,
-    evaluation_row,
+    append_metrics,
+    eval_metrics,
     flops_per_token,
     peak_flops,
     peak_memory,
@@ -69,7 +69,7 @@ class Monitor:
         """A row has `step` first, and then numbers or tensors of one number."""
         if self._accelerator.is_main_process:
             row = {k: v.item() if hasattr(v, "item") else v for k, v in row.items()}
-            append_row(self._folder / METRICS, row)
+            append_metrics(self._folder / METRICS, row)
             for mirror in self._mirrors:
                 mirror.rows.put(row)
 
@@ -111,7 +111,7 @@ class Monitor:
         self._show(row)
 
     def log_evaluation(self, step: int, loss: float, by_source: dict[str, float]) -> None:
-        row = evaluation_row(step, loss, by_source)
+        row = eval_metrics(step, loss, by_source)
         self.log(row)
         each = "".join(f"; {name} {value:.4f}" for name, value in by_source.items())
         perplexity = row["eval_perplexity"]
@@ -123,11 +123,11 @@ class Monitor:
         step = progress.step
         row: dict[str, Any] = {"step": step, "restart": progress.restarts + 1}
         probe = model, self._plan, self._accelerator, _PROBE_BATCHES
-        before = held_out_loss(*probe) if self._plan.config.quantize else None
+        before = compute_eval_loss(*probe) if self._plan.config.quantize else None
         with explain_out_of_memory("restarting the adapters"):
             yield
         if before is not None:
-            after = held_out_loss(*probe)
+            after = compute_eval_loss(*probe)
             row |= {"loss_before_restart": before, "loss_after_restart": after}
             self.say(f"step {step}: the restart moves the loss from {before:.4f} to {after:.4f}")
         self.log(row)

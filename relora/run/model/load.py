@@ -140,7 +140,7 @@ def load_weights(
     place(weights, storage, device, sharding, loaded.unread_experts, reserved)
     for own_rows in set(token_rows(model).values()):
         own_rows.connect(model)
-    if not _base_lasts(source) and not config.eval_only:
+    if not _base_is_permanent(source) and not config.eval_only:
         weights.release_files()
     if source is None and config.fsdp:
         accelerator.wait_for_everyone()
@@ -212,13 +212,13 @@ def say_if_untied(model: PreTrainedModel, plan: Plan) -> None:
         say("the head and the embedding are untied, since an adapter changes them differently")
 
 
-def _base_lasts(source: SavedModel | None) -> bool:
+def _base_is_permanent(source: SavedModel | None) -> bool:
     """A checkpoint's own weights may be retired, so no later checkpoint can refer to them."""
     return source is not None and not source.is_dense
 
 
 def _can_keep_cycles(phase: Phase, source: SavedModel | None) -> bool:
-    return bool(phase.method.adapters and _base_lasts(source) and not phase.start)
+    return bool(phase.method.adapters and _base_is_permanent(source) and not phase.start)
 
 
 def _load_base(

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
 from relora.config import Config
-from relora.data.batches import rows_in_a_pass
+from relora.data.batches import micro_batch_size_for
 from relora.distributed.mesh import sequence_group
 from relora.distributed.sequence_parallel import attend_across_ranks
 from relora.fast.activations import recompute_activations
@@ -68,7 +68,7 @@ def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> l
     if config.sequence_parallel_size > 1:
         attend_across_ranks(model, sequence_group(config))
         with probing():
-            _check_split_rows(model, plan)
+            _check_sequence_parallel(model, plan)
     if config.gradient_checkpointing:
         enable = getattr(
             model, "activation_checkpointing_enable", model.gradient_checkpointing_enable
@@ -98,7 +98,7 @@ def _reduce_unused_experts(model: PreTrainedModel) -> None:
 
 
 @torch.no_grad()
-def _check_split_rows(model: PreTrainedModel, plan: Plan) -> None:
+def _check_sequence_parallel(model: PreTrainedModel, plan: Plan) -> None:
     """A layer that mixes tokens in another way than by attention would see only its rank's."""
     job, ids = PartialState(), torch.arange(3, 3 + 4 * plan.config.sequence_parallel_size)[None]
     batch = {"input_ids": ids, "labels": ids}
@@ -163,7 +163,7 @@ def start_first_cycle(weights: ExactWeights, plan: Plan, step: int) -> None:
 
 
 @explain_out_of_memory("training")
-def try_largest_pass(
+def try_largest_micro_batch(
     model: PreTrainedModel, selection: Selection, plan: Plan, phase: Phase
 ) -> None:
     """Where rows differ in length, run out of memory now, and not hours later.
@@ -174,16 +174,16 @@ def try_largest_pass(
     longest = max(part.longest for part in plan.data.train_parts)
     if plan.data.usual_length > 0.9 * longest:
         return  # any step is about as large
-    rows_a_process = config.rows_a_process(job.num_processes)
-    most_rows = min(config.per_device_train_batch_size, rows_a_process)
-    shapes = {(rows_in_a_pass(longest, most_rows, plan.max_tokens), longest)}
+    local_batch_size = config.local_batch_size(job.num_processes)
+    most_rows = min(config.per_device_train_batch_size, local_batch_size)
+    shapes = {(micro_batch_size_for(longest, most_rows, plan.max_tokens), longest)}
     if plan.max_tokens:
         shapes.add((most_rows, min(longest, plan.max_tokens // most_rows)))
 
     shards = job.num_processes if config.fsdp else 1
     size = optimizer_bytes(model, selection, config, phase.optim)
     frees_gradients = phase.optim == "stateless"
-    if frees_gradients and any(rows < rows_a_process for rows, _ in shapes):
+    if frees_gradients and any(rows < local_batch_size for rows, _ in shapes):
         size += 4 * count_trainable(model)  # its sums over a step's micro-batches
     room_for_optimizer = torch.empty(size // shards, dtype=torch.uint8, device=job.device)
     tokens = torch.from_numpy(plan.data.train[0].input_ids)

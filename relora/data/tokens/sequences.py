@@ -24,14 +24,14 @@ INDEX_ENTRY = np.dtype(
 SENTENCE_ENTRY = np.dtype([("sentence", "<i8"), ("document", "<i8")])
 
 
-class Row(NamedTuple):
+class TokenSequence(NamedTuple):
     input_ids: np.ndarray
     labels: np.ndarray
     position_ids: np.ndarray
 
 
 @dataclass(frozen=True)
-class Rows:
+class TokenSequences:
     """A view of stored rows, which may leave out some of them, and records within the others."""
 
     _tokens: np.ndarray
@@ -47,12 +47,12 @@ class Rows:
     def __len__(self) -> int:
         return self.stored_rows() - len(self._listed) if self._drops else len(self._listed)
 
-    def __getitem__(self, index: int) -> Row:
+    def __getitem__(self, index: int) -> TokenSequence:
         tokens = self._visible(self._stored_index(index))
         ids = (tokens & TOKEN).astype(np.int64)
         places = np.arange(len(ids))
         example_starts = np.maximum.accumulate(np.where(tokens & STARTS_EXAMPLE, places, 0))
-        return Row(ids, np.where(tokens & UNTRAINED, -100, ids), places - example_starts)
+        return TokenSequence(ids, np.where(tokens & UNTRAINED, -100, ids), places - example_starts)
 
     def count(self, index: int) -> tuple[int, int]:
         """The tokens and the targets of one row, mostly without reading it."""
@@ -67,27 +67,27 @@ class Rows:
             counts -= self._before(stored + 1) - self._before(stored) - self._count(stored)
         return int(counts[0]), int(counts[1])
 
-    def keep(self, stored: np.ndarray) -> "Rows":
+    def keep(self, stored: np.ndarray) -> "TokenSequences":
         return replace(self, _listed=stored, _drops=False)
 
-    def drop(self, stored: np.ndarray) -> "Rows":
+    def drop(self, stored: np.ndarray) -> "TokenSequences":
         change = np.union1d if self._drops else np.setdiff1d
         return replace(self, _listed=change(self._listed, stored).astype(np.int64))
 
-    def take(self, indices: np.ndarray) -> "Rows":
+    def take(self, indices: np.ndarray) -> "TokenSequences":
         """These rows of the view, in ascending order."""
         stored = np.array([self._stored_index(index) for index in indices], np.int64)
         hidden = {row: self._hidden[row] for row in stored.tolist() if row in self._hidden}
         return replace(self.keep(stored), _hidden=hidden)
 
-    def head(self, count: int) -> "Rows":
+    def head(self, count: int) -> "TokenSequences":
         """The first `count` rows, of which there must be more."""
         end = self._stored_index(count)
         hidden = {row: parts for row, parts in self._hidden.items() if row < end}
         listed = self._listed[self._listed < end]
         return replace(self, _totals=self._totals[: end + 1], _listed=listed, _hidden=hidden)
 
-    def hide(self, entries: np.ndarray) -> "Rows":
+    def hide(self, entries: np.ndarray) -> "TokenSequences":
         """Without the records of these index entries, and without the rows that this empties."""
         hidden = {stored: list(parts) for stored, parts in self._hidden.items()}
         for stored, start, length in entries[["row", "start", "length"]].tolist():
@@ -149,18 +149,18 @@ class Rows:
 class Part:
     """The rows of one cache entry, or of one of Megatron's files."""
 
-    rows: Rows
+    rows: TokenSequences
     hash: str
     counts: Counter[str]  # of its records, by what has become of them
     longest: int  # the tokens of the longest row
     folder: Path | None  # in the cache
     is_partial: bool = False  # read no further than the run needs
     group: int = 0  # parts of a group share a weight in training, or a held-out loss
-    rows_needed: int = 0  # of a stream
+    sequences_needed: int = 0  # of a stream
     file_hash: int = 0  # of a Megatron file, whose records have no hashes
 
     @property
-    def first_rows(self) -> int:
+    def first_sequences(self) -> int:
         """A longer run reads further into a stream, so only its first window decides anything."""
         return min(self.rows.stored_rows(), self.rows.shuffle_window or self.rows.stored_rows())
 
