@@ -1,4 +1,5 @@
 import dataclasses
+import re
 
 import pytest
 import yaml
@@ -216,3 +217,12 @@ def test_config_yaml_holds_every_option_and_gives_the_same_run(tmp_path, pretrai
         ["--config", str(run / "config.yaml"), "--output_dir", str(tmp_path / "again")]
     )
     assert_identical(run, tmp_path / "again")
+
+
+def test_help_lists_each_flag_once_with_the_common_ones_first(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        parse_config(["--help"])
+    listed = re.findall(r"^  --([\w-]+)", capsys.readouterr().out, re.MULTILINE)
+    assert sorted(listed) == sorted(["config", *vars(Config())])
+    assert listed[:3] == ["config", "model_name_or_path", "dataset"]
+    assert parse_config(["--lora-r", "5", "--dataset", "a", "--dataset", "b"]).lora_r == 5

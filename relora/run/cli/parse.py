@@ -31,6 +31,11 @@ _KEPT_UNLESS_GIVEN += ["rounding", "ema_steps", "llamapro_blocks", "hub_commits"
 _IMPLIED_ANEW = {"momentum", "warmup_steps", "lora_embedding_learning_rate"}
 _IMPLIED_ANEW |= {"packing", "separate_documents", "drop_long_examples"}
 _TRANSLATED_ANEW = {"freeze_modules", "trainable_modules", "target_modules", "tuner_options"}
+# --help lists these first.
+_COMMON = ["model_name_or_path", "dataset", "eval_dataset", "output_dir", "method", "quantize"]
+_COMMON += ["lora_r", "relora_steps", "learning_rate", "max_steps", "num_train_epochs"]
+_COMMON += ["max_length", "per_device_train_batch_size", "total_batch_size"]
+_COMMON += ["gradient_checkpointing", "resume_from_checkpoint", "dry_run"]
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
@@ -148,29 +153,40 @@ def _with_defaults_of_run(config: Config, resumed: dict[str, Any]) -> Config:
 def _parser() -> argparse.ArgumentParser:
     parser = ArgumentParser(
         description="Train a causal language model with ReLoRA. With no arguments, run the demo.",
+        epilog="Each flag is also a recipe key. In a flag, - may stand for _.",
         usage="%(prog)s [--config RECIPE] [flags]",
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
-    parser.add_argument(
+    common = parser.add_argument_group("common")
+    common.add_argument(
         "--config",
         action="append",
         metavar="RECIPE",
         help="a shipped recipe's name, or a YAML file of ours or Axolotl's",
     )
+    fields = {option.name: option for option in dataclasses.fields(Config)}
+    for name in _COMMON:
+        _add_flag(common, fields[name])
     for options in reversed(Config.__bases__):
         group = parser.add_argument_group(options.__name__.removesuffix("Options").lower())
         for option in dataclasses.fields(options):
-            kind, is_list, _ = _describe(option.name)
-            group.add_argument(
-                *dict.fromkeys([f"--{option.name}", f"--{option.name.replace('_', '-')}"]),
-                metavar="|".join(get_args(kind)) or kind.__name__.upper(),
-                help=_help_text(option).replace("%", "%%"),
-                action="extend" if is_list else "store",
-                nargs="+" if is_list else "?" if kind is bool else None,
-                const="true" if kind is bool else None,
-            )
+            if option.name not in _COMMON:
+                _add_flag(group, option)
     return parser
+
+
+def _add_flag(group: Any, option: dataclasses.Field) -> None:
+    kind, is_list, _ = _describe(option.name)
+    settings = {
+        "metavar": "|".join(get_args(kind)) or kind.__name__.upper(),
+        "action": "extend" if is_list else "store",
+        "nargs": "+" if is_list else "?" if kind is bool else None,
+        "const": "true" if kind is bool else None,
+    }
+    group.add_argument(f"--{option.name}", help=_help_text(option).replace("%", "%%"), **settings)
+    if "_" in option.name:
+        group.add_argument(f"--{option.name.replace('_', '-')}", help=argparse.SUPPRESS, **settings)
 
 
 def _help_text(option: dataclasses.Field) -> str:
