@@ -12,6 +12,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import distributed, nn
 
+from relora.formats.factors import orthonormal
 from relora.restart import ADAPTER, Merge, adapter_name, factors, is_transposed, lora_layers
 from relora.seeds import generator_for
 from relora.sharded import assign, whole
@@ -158,12 +159,6 @@ def _from_rank_0(tensor: torch.Tensor) -> torch.Tensor:
     if distributed.is_initialized():
         distributed.broadcast(tensor, 0)
     return tensor
-
-
-def orthonormal(columns: torch.Tensor) -> torch.Tensor:
-    """With signs that do not depend on rounding."""
-    q, r = torch.linalg.qr(columns)
-    return q * torch.where(r.diagonal(dim1=-2, dim2=-1) < 0, -1.0, 1.0).unsqueeze(-2)
 
 
 class _Tap(torch.autograd.Function):

@@ -31,3 +31,9 @@ def by_expert(
 
 def join_experts(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return a.transpose(0, 1).flatten(1).contiguous(), b.flatten(0, 1).contiguous()
+
+
+def orthonormal(columns: torch.Tensor) -> torch.Tensor:
+    """With signs that do not depend on rounding."""
+    q, r = torch.linalg.qr(columns)
+    return q * torch.where(r.diagonal(dim1=-2, dim2=-1) < 0, -1.0, 1.0).unsqueeze(-2)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from relora.inits import start_cycle
 from relora.library.adapter import RestartingAdapter, uninterrupted
 from relora.library.checks import check_optimizer
 from relora.library.rewarmup import Rewarmup
@@ -169,8 +168,11 @@ class ReLoRA:
 
     def _start_cycle(self) -> None:
         weights, init = self._adapter.weights, self.options.restart_init
-        loss: Any = self._sample_loss
-        start_cycle(weights.model, weights.merge, init, self.seed, self.steps_done, loss)
+        if init != "random":
+            from relora.inits import start_cycle
+
+            loss: Any = self._sample_loss
+            start_cycle(weights.model, weights.merge, init, self.seed, self.steps_done, loss)
 
     def _stop_weight_decay(self) -> None:
         """Decay would add the random start of orthogonal factors to the weights."""

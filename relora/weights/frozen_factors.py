@@ -9,8 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from relora.formats.factors import by_expert, join_experts
-from relora.inits import orthonormal
+from relora.formats.factors import by_expert, join_experts, orthonormal
 from relora.seeds import generator_for
 from relora.sharded import assign, whole
 
