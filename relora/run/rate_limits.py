@@ -28,9 +28,9 @@ _SEQUENCES, _LENGTH = 4, 128
 # The most that a step at the peak rate may change the loss of such a sequence, to first order and
 # in nats per token. docs/finetuning.md has the measurements. Other optimizers take AdamW's row.
 _LIMITS = {
-    "adamw": {"matrices": 2.0, "adapters": 1.25, "embeddings": 0.07},
+    "adamw": {"matrices": 2.0, "adapters": 1.0, "embeddings": 0.07},
     "stateless": {"matrices": 14.0, "adapters": 5.0, "embeddings": 0.2},
-    "sgd": {"matrices": 3.0, "adapters": 0.3, "embeddings": 1.0},
+    "sgd": {"matrices": 3.0, "adapters": 0.15, "embeddings": 1.0},
 }
 
 
