@@ -20,7 +20,7 @@ class StepBatch:
 
 
 def step_batch(
-    rows: AnySequences,
+    sequences: AnySequences,
     step: int,
     *,
     seed: int,
@@ -37,16 +37,16 @@ def step_batch(
     where they would come to more than `max_tokens`.
     """
     positions = range(step * batch_size, (step + 1) * batch_size)
-    indices = [_row_at(position, rows, seed) for position in positions]
-    tokens, targets = map(sum, zip(*map(rows.count, indices), strict=True))
+    indices = [_sequence_at(position, sequences, seed) for position in positions]
+    tokens, targets = map(sum, zip(*map(sequences.count, indices), strict=True))
     micro_batches = _micro_batches(
-        rows, indices, micro_batch_size, rank, world_size, widths, max_tokens
+        sequences, indices, micro_batch_size, rank, world_size, widths, max_tokens
     )
     return StepBatch(list(micro_batches), targets, tokens)
 
 
 def eval_batches(
-    rows: AnySequences,
+    sequences: AnySequences,
     *,
     micro_batch_size: int,
     rank: int,
@@ -56,10 +56,10 @@ def eval_batches(
 ) -> Iterator[dict[str, Tensor]]:
     """Each row once over all ranks, and the same number of batches on each."""
     size = micro_batch_size * world_size * _EVAL_BATCHES_SORTED_TOGETHER
-    for start in range(0, len(rows), size):
-        indices = range(start, min(start + size, len(rows)))
+    for start in range(0, len(sequences), size):
+        indices = range(start, min(start + size, len(sequences)))
         yield from _micro_batches(
-            rows, indices, micro_batch_size, rank, world_size, widths, max_tokens
+            sequences, indices, micro_batch_size, rank, world_size, widths, max_tokens
         )
 
 
@@ -67,15 +67,17 @@ def micro_batch_size_for(length: int, micro_batch_size: int, max_tokens: int | N
     return max(1, min(micro_batch_size, max_tokens // length)) if max_tokens else micro_batch_size
 
 
-def _row_at(position: int, rows: AnySequences, seed: object) -> int:
-    if isinstance(rows, Mixture) and rows.shares:  # each part has epochs of its own
-        number, drawn = rows.draw(position)
-        return rows.firsts[number] + _row_at(drawn, rows.parts[number], f"{seed}/{number}")
-    epoch, offset = divmod(position, len(rows))
+def _sequence_at(position: int, sequences: AnySequences, seed: object) -> int:
+    if isinstance(sequences, Mixture) and sequences.shares:  # each part has epochs of its own
+        number, drawn = sequences.draw(position)
+        return sequences.firsts[number] + _sequence_at(
+            drawn, sequences.parts[number], f"{seed}/{number}"
+        )
+    epoch, offset = divmod(position, len(sequences))
     # A stream's first pass is shuffled a window at a time, as a longer run will read further.
-    window = rows.shuffle_window if rows.shuffle_window and epoch == 0 else len(rows)
+    window = sequences.shuffle_window if sequences.shuffle_window and epoch == 0 else len(sequences)
     start = offset - offset % window
-    size = min(window, len(rows) - start)
+    size = min(window, len(sequences) - start)
     return start + _permute(offset - start, size, f"{seed} {epoch} {start}")
 
 
@@ -97,7 +99,7 @@ def _permute(index: int, size: int, key: str) -> int:
 
 
 def _micro_batches(
-    rows: AnySequences,
+    sequences: AnySequences,
     indices: Iterable[int],
     size: int,
     rank: int,
@@ -106,26 +108,28 @@ def _micro_batches(
     max_tokens: int | None,
 ) -> Iterator[dict[str, Tensor]]:
     # Rows of like length go together to save padding; dealing them out keeps the ranks level.
-    by_length = sorted(indices, key=lambda index: -rows.count(index)[0])
+    by_length = sorted(indices, key=lambda index: -sequences.count(index)[0])
     own = by_length[rank::world_size]
     start = 0
     while start * world_size < len(by_length):
         # From the longest row of all ranks, so that each makes the same number of passes.
-        longest = rows.count(by_length[start * world_size])[0]
+        longest = sequences.count(by_length[start * world_size])[0]
         count = micro_batch_size_for(longest, size, max_tokens)
-        yield _collate(rows, own[start : start + count], widths)
+        yield _collate(sequences, own[start : start + count], widths)
         start += count
 
 
-def _collate(rows: AnySequences, indices: list[int], widths: Sequence[int]) -> dict[str, Tensor]:
+def _collate(
+    sequences: AnySequences, indices: list[int], widths: Sequence[int]
+) -> dict[str, Tensor]:
     """Pad on the right, where causal attention needs no mask. With no rows, all is padding."""
-    chosen = [rows[index] for index in indices]
-    longest = max((len(row.input_ids) for row in chosen), default=2)
+    chosen = [sequences[index] for index in indices]
+    longest = max((len(sequence.input_ids) for sequence in chosen), default=2)
     shape = len(chosen) or 1, next((width for width in widths if width >= longest), longest)
     batch = {"input_ids": torch.zeros(shape, dtype=torch.long), "labels": torch.full(shape, -100)}
-    if rows.packs_examples:
+    if sequences.packs_examples:
         batch["position_ids"] = torch.arange(shape[1]).repeat(shape[0], 1)
     for name, tensor in batch.items():
-        for line, row in zip(tensor.numpy(), chosen, strict=False):
-            line[: len(row.input_ids)] = getattr(row, name)
+        for row, sequence in zip(tensor.numpy(), chosen, strict=False):
+            row[: len(sequence.input_ids)] = getattr(sequence, name)
     return batch

@@ -54,7 +54,7 @@ class Encoder:
         self._vocab_size = vocab_size
         self.joins_text = options.packing is not False
         self.max_length = options.max_length or positions or _NO_LIMIT
-        self.row_length = options.max_length or min(self.max_length, USUAL_LENGTH)
+        self.sequence_length = options.max_length or min(self.max_length, USUAL_LENGTH)
         # Find what the tokenizer puts around a text, to put it around a document only once.
         bare = tokenizer.encode("a", add_special_tokens=False)
         enclosed = tokenizer.encode("a")
@@ -62,7 +62,7 @@ class Encoder:
         self.opening = enclosed[:start]
         self._own_closing = enclosed[start + len(bare) :]
         self._closing = self._own_closing or [tokenizer.eos_token_id]
-        if len(self.opening) >= self.row_length:
+        if len(self.opening) >= self.sequence_length:
             raise UserError("the tokens that open every text fill --max_length. Raise it.")
         self.chat = ChatFormat(tokenizer, options.read_chat_template(), self.opening, stop_ids)
 
@@ -77,7 +77,7 @@ class Encoder:
                 saved[part] for part in ("added_tokens", "normalizer", "pre_tokenizer", "model")
             ]
         specials = [self.opening, self._own_closing, tokenizer.bos_token, tokenizer.eos_token]
-        sizes = [self.max_length, self.row_length, self._vocab_size]
+        sizes = [self.max_length, self.sequence_length, self._vocab_size]
         return digest([rules, specials, self.chat.templates, self.chat.stop_tokens, sizes])
 
     def checked(self, ids: Any) -> np.ndarray:

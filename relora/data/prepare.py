@@ -21,7 +21,7 @@ from relora.data.files.subsets import sliced, training_subset, without_duplicate
 from relora.data.options import DataOptions
 from relora.data.tokens.cache import digest
 from relora.data.tokens.index import distinct
-from relora.data.tokens.mixture import AnySequences, join_rows, sequences_by_group
+from relora.data.tokens.mixture import AnySequences, join_sequences, sequences_by_group
 from relora.data.tokens.sequences import Part, Parts
 from relora.data.tokens.token_cache import tokenise
 from relora.util.errors import UserError, warn
@@ -55,28 +55,28 @@ class Data:
     def summary(self) -> list[str]:
         lines = []
         for name, note in self._notes.items():
-            rows = self.train if name == "train" else self.eval
-            tokens, targets = rows.count_all()
+            sequences = self.train if name == "train" else self.eval
+            tokens, targets = sequences.count_all()
             lines.append(
-                f"{name} data: {len(rows):,} rows, {tokens:,} tokens, {targets:,} predicted; {note}"
+                f"{name} data: {len(sequences):,} rows, {tokens:,} tokens, {targets:,} predicted; {note}"
             )
         for kwargs, count in self.thinking_modes:
             lines.append(f"thinking: {count:,} records have prompts with the arguments {kwargs}")
         return lines
 
     def examples(self, tokenizer: PreTrainedTokenizerBase) -> str:
-        rows = self.train or self.eval
+        sequences = self.train or self.eval
         shown = ["Tokens that are trained on are between « and »."]
-        for index in sorted({0, len(rows) // 2, len(rows) - 1}):
-            row = rows[index]
+        for index in sorted({0, len(sequences) // 2, len(sequences) - 1}):
+            sequence = sequences[index]
             text = ""
-            pairs = zip(row.input_ids.tolist(), row.labels.tolist(), strict=True)
+            pairs = zip(sequence.input_ids.tolist(), sequence.labels.tolist(), strict=True)
             for is_trained, run in groupby(pairs, key=lambda pair: pair[1] != -100):
                 part = tokenizer.decode([token for token, _ in run])
                 if len(part) > 600:
                     part = f"{part[:300]} [...] {part[-300:]}"
                 text += f"«{part}»" if is_trained else part
-            shown.append(f"--- row {index + 1:,}, {len(row.input_ids):,} tokens\n{text}")
+            shown.append(f"--- row {index + 1:,}, {len(sequence.input_ids):,} tokens\n{text}")
         return printable("\n".join(shown))
 
 
@@ -119,18 +119,18 @@ def prepare_data(
 
     groups = sequences_by_group(training)
     weights = options.dataset_weights if len(groups) > 1 else None
-    train_rows = join_rows(groups, weights)
+    train_sequences = join_sequences(groups, weights)
     named = zip(
         _short_names(eval_names or options.dataset), sequences_by_group(evaluation), strict=False
     )
-    eval_sources = {name: rows for name, rows in named if len(rows)}
+    eval_sources = {name: sequences for name, sequences in named if len(sequences)}
 
     notes = {"train": _describe(training)} if training else {}
     if weights:
         shares = zip(_short_names(options.dataset), weights, groups, strict=True)
         notes["train"] += "; drawn from " + ", ".join(
-            f"{name} {weight / sum(weights):.1%} ({len(rows):,} rows)"
-            for name, weight, rows in shares
+            f"{name} {weight / sum(weights):.1%} ({len(sequences):,} rows)"
+            for name, weight, sequences in shares
         )
     if eval_names:
         notes["eval"] = _describe(evaluation)
@@ -142,8 +142,8 @@ def prepare_data(
         notes["eval"] += "; mapped tokens are not searched for copies"
 
     return Data(
-        train_rows,
-        join_rows(list(eval_sources.values())),
+        train_sequences,
+        join_sequences(list(eval_sources.values())),
         fingerprint,
         notes,
         eval_sources if len(eval_sources) > 1 else {},
@@ -166,9 +166,9 @@ def _split(
     """Also returns the trained records that it went by, and the hash of the tokens."""
     trained = trained or TrainedRecords()
     # A stream loses its held-out records and their copies, so read more of it than is needed.
-    surplus = 1 + 2 * (by_hash.eval_share(options) or 0.02)
+    read_factor = 1 + 2 * (by_hash.eval_share(options) or 0.02)
     while True:
-        training = read_training(surplus) if read_training else []
+        training = read_training(read_factor) if read_training else []
         tokens_hash = _tokens_hash(training, evaluation, options)
         if by_position:
             trained = TrainedRecords(fingerprint=tokens_hash, by_position=(*range(len(training)),))
@@ -178,36 +178,39 @@ def _split(
         else:
             split = by_hash.hold_out(training, options, trained, is_same_data)
         shortfalls = [
-            part.sequences_needed / len(part.rows) for part in split.train if part.is_partial
+            part.sequences_needed / len(part.sequences) for part in split.train if part.is_partial
         ]
         if max(shortfalls, default=0) <= 1:
-            split = replace(split, train=list(map(_only_needed_rows, split.train)))
+            split = replace(split, train=list(map(_only_needed_sequences, split.train)))
             return split, trained, tokens_hash
-        surplus *= 1.25 * max(shortfalls)
+        read_factor *= 1.25 * max(shortfalls)
 
 
 def _tokens_hash(training: Parts, evaluation: Parts, options: DataOptions) -> str:
     """Of the rows and the options that divide and order them. Stored runs resume by this hash."""
-    counts = [len(p.rows) for p in evaluation] or by_hash.eval_sequence_counts(training, options)
+    counts = [len(p.sequences) for p in evaluation] or by_hash.eval_sequence_counts(
+        training, options
+    )
     groups = sequences_by_group(training)
     weights = options.dataset_weights if len(groups) > 1 else None
-    order = [sum(counts), join_rows(groups).shuffle_window, *(weights or [])]
+    order = [sum(counts), join_sequences(groups).shuffle_window, *(weights or [])]
     return digest([[part.hash for part in training + evaluation], order])
 
 
-def _only_needed_rows(part: Part) -> Part:
-    if part.sequences_needed and len(part.rows) > part.sequences_needed:
-        return replace(part, rows=part.rows.head(part.sequences_needed))
+def _only_needed_sequences(part: Part) -> Part:
+    if part.sequences_needed and len(part.sequences) > part.sequences_needed:
+        return replace(part, sequences=part.sequences.head(part.sequences_needed))
     return part
 
 
 def _within_cap(parts: Parts, options: DataOptions) -> Parts:
     """The cap has limited the held-out records, but a document may fill many rows."""
-    cap, total = by_hash.max_eval_records(options), sum(len(part.rows) for part in parts)
+    cap, total = by_hash.max_eval_records(options), sum(len(part.sequences) for part in parts)
     if cap is None or total <= cap + len(parts) - 1:  # each part's share was rounded up
         return parts
     return [
-        _some_rows([part], math.ceil(cap * len(part.rows) / total) or None)[0] for part in parts
+        _some_sequences([part], math.ceil(cap * len(part.sequences) / total) or None)[0]
+        for part in parts
     ]
 
 
@@ -220,26 +223,26 @@ def _evaluation_parts(names: list[str], encoder: Encoder, options: DataOptions) 
         if limit:
             limit = max(1, math.ceil((limit - group) / len(names)))
         if source.token_files:
-            own = _some_rows(map_token_files(source.token_files, encoder, None), limit)
+            own = _some_sequences(map_token_files(source.token_files, encoder, None), limit)
         else:
             own = [tokenise([source], encoder, options, limit)]
         parts += [replace(part, group=group) for part in own]
     return parts
 
 
-def _some_rows(parts: Parts, limit: int | None) -> Parts:
+def _some_sequences(parts: Parts, limit: int | None) -> Parts:
     if limit is None:
         return parts
     kept = []
     for part in parts[:limit]:
-        count = min(max(1, limit // len(parts)), len(part.rows))
-        chosen = evenly_spaced(count, len(part.rows))
-        kept.append(replace(part, rows=part.rows.take(chosen)))
+        count = min(max(1, limit // len(parts)), len(part.sequences))
+        chosen = evenly_spaced(count, len(part.sequences))
+        kept.append(replace(part, sequences=part.sequences.take(chosen)))
     return kept
 
 
 def _training_parts(
-    encoder: Encoder, options: DataOptions, sequences_needed: int | None, surplus: float
+    encoder: Encoder, options: DataOptions, sequences_needed: int | None, read_factor: float
 ) -> Parts:
     """With `--dataset_weights` each source is a group. Without, all are one."""
     sources = open_sources(options.dataset, options, options.dataset_split)
@@ -250,13 +253,13 @@ def _training_parts(
         )
     weights = options.dataset_weights
     if not weights:
-        return _group_parts(sources, encoder, options, sequences_needed, surplus)
+        return _group_parts(sources, encoder, options, sequences_needed, read_factor)
     parts: Parts = []
     for group, (source, weight) in enumerate(zip(sources, weights, strict=True)):
         share = sequences_needed and math.ceil(sequences_needed * weight / sum(weights)) + len(
             weights
         )
-        own = _group_parts([source], encoder, options, share, surplus)
+        own = _group_parts([source], encoder, options, share, read_factor)
         parts += [replace(part, group=group) for part in own]
     return parts
 
@@ -266,7 +269,7 @@ def _group_parts(
     encoder: Encoder,
     options: DataOptions,
     sequences_needed: int | None,
-    surplus: float,
+    read_factor: float,
 ) -> Parts:
     """One part for all that must be tokenised, and one for each of Megatron's files."""
     mapped: Parts = []
@@ -293,7 +296,7 @@ def _group_parts(
         return [tokenise(to_read, encoder, options, None, window)]
     # Full windows, so that reading further never changes the order of the rows before.
     sequences_needed = max(1, math.ceil(sequences_needed / window)) * window
-    part = tokenise(to_read, encoder, options, math.ceil(sequences_needed * surplus), window)
+    part = tokenise(to_read, encoder, options, math.ceil(sequences_needed * read_factor), window)
     return [replace(part, sequences_needed=sequences_needed)]
 
 

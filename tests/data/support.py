@@ -93,10 +93,10 @@ def prepare_whole(path, tokenizer, **flags):
     return prepare(path, tokenizer, eval_dataset=[aside()], **flags)
 
 
-def token_lists(rows):
-    return [row.input_ids.tolist() for row in rows]
+def token_lists(sequences):
+    return [sequence.input_ids.tolist() for sequence in sequences]
 
 
-def trained_texts(row, tokenizer):
-    runs = groupby(row.labels.tolist(), key=lambda label: label != -100)
+def trained_texts(sequence, tokenizer):
+    runs = groupby(sequence.labels.tolist(), key=lambda label: label != -100)
     return [tokenizer.decode(list(run)) for is_trained, run in runs if is_trained]

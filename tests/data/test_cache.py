@@ -25,14 +25,14 @@ def builds(tmp_path, monkeypatch):
     """Gives each test its own cache, and counts how often any process fills it."""
     monkeypatch.setenv("RELORA_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
-    log, write_rows = tmp_path / "builds", token_cache._write_rows
+    log, write_sequences = tmp_path / "builds", token_cache._write_sequences
 
     def logged(*arguments):
         with log.open("a") as file:
             file.write("x")
-        return write_rows(*arguments)
+        return write_sequences(*arguments)
 
-    monkeypatch.setattr(token_cache, "_write_rows", logged)
+    monkeypatch.setattr(token_cache, "_write_sequences", logged)
     return lambda: len(log.read_text())
 
 
@@ -118,8 +118,10 @@ def test_an_edit_is_noticed_at_the_same_size_and_time(path, tokenizer, padding):
 
 @needs_fork
 def test_of_several_processes_one_does_the_work(path, tokenizer, builds, monkeypatch):
-    write_rows = token_cache._write_rows
-    monkeypatch.setattr(token_cache, "_write_rows", lambda *a: time.sleep(0.3) or write_rows(*a))
+    write_sequences = token_cache._write_sequences
+    monkeypatch.setattr(
+        token_cache, "_write_sequences", lambda *a: time.sleep(0.3) or write_sequences(*a)
+    )
     assert exit_codes(*[lambda: prepare(path, tokenizer)] * 3) == [0, 0, 0]
     assert builds() == 1
 
@@ -127,8 +129,10 @@ def test_of_several_processes_one_does_the_work(path, tokenizer, builds, monkeyp
 @needs_fork
 def test_a_kill_while_tokenising_leaves_nothing_behind(tmp_path, path, tokenizer):
     def killed():
-        write_rows = token_cache._write_rows
-        token_cache._write_rows = lambda *a: write_rows(*a) or os.kill(os.getpid(), signal.SIGKILL)
+        write_sequences = token_cache._write_sequences
+        token_cache._write_sequences = lambda *a: (
+            write_sequences(*a) or os.kill(os.getpid(), signal.SIGKILL)
+        )
         prepare(path, tokenizer)
 
     assert exit_codes(killed) == [-signal.SIGKILL]

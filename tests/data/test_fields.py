@@ -70,10 +70,10 @@ def test_a_mark_holds_on_a_record_a_turn_and_a_part(mark):
     assert parse({"messages": [user("Q"), bot(parts)]}).untrained == {1: [(0, 2)]}
 
 
-def test_marked_records_of_every_shape_give_no_row(tmp_path, tokenizer):
+def test_marked_records_of_every_shape_give_no_sequence(tmp_path, tokenizer):
     records = [shape | {"train": False} for shape in SHAPES] + [PAIR | {"train": True}]
     data = prepare_whole(write_jsonl(tmp_path / "a.jsonl", records), tokenizer)
-    assert [trained_texts(row, tokenizer) for row in data.train] == [["A</s>"]]
+    assert [trained_texts(sequence, tokenizer) for sequence in data.train] == [["A</s>"]]
     assert "4 marked as not to be learned" in data.summary()[0]
 
 
@@ -245,7 +245,7 @@ def test_a_marked_part_is_context(shown, weights, expected):
 def test_a_record_that_is_labelled_false_is_counted_and_not_imitated(tmp_path, tokenizer):
     records = [{"prompt": "Q", "completion": str(label), "label": label} for label in (True, False)]
     data = prepare_whole(write_jsonl(tmp_path / "a.jsonl", records), tokenizer)
-    assert [trained_texts(row, tokenizer) for row in data.train] == [["True</s>"]]
+    assert [trained_texts(sequence, tokenizer) for sequence in data.train] == [["True</s>"]]
     assert data.summary()[0].endswith("0 empty, 1 marked as not to be learned")
 
 
@@ -381,8 +381,8 @@ def test_every_container_gives_the_same_tokens(tmp_path_factory, records):
     datasets.Dataset(table).save_to_disk(folder / "saved")
 
     def tokens(name):
-        rows = prepare_whole(folder / name, tokenizer, max_length=999, packing=False).train
-        return token_lists(rows), [row.labels.tolist() for row in rows]
+        sequences = prepare_whole(folder / name, tokenizer, max_length=999, packing=False).train
+        return token_lists(sequences), [sequence.labels.tolist() for sequence in sequences]
 
     assert tokens("a.jsonl") == tokens("a.csv") == tokens("a.parquet") == tokens("saved")
 

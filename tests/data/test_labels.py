@@ -48,7 +48,7 @@ def chat(*contents):
 
 
 @pytest.fixture
-def row_of(tmp_path):
+def sequence_of(tmp_path):
     def build(record, tokenizer, **flags):
         path = write_jsonl(tmp_path / "a.jsonl", [record])
         return prepare_whole(path, tokenizer, **{"max_length": 512, **flags}).train[0]
@@ -74,8 +74,8 @@ def test_labels_cover_exactly_the_responses(
     tokenizer = make_tokenizer(chat_template=template)
     records = [{"messages": chat(*sum(turns, ()))} for turns in conversations]
     path = write_jsonl(tmp_path_factory.mktemp("chat") / "a.jsonl", records)
-    rows = prepare_whole(path, tokenizer, max_length=4096, packing=packing).train
-    trained = [text for row in rows for text in trained_texts(row, tokenizer)]
+    sequences = prepare_whole(path, tokenizer, max_length=4096, packing=packing).train
+    trained = [text for sequence in sequences for text in trained_texts(sequence, tokenizer)]
     assert sorted(trained) == sorted(r + end for turns in conversations for _, r in turns)
 
 
@@ -111,73 +111,75 @@ def test_reasoning_that_later_turns_would_hide_is_trained_in_an_example_of_its_o
         ),
     ],
 )
-def test_every_shape_of_record_gives_the_same_example(row_of, tokenizer, record, flags):
-    row = row_of(record, tokenizer, **flags)
+def test_every_shape_of_record_gives_the_same_example(sequence_of, tokenizer, record, flags):
+    sequence = sequence_of(record, tokenizer, **flags)
     text = "### System:\nS\n\n### User:\nQ\n\nX\n\n### Assistant:\nA</s>\n\n"
-    assert tokenizer.decode(row.input_ids) == text
-    assert trained_texts(row, tokenizer) == ["A</s>"]
+    assert tokenizer.decode(sequence.input_ids) == text
+    assert trained_texts(sequence, tokenizer) == ["A</s>"]
 
 
-def test_turns_that_are_only_context_are_not_trained_on(row_of, tokenizer):
+def test_turns_that_are_only_context_are_not_trained_on(sequence_of, tokenizer):
     history = {"history": [["Q0", "A0"]], "instruction": "Q", "output": "A"}
     weighted = {"messages": chat("Q0", "A0", "Q", "A")}
     weighted["messages"][1]["weight"] = 0
     for record in (history, weighted):
-        row = row_of(record, tokenizer)
-        assert "A0" in tokenizer.decode(row.input_ids)
-        assert trained_texts(row, tokenizer) == ["A</s>"]
+        sequence = sequence_of(record, tokenizer)
+        assert "A0" in tokenizer.decode(sequence.input_ids)
+        assert trained_texts(sequence, tokenizer) == ["A</s>"]
 
 
-def test_tools_reach_a_template_that_knows_them_and_one_that_does_not(row_of):
+def test_tools_reach_a_template_that_knows_them_and_one_that_does_not(sequence_of):
     for template, call in [
         (WITH_TOOLS, "look(Oslo)"),
         (MARKED, TOOL_USE["conversations"][1]["value"]),
     ]:
         tokenizer = make_tokenizer(chat_template=template)
-        row = row_of(TOOL_USE, tokenizer)
-        assert trained_texts(row, tokenizer) == [f"{call}<|end|>", "Wet.<|end|>"]
-        assert tokenizer.decode(row.input_ids).count(TOOL_USE["tools"]) == 1
-        assert "tool\nrain" in tokenizer.decode(row.input_ids)
+        sequence = sequence_of(TOOL_USE, tokenizer)
+        assert trained_texts(sequence, tokenizer) == [f"{call}<|end|>", "Wet.<|end|>"]
+        assert tokenizer.decode(sequence.input_ids).count(TOOL_USE["tools"]) == 1
+        assert "tool\nrain" in tokenizer.decode(sequence.input_ids)
 
 
 @pytest.mark.parametrize("around", ["$A", "<s> $A", "<s> $A </s>"])
-def test_the_saved_template_prompts_as_in_training(row_of, tmp_path, around):
+def test_the_saved_template_prompts_as_in_training(sequence_of, tmp_path, around):
     tokenizer = make_tokenizer(around)
-    row = row_of({"messages": chat("Q", "the river")}, tokenizer)
+    sequence = sequence_of({"messages": chat("Q", "the river")}, tokenizer)
     tokenizer.save_pretrained(tmp_path / "saved")
     saved = load_tokenizer(DataOptions(), tmp_path / "saved", 0, False)
     prompt = saved.apply_chat_template(chat("Q"), add_generation_prompt=True)["input_ids"]
-    ids = row.input_ids.tolist()
-    assert prompt == ids[: (row.labels != -100).argmax()]
+    ids = sequence.input_ids.tolist()
+    assert prompt == ids[: (sequence.labels != -100).argmax()]
     assert (ids.count(0), ids.count(1)) == ("<s>" in around, 1)
 
 
-def test_a_chosen_template_without_an_end_token_gains_one(row_of, tmp_path):
+def test_a_chosen_template_without_an_end_token_gains_one(sequence_of, tmp_path):
     template = each_turn("{{ m.role }}: {{ m.content }}\n")
     (tmp_path / "t.jinja").write_text(template, encoding="utf-16")
     tokenizer = make_tokenizer(chat_template=MARKED)
-    row = row_of({"messages": chat("Q", "A")}, tokenizer, chat_template=str(tmp_path / "t.jinja"))
-    assert tokenizer.decode(row.input_ids) == "user: Q\nassistant: A</s>"
-    assert trained_texts(row, tokenizer) == ["A</s>"]
+    sequence = sequence_of(
+        {"messages": chat("Q", "A")}, tokenizer, chat_template=str(tmp_path / "t.jinja")
+    )
+    assert tokenizer.decode(sequence.input_ids) == "user: Q\nassistant: A</s>"
+    assert trained_texts(sequence, tokenizer) == ["A</s>"]
     assert tokenizer.chat_template == template
 
 
-def test_a_date_in_the_template_does_not_follow_the_clock(row_of):
+def test_a_date_in_the_template_does_not_follow_the_clock(sequence_of):
     tokenizer = make_tokenizer(chat_template="{{ strftime_now('%d %m %Y') }}" + MARKED)
-    row = row_of({"messages": chat("Q", "A")}, tokenizer)
-    assert tokenizer.decode(row.input_ids).startswith("01 01 2025<|start|>")
+    sequence = sequence_of({"messages": chat("Q", "A")}, tokenizer)
+    assert tokenizer.decode(sequence.input_ids).startswith("01 01 2025<|start|>")
 
 
-def test_prompts_can_be_trained_on_too(row_of, tokenizer):
-    row = row_of({"prompt": "Q", "completion": "A"}, tokenizer, train_on_prompts=True)
-    assert row.labels.tolist() == [-100, *row.input_ids[1:]]
+def test_prompts_can_be_trained_on_too(sequence_of, tokenizer):
+    sequence = sequence_of({"prompt": "Q", "completion": "A"}, tokenizer, train_on_prompts=True)
+    assert sequence.labels.tolist() == [-100, *sequence.input_ids[1:]]
 
 
-def test_tokenised_records_keep_their_labels_and_lose_their_padding(row_of, tokenizer):
-    assert row_of({"input_ids": [5, 6, 7]}, tokenizer).labels.tolist() == [-100, 6, 7]
+def test_tokenised_records_keep_their_labels_and_lose_their_padding(sequence_of, tokenizer):
+    assert sequence_of({"input_ids": [5, 6, 7]}, tokenizer).labels.tolist() == [-100, 6, 7]
     padded = {"input_ids": [1, 5, 6, 7], "labels": [1, 5, -100, 7], "attention_mask": [0, 1, 1, 1]}
-    row = row_of(padded, tokenizer)
-    assert (row.input_ids.tolist(), row.labels.tolist()) == ([5, 6, 7], [-100, -100, 7])
+    sequence = sequence_of(padded, tokenizer)
+    assert (sequence.input_ids.tolist(), sequence.labels.tolist()) == ([5, 6, 7], [-100, -100, 7])
     assert tokenizer.chat_template is None
 
 
@@ -196,9 +198,9 @@ def test_tokenised_records_keep_their_labels_and_lose_their_padding(row_of, toke
         (TOOL_USE, MARKED.replace("m.content", "m.content | reverse"), "hides its turns"),
     ],
 )
-def test_what_cannot_be_labelled_is_refused(row_of, record, template, message):
+def test_what_cannot_be_labelled_is_refused(sequence_of, record, template, message):
     with pytest.raises(UserError, match=rf"a\.jsonl, line 1: .*{message}"):
-        row_of(record, make_tokenizer(chat_template=template))
+        sequence_of(record, make_tokenizer(chat_template=template))
 
 
 def test_a_mistyped_column_gets_a_suggestion(tmp_path):
@@ -207,7 +209,7 @@ def test_a_mistyped_column_gets_a_suggestion(tmp_path):
 
 
 @pytest.mark.hub
-def test_a_published_template(row_of):
+def test_a_published_template(sequence_of):
     try:
         folder = snapshot_download(
             "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["config.json", "tokenizer*"]
@@ -216,6 +218,6 @@ def test_a_published_template(row_of):
         pytest.skip(f"the hub cannot be reached: {error}")
     tokenizer = load_tokenizer(DataOptions(), Path(folder), 0, False)
     messages = chat("Hello", "Hi there.", "And 2+2?", "4")
-    row = row_of({"messages": messages}, tokenizer)
-    assert row.input_ids.tolist() == tokenizer.apply_chat_template(messages)["input_ids"]
-    assert trained_texts(row, tokenizer) == ["Hi there.<|im_end|>", "4<|im_end|>"]
+    sequence = sequence_of({"messages": messages}, tokenizer)
+    assert sequence.input_ids.tolist() == tokenizer.apply_chat_template(messages)["input_ids"]
+    assert trained_texts(sequence, tokenizer) == ["Hi there.<|im_end|>", "4<|im_end|>"]

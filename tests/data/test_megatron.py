@@ -20,23 +20,25 @@ TOKENS = [list(chain(*document)) for document in DOCUMENTS]
 @pytest.mark.parametrize("name", ["uint16", "uint16.idx", "int32.bin", "int32.*"])
 @pytest.mark.parametrize("width", [16, 17, len(list(chain(*TOKENS))) - 1])
 def test_the_tokens_are_read_in_place_as_running_text(tmp_path, tokenizer, name, width):
-    rows = prepare_whole(FILES / name, tokenizer, max_length=width, cache_dir=tmp_path).train
+    sequences = prepare_whole(FILES / name, tokenizer, max_length=width, cache_dir=tmp_path).train
     stream = list(chain(*TOKENS))
     expected = [stream[start : start + width] for start in range(0, len(stream) - 1, width)]
-    assert token_lists(rows) == expected
-    assert [row.labels.tolist() for row in rows] == [[-100, *row[1:]] for row in expected]
-    assert rows.count_all() == (total := sum(map(len, expected)), total - len(expected))
+    assert token_lists(sequences) == expected
+    assert [sequence.labels.tolist() for sequence in sequences] == [
+        [-100, *sequence[1:]] for sequence in expected
+    ]
+    assert sequences.count_all() == (total := sum(map(len, expected)), total - len(expected))
     assert len(list(tmp_path.glob("tokens/*"))) == 1  # the evaluation data's
 
 
-def test_their_rows_open_as_the_tokenizer_opens_a_text():
-    rows = prepare_whole(FILES / "uint16", make_tokenizer("<s> $A"), max_length=16).train
-    assert [token for ids in token_lists(rows) for token in ids[1:]] == list(chain(*TOKENS))
-    assert {ids[0] for ids in token_lists(rows)} == {0}
-    assert rows.count_all()[0] == sum(map(len, token_lists(rows)))
+def test_their_sequences_open_as_the_tokenizer_opens_a_text():
+    sequences = prepare_whole(FILES / "uint16", make_tokenizer("<s> $A"), max_length=16).train
+    assert [token for ids in token_lists(sequences) for token in ids[1:]] == list(chain(*TOKENS))
+    assert {ids[0] for ids in token_lists(sequences)} == {0}
+    assert sequences.count_all()[0] == sum(map(len, token_lists(sequences)))
 
 
-def test_without_packing_they_are_the_rows_of_the_same_documents_as_json(tmp_path, tokenizer):
+def test_without_packing_they_are_the_sequences_of_the_same_documents_as_json(tmp_path, tokenizer):
     path = write_jsonl(tmp_path / "a.jsonl", [{"input_ids": ids} for ids in TOKENS])
     flags = {"max_length": 12, "packing": False, "max_train_samples": 30}
     mapped, read = (prepare_whole(n, tokenizer, **flags).train for n in (FILES / "uint16", path))
@@ -59,13 +61,13 @@ def test_one_of_them_may_be_set_aside_for_evaluation(tokenizer, other):
         prepare(names[0], tokenizer, eval_dataset=[str(FILES / "int32.bin")])
 
 
-def test_a_trained_file_holds_out_only_the_rows_that_it_did_before(tokenizer, other):
+def test_a_trained_file_holds_out_only_the_sequences_that_it_did_before(tokenizer, other):
     first = prepare(FILES / "uint16", tokenizer, max_length=16)
     again = partial(prepare, FILES / "uint16", tokenizer, trained=first.trained_records())
     assert token_lists(again(max_length=16).eval) == token_lists(first.eval) != []
     assert len(again(max_length=20).eval) == 0
     both = again(max_length=16, dataset=[str(FILES / "uint16"), str(other)])
-    assert [len(part.rows) > 0 for part in both.eval_parts] == [False, True]
+    assert [len(part.sequences) > 0 for part in both.eval_parts] == [False, True]
 
 
 def test_a_folder_takes_them_and_is_refused_if_text_lies_beside_them(tmp_path, tokenizer):

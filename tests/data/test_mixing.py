@@ -53,10 +53,12 @@ def test_each_source_goes_through_its_own_epochs_on_any_number_of_processes(name
     steps = drawn(data, 8)
     assert steps == drawn(data, 8, world_size=3)
     assert all(Counter(source for source, _ in step) == {0: 5, 1: 3, 2: 2} for step in steps)
-    times = Counter(row for step in steps for row in step)
-    assert {count for row, count in times.items() if row[0] == 0} == {4}  # one of 11 is held out
-    assert {count for row, count in times.items() if row[0]} == {1}
-    assert not {tuple(row.input_ids.tolist()) for row in data.eval} & times.keys()
+    times = Counter(sequence for step in steps for sequence in step)
+    assert {count for sequence, count in times.items() if sequence[0] == 0} == {
+        4
+    }  # one of 11 is held out
+    assert {count for sequence, count in times.items() if sequence[0]} == {1}
+    assert not {tuple(sequence.input_ids.tolist()) for sequence in data.eval} & times.keys()
     assert "0 50.0% (10 rows)" in data.summary()[0]
 
 

@@ -54,7 +54,7 @@ def test_workers_end_when_their_parent_is_killed():
     assert process.exitcode == -signal.SIGKILL
 
 
-def test_workers_give_the_same_rows_and_leave_the_random_state(tmp_path, small_batches):
+def test_workers_give_the_same_sequences_and_leave_the_random_state(tmp_path, small_batches):
     path = write_jsonl(tmp_path / "a.jsonl", pairs(60) + documents(60))
     alone = prepare(path, make_tokenizer(), cache_dir=str(tmp_path / "one"), packing=True)
     small_batches()

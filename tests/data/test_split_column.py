@@ -25,8 +25,8 @@ def path(request, tmp_path):
 def sides(path, tokenizer, **flags):
     data = prepare(path, tokenizer, packing=False, **flags)
     return [
-        "".join(tokenizer.decode(row.input_ids[:1]) for row in rows)
-        for rows in (data.train, data.eval)
+        "".join(tokenizer.decode(sequence.input_ids[:1]) for sequence in sequences)
+        for sequences in (data.train, data.eval)
     ]
 
 
@@ -83,8 +83,12 @@ def test_a_mark_inside_metadata_counts_as_one_outside(tmp_path, tokenizer, mark)
     path = write_jsonl(tmp_path / "a.jsonl", records)
 
     def trained(**flags):
-        rows = prepare_whole(path, tokenizer, max_length=200, **flags).train
-        return [text.removesuffix("</s>") for row in rows for text in trained_texts(row, tokenizer)]
+        sequences = prepare_whole(path, tokenizer, max_length=200, **flags).train
+        return [
+            text.removesuffix("</s>")
+            for sequence in sequences
+            for text in trained_texts(sequence, tokenizer)
+        ]
 
     assert trained() == ["good"]
     assert trained(ignore_fields=["metadata", "meta"]) == ["record", "turn", "good"]

@@ -15,8 +15,10 @@ def numbered(tmp_path):
     return write_jsonl(tmp_path / "numbers.jsonl", records)
 
 
-def numbers_in(rows, tokenizer):
-    return [int(trained_texts(row, tokenizer)[0].removesuffix("</s>")) for row in rows]
+def numbers_in(sequences, tokenizer):
+    return [
+        int(trained_texts(sequence, tokenizer)[0].removesuffix("</s>")) for sequence in sequences
+    ]
 
 
 @pytest.mark.parametrize(
@@ -75,18 +77,25 @@ def test_separate_documents_start_their_positions_anew(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"text": f"the river {n}"} for n in range(60)])
     joined, apart = (prepare_whole(path, tokenizer, separate_documents=on) for on in (False, True))
     assert apart.packs_examples and not joined.packs_examples
-    assert apart.train.count_all()[1] == sum((row.labels != -100).sum() for row in apart.train)
-    for row, plain in zip(apart.train, joined.train, strict=True):
-        starts = row.input_ids == tokenizer.bos_token_id
-        assert row.input_ids.tolist() == plain.input_ids.tolist()
-        assert ((row.position_ids == 0) == starts).all() and (row.labels[starts] == -100).all()
+    assert apart.train.count_all()[1] == sum(
+        (sequence.labels != -100).sum() for sequence in apart.train
+    )
+    for sequence, plain in zip(apart.train, joined.train, strict=True):
+        starts = sequence.input_ids == tokenizer.bos_token_id
+        assert sequence.input_ids.tolist() == plain.input_ids.tolist()
+        assert ((sequence.position_ids == 0) == starts).all() and (
+            sequence.labels[starts] == -100
+        ).all()
 
 
 def test_system_messages_can_be_left_out(tmp_path, tokenizer):
     turns = [{"role": role, "content": role.upper()} for role in ("system", "user", "assistant")]
     path = write_jsonl(tmp_path / "a.jsonl", [{"messages": turns}])
-    (row,) = prepare_whole(path, tokenizer, drop_system_messages=True).train
-    assert tokenizer.decode(row.input_ids) == "### User:\nUSER\n\n### Assistant:\nASSISTANT</s>\n\n"
+    (sequence,) = prepare_whole(path, tokenizer, drop_system_messages=True).train
+    assert (
+        tokenizer.decode(sequence.input_ids)
+        == "### User:\nUSER\n\n### Assistant:\nASSISTANT</s>\n\n"
+    )
 
 
 def test_the_models_own_template_is_demanded_only_for_chats(tmp_path, numbered):

@@ -33,9 +33,9 @@ def laid_out(tmp_path):
         path = str(write_jsonl(tmp_path / "a.jsonl", [{"messages": messages, **record}]))
         options = DataOptions(dataset=[path], eval_dataset=[aside()], max_length=512)
         stop_ids = tokenizer.convert_tokens_to_ids(list(stops))
-        rows = prepare_data(options, tokenizer, len(tokenizer), None, stop_ids).train
-        text = " | ".join(tokenizer.decode(row.input_ids) for row in rows)
-        return text, [part for row in rows for part in trained_texts(row, tokenizer)]
+        sequences = prepare_data(options, tokenizer, len(tokenizer), None, stop_ids).train
+        text = " | ".join(tokenizer.decode(sequence.input_ids) for sequence in sequences)
+        return text, [part for sequence in sequences for part in trained_texts(sequence, tokenizer)]
 
     return build
 
@@ -145,12 +145,12 @@ def test_text_that_spells_a_control_token_stays_text(tmp_path, said):
     template = each_turn("<|start|>{{ m.content }}<|end|>")
     tokenizer = make_tokenizer(chat_template=template)
     path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": said, "completion": f"{said}!"}])
-    row = prepare_whole(path, tokenizer).train[0]
+    sequence = prepare_whole(path, tokenizer).train[0]
     question, answer = (
         tokenizer.encode(text, split_special_tokens=True) for text in (said, f"{said}!")
     )
-    assert row.input_ids.tolist() == [2, *question, 3, 2, *answer, 3]
-    assert trained_texts(row, tokenizer) == [f"{said}!<|end|>"]
+    assert sequence.input_ids.tolist() == [2, *question, 3, 2, *answer, 3]
+    assert trained_texts(sequence, tokenizer) == [f"{said}!<|end|>"]
 
 
 def test_markers_that_a_template_expects_and_running_text_keep_their_tokens(tmp_path):
@@ -164,8 +164,10 @@ def test_markers_that_a_template_expects_and_running_text_keep_their_tokens(tmp_
 @pytest.mark.parametrize("template", [None, SIMPLE, "<s><|start|>" + SIMPLE])
 def test_a_chat_opens_once_as_every_text_does_and_so_does_its_prompt(tmp_path, template):
     tokenizer = make_tokenizer("<s> <|start|> $A", template)
-    row = prepare_whole(write_jsonl(tmp_path / "a.jsonl", [{"messages": PAIR}]), tokenizer).train[0]
-    ids = row.input_ids.tolist()
+    sequence = prepare_whole(
+        write_jsonl(tmp_path / "a.jsonl", [{"messages": PAIR}]), tokenizer
+    ).train[0]
+    ids = sequence.input_ids.tolist()
     assert ids[:2] == [0, 2] and not {0, 2} & set(ids[2:])
     assert tokenizer.apply_chat_template(PAIR)["input_ids"] == ids
 
@@ -182,5 +184,5 @@ def test_a_control_token_in_the_name_of_an_argument_stays_text(tmp_path):
     template = each_turn("<|start|>{{ m.content }}{{ m.tool_calls or '' }}<|end|>")
     calling = turn("assistant", "", tool_calls=[{"name": "f", "arguments": {"<|end|>": 1}}])
     path = write_jsonl(tmp_path / "a.jsonl", [{"messages": [PAIR[0], calling]}])
-    row = prepare_whole(path, make_tokenizer(chat_template=template), max_length=512).train[0]
-    assert row.input_ids.tolist().count(3) == 2
+    sequence = prepare_whole(path, make_tokenizer(chat_template=template), max_length=512).train[0]
+    assert sequence.input_ids.tolist().count(3) == 2

@@ -46,7 +46,9 @@ class Split:
         large = _large_groups([_first_records(part) for part in self.train])
         not_copies = np.concatenate([large, distinct(self.eval, "group"), [NO_GROUP]])
         groups = np.setdiff1d(distinct(self.train, "group"), not_copies)
-        files = np.array([p.file_hash for p in self.train if not p.folder and p.rows], np.int64)
+        files = np.array(
+            [p.file_hash for p in self.train if not p.folder and p.sequences], np.int64
+        )
         hashes = np.concatenate([before.hashes, distinct(self.train, "record"), groups, files])
         sentences = np.union1d(before.sentences, first_sentences(self.train))
         return TrainedRecords(np.unique(hashes), sentences, fingerprint, self.by_position)
@@ -87,10 +89,10 @@ def hold_out(
     _check_size(options, max(sum(sizes), sum(part.first_sequences for part in parts)))
 
     counts = eval_sequence_counts(parts, options)
-    train_rows, held_rows = hold_out_sequences(
+    train_by_position, eval_by_position = hold_out_sequences(
         [parts[n] for n in by_position], [counts[n] for n in by_position]
     )
-    in_held_rows = distinct(held_rows, "record")
+    in_eval_by_position = distinct(eval_by_position, "record")
 
     chosen = [np.empty(0, _RECORD)]
     for number, own in enumerate(records):
@@ -101,17 +103,19 @@ def hold_out(
     # Other sources may have further answers to the chosen prompts.
     every, held = np.concatenate(records), np.concatenate(chosen)
     held = np.concatenate([held, every[is_in(every["group"], _small_groups(held, large))]])
-    held_records = np.setdiff1d(held["record"], np.concatenate([trained.hashes, in_held_rows]))
-    groups = _small_groups(every[is_in(every["record"], held_records)], large)
+    eval_records = np.setdiff1d(
+        held["record"], np.concatenate([trained.hashes, in_eval_by_position])
+    )
+    groups = _small_groups(every[is_in(every["record"], eval_records)], large)
 
     train, evaluation = [], []
     for number, part in enumerate(parts):
         if number in by_position:
-            own_train, own_eval = train_rows.pop(0), held_rows.pop(0)
-            own_train = _without_copies(own_train, held_records)
+            own_train, own_eval = train_by_position.pop(0), eval_by_position.pop(0)
+            own_train = _without_copies(own_train, eval_records)
         else:
-            own_train, own_eval = _split_part(part, held_records, groups, large, options)
-            own_train = _without_copies(own_train, in_held_rows)
+            own_train, own_eval = _split_part(part, eval_records, groups, large, options)
+            own_train = _without_copies(own_train, in_eval_by_position)
         train.append(own_train)
         evaluation.append(own_eval)
     _check_both_sides(train, evaluation, options, trained)
@@ -124,7 +128,7 @@ def keep_apart(
     """For --eval_dataset. It loses what was `trained` before, and training loses its copies."""
     evaluation = [_without_trained(part, trained) for part in evaluation]
     if not is_same_data:
-        _check_is_no_excerpt(evaluation, [trained.sentences])
+        _check_is_not_excerpt(evaluation, [trained.sentences])
     if not training:
         return Split(training, evaluation)
     records = [_first_records(part) for part in training]
@@ -135,17 +139,17 @@ def keep_apart(
     # those out would cost training far more than the evaluation is worth, so they count as large.
     every = np.concatenate(records)
     shared, sizes = np.unique(every["group"][is_in(every["group"], groups)], return_counts=True)
-    held_records = distinct(evaluation, "record")
-    if sizes[sizes > _ALWAYS_SMALL].sum() > max(len(held_records), _DEFAULT_SHARE * len(every)):
+    eval_records = distinct(evaluation, "record")
+    if sizes[sizes > _ALWAYS_SMALL].sum() > max(len(eval_records), _DEFAULT_SHARE * len(every)):
         groups = np.setdiff1d(groups, shared[sizes > _ALWAYS_SMALL])
-    files = [part.file_hash for part in evaluation if len(part.rows)]
-    training = [_without_copies(_unless_among(p, files), held_records, groups) for p in training]
+    files = [part.file_hash for part in evaluation if len(part.sequences)]
+    training = [_without_copies(_unless_among(p, files), eval_records, groups) for p in training]
     if not all(sequences_by_group(training)):
         raise UserError(
             "every record of a --dataset is also in the evaluation data. Keep the two apart, "
             "or leave out --eval_dataset to hold out a share."
         )
-    _check_is_no_excerpt(evaluation, sentences_of(training))
+    _check_is_not_excerpt(evaluation, sentences_of(training))
     return Split(training, evaluation)
 
 
@@ -230,9 +234,9 @@ def _split_part(
     """The part without the held-out `records`, and with nothing but them."""
     first_sequences = part.first_sequences
     held = find_entries(part, lambda e: is_in(e["record"], records) & (e["row"] < first_sequences))
-    rows = np.unique(held["row"])
-    others = find_entries(part, lambda e: is_in(e["row"], rows) & ~is_in(e["record"], records))
-    evaluation = replace(part, rows=part.rows.keep(rows).hide(others))
+    sequences = np.unique(held["row"])
+    others = find_entries(part, lambda e: is_in(e["row"], sequences) & ~is_in(e["record"], records))
+    evaluation = replace(part, sequences=part.sequences.keep(sequences).hide(others))
 
     def is_left_out(entries: np.ndarray) -> np.ndarray:
         # Only a stream has later rows. They lose the copies of held-out records, and the records
@@ -244,7 +248,7 @@ def _split_part(
 
     share = eval_share(options) or 0
     left_out = np.concatenate([held, find_entries(part, is_left_out)])
-    return replace(part, rows=part.rows.hide(left_out)), evaluation
+    return replace(part, sequences=part.sequences.hide(left_out)), evaluation
 
 
 def _without_copies(part: Part, records: np.ndarray, groups: np.ndarray = _NONE) -> Part:
@@ -261,7 +265,7 @@ def _unless_among(part: Part, hashes: Container[int]) -> Part:
     """A Megatron file is compared as a whole. If it is among `hashes`, it loses all its rows."""
     if part.folder or part.file_hash not in hashes:
         return part
-    return replace(part, rows=part.rows.keep(_NONE))
+    return replace(part, sequences=part.sequences.keep(_NONE))
 
 
 def _check_size(options: DataOptions, total: int) -> None:
@@ -290,7 +294,7 @@ def _check_both_sides(
     )
 
 
-def _check_is_no_excerpt(evaluation: Parts, trained_sentences: Iterable[np.ndarray]) -> None:
+def _check_is_not_excerpt(evaluation: Parts, trained_sentences: Iterable[np.ndarray]) -> None:
     sentences = np.unique(np.concatenate(list(sentences_of(evaluation))))
     if not len(sentences):
         return

@@ -14,27 +14,27 @@ from relora.data.tokens.index import entries_of, find_entries, without_entries
 from relora.data.tokens.sequences import Part, Parts
 
 
-def evenly_spaced(count: int, rows: int) -> np.ndarray:
-    return np.arange(1, count + 1) * (rows // count) - 1
+def evenly_spaced(count: int, sequences: int) -> np.ndarray:
+    return np.arange(1, count + 1) * (sequences // count) - 1
 
 
 def hold_out_sequences(parts: Parts, counts: list[int]) -> tuple[Parts, Parts]:
     """Of each part, the rows to train on, and up to its count of evenly spaced ones."""
-    train, held_out = [], []
+    train, evaluation = [], []
     for part, count in zip(parts, counts, strict=True):
         chosen = np.empty(0, np.int64)
         if count:
             chosen = _with_few_copies(part, evenly_spaced(count, part.first_sequences))
-        train.append(replace(part, rows=part.rows.drop(chosen)))
-        held_out.append(replace(part, rows=part.rows.keep(chosen)))
+        train.append(replace(part, sequences=part.sequences.drop(chosen)))
+        evaluation.append(replace(part, sequences=part.sequences.keep(chosen)))
     if parts:
-        _separate_copies(train, held_out)
-    return train, held_out
+        _separate_copies(train, evaluation)
+    return train, evaluation
 
 
 def _with_few_copies(part: Part, chosen: np.ndarray) -> np.ndarray:
     """A held-out row costs training its copies too. Together they may at most double the cost."""
-    originals = _index_of([replace(part, rows=part.rows.keep(chosen))])
+    originals = _index_of([replace(part, sequences=part.sequences.keep(chosen))])
     (copies,) = _find_copies([part], originals)
     copies = copies[~np.isin(copies["number"], originals["number"])]
     copies = copies[copies["row"] < part.first_sequences]
@@ -44,27 +44,27 @@ def _with_few_copies(part: Part, chosen: np.ndarray) -> np.ndarray:
     cost: Counter[int] = Counter()
     for entry in np.unique(originals[["row", "number", "old_prompt", "old_record"]]):
         cost[entry["row"]] += tokens_of[entry["old_prompt"] or entry["old_record"]]
-    cheapest_first = np.array(sorted(chosen, key=lambda row: cost[row]))
-    costs = np.cumsum([cost[row] for row in cheapest_first])
+    cheapest_first = np.array(sorted(chosen, key=lambda sequence: cost[sequence]))
+    costs = np.cumsum([cost[sequence] for sequence in cheapest_first])
     count = np.count_nonzero(costs <= originals["length"].sum())
     return np.sort(cheapest_first[: max(1, count)])
 
 
-def _separate_copies(train: Parts, held_out: Parts) -> None:
+def _separate_copies(train: Parts, evaluation: Parts) -> None:
     """Remove the copies of held-out records from `train`, in place.
 
     Running text is cut anywhere, so a document may lie on both sides. Of several copies that do,
     only the first stays: the others would train what it holds out, and hold out what it trains.
     """
     first_copy: dict[int, tuple[int, int]] = {}
-    for place, copies in enumerate(_find_copies(train, _index_of(held_out))):
-        index = _index_of([held_out[place]])
+    for place, copies in enumerate(_find_copies(train, _index_of(evaluation))):
+        index = _index_of([evaluation[place]])
         is_repeat = np.zeros(len(index), bool)
         for position, entry in enumerate(index):
             own = place, entry["number"]
             is_repeat[position] = first_copy.setdefault(entry["old_record"], own) != own
         is_repeat &= index["is_running_text"]
-        held_out[place] = without_entries(held_out[place], index[is_repeat], "copies")
+        evaluation[place] = without_entries(evaluation[place], index[is_repeat], "copies")
         is_original = np.isin(copies["number"], index["number"][~is_repeat])
         train[place] = without_entries(train[place], copies[~is_original], "copies")
 

@@ -11,7 +11,7 @@ from relora.data.tokens.index import is_in, sentences_of
 from relora.data.tokens.sequences import Parts
 from relora.util.errors import UserError
 
-_MOST_SENTENCES = 2**20  # all of a large corpus would take a tenth of its tokens' size
+_MAX_SENTENCES = 2**20  # all of a large corpus would take a tenth of its tokens' size
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,6 @@ def first_sentences(parts: Parts) -> np.ndarray:
     found = np.empty(0, np.int64)
     for chunk in sentences_of(parts):
         found = np.union1d(found, chunk)
-        if len(found) >= _MOST_SENTENCES:
+        if len(found) >= _MAX_SENTENCES:
             break
     return found

@@ -25,7 +25,7 @@ class Shards(NamedTuple):
     is_large: bool
 
 
-class _Wanted(NamedTuple):
+class _Request(NamedTuple):
     repository: str
     config: str | None
     split: str | None  # None asks for the one that is meant for evaluation
@@ -59,30 +59,30 @@ def latest_commit(name: str, options: DataOptions) -> str | None:
 
 def open_clone(folder: Path, options: DataOptions, split: str | None) -> Shards:
     with explain_failure(str(folder)):
-        return _resolve(_Wanted(str(folder), options.dataset_config, split, None))
+        return _resolve(_Request(str(folder), options.dataset_config, split, None))
 
 
 def open_on_hub(name: str, options: DataOptions, split: str | None) -> Shards:
     repository, _, config = name.partition(":")
     commit = options.commit_of(commit_key(name, options))
     revision = commit or options.dataset_revision
-    wanted = _Wanted(repository, config or options.dataset_config, split, revision)
+    wanted = _Request(repository, config or options.dataset_config, split, revision)
     if not commit:
         return _open_now(wanted)
-    ways = [partial(_open_recorded, wanted, options), partial(_open_now, wanted)]
+    attempts = [partial(_open_recorded, wanted, options), partial(_open_now, wanted)]
     if huggingface_hub.is_offline_mode():  # the cache of `datasets` has the rows themselves
-        ways.reverse()
+        attempts.reverse()
     with suppress(UserError):
-        return ways[0]()
-    return ways[1]()
+        return attempts[0]()
+    return attempts[1]()
 
 
-def _open_now(wanted: _Wanted) -> Shards:
+def _open_now(wanted: _Request) -> Shards:
     with explain_failure(wanted.repository):
         return _resolve_once(wanted)
 
 
-def _open_recorded(wanted: _Wanted, options: DataOptions) -> Shards:
+def _open_recorded(wanted: _Request, options: DataOptions) -> Shards:
     """A commit never changes, so the hub is asked about it once, and then only for rows."""
 
     def record(folder: Path) -> None:
@@ -103,7 +103,7 @@ def _open_recorded(wanted: _Wanted, options: DataOptions) -> Shards:
     return Shards([partial(load, index) for index in range(count)], version, is_large)
 
 
-def _resolve(wanted: _Wanted) -> Shards:
+def _resolve(wanted: _Request) -> Shards:
     import datasets
     import fsspec
 
@@ -125,7 +125,7 @@ def _resolve(wanted: _Wanted) -> Shards:
 _resolve_once = cache(_resolve)  # training a tokenizer asks too
 
 
-def _cached_copy(builder: Any, wanted: _Wanted) -> Shards:
+def _cached_copy(builder: Any, wanted: _Request) -> Shards:
     """`datasets` takes its newest copy, whatever revision is asked for."""
     commit = Path(builder.cache_dir).name
     if wanted.revision not in (None, "main", commit):

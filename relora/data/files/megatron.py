@@ -73,7 +73,7 @@ def open_token_file(path: Path) -> TokenFile:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _MappedRows(TokenSequences):
+class _MappedSequences(TokenSequences):
     """Read in place. Without `_starts`, rows follow each other and need no table."""
 
     _path: Path
@@ -81,9 +81,9 @@ class _MappedRows(TokenSequences):
     _encoder: Encoder
     _starts: np.ndarray | None
 
-    def stored_rows(self) -> int:
+    def stored_count(self) -> int:
         if self._starts is not None:
-            return super().stored_rows()
+            return super().stored_count()
         predicted = len(self._tokens) if self._opening else len(self._tokens) - 1
         return math.ceil(predicted / self._stride)
 
@@ -98,11 +98,11 @@ class _MappedRows(TokenSequences):
         start = stored * self._stride if self._starts is None else self._starts[stored]
         length = (self._before(stored + 1) - self._before(stored))[0]
         with located(str(self._path)):
-            row = self._encoder.checked(self._tokens[start : start + length])
-        if row[: len(self._opening)].tolist() != self._opening or len(row) < length:
-            row = np.concatenate([np.array(self._opening, np.uint32), row])[:length]
-        row[0] |= UNTRAINED
-        return row
+            sequence = self._encoder.checked(self._tokens[start : start + length])
+        if sequence[: len(self._opening)].tolist() != self._opening or len(sequence) < length:
+            sequence = np.concatenate([np.array(self._opening, np.uint32), sequence])[:length]
+        sequence[0] |= UNTRAINED
+        return sequence
 
 
 def map_token_files(files: list[TokenFile], encoder: Encoder, limit: int | None) -> list[Part]:
@@ -114,7 +114,7 @@ def map_token_files(files: list[TokenFile], encoder: Encoder, limit: int | None)
             documents = min(documents, limit)
             limit -= documents
         parts.append(_map_file(file, documents, encoder))
-    parts = [part for part in parts if len(part.rows)]
+    parts = [part for part in parts if len(part.sequences)]
     if not parts:
         raise UserError(f"{files[0].path} has too few tokens to train on.")
     return parts
@@ -125,7 +125,7 @@ def _map_file(file: TokenFile, documents: int, encoder: Encoder) -> Part:
     with located(str(file.path)):
         for sample in file.samples():
             encoder.checked(sample)
-    width = encoder.row_length
+    width = encoder.sequence_length
     counts = Counter(records=documents)
     if encoder.joins_text:
         opening = encoder.opening
@@ -139,7 +139,7 @@ def _map_file(file: TokenFile, documents: int, encoder: Encoder) -> Part:
         starts = bounds[:-1][lengths > 1]
         lengths = lengths[lengths > 1]
         totals = np.vstack([[0, 0], np.stack([lengths, lengths - 1], axis=1).cumsum(axis=0)])
-    rows = _MappedRows(
+    sequences = _MappedSequences(
         file.tokens[: file.start(documents)],
         totals,
         packs_examples=False,
@@ -151,4 +151,4 @@ def _map_file(file: TokenFile, documents: int, encoder: Encoder) -> Part:
     )
     name = digest([file.fingerprint(), documents, [width, encoder.joins_text], *encoder.opening])
     file_hash = hash_text(str(file.tokens[:_SAMPLE_TOKENS].tolist()))  # which appending keeps
-    return Part(rows, name, counts, width, None, file_hash=file_hash)
+    return Part(sequences, name, counts, width, None, file_hash=file_hash)

@@ -65,12 +65,12 @@ def read_sources(
     Reading goes on from `position`, and keeps it up to date.
     """
     at = position or ReadPosition()
-    most_open = _MOST_MIXED if mix else 1
+    max_open = _MOST_MIXED if mix else 1
     streams = [_read_from(place, sources) for place in at.places]
     while streams or at.started < len(sources):
         if at.turn == len(streams):  # a new round, in which further sources replace finished ones
             at.turn = 0
-            while len(streams) < most_open and at.started < len(sources):
+            while len(streams) < max_open and at.started < len(sources):
                 at.places.append([at.started, 0, 0])
                 streams.append(_read_from(at.places[-1], sources))
                 at.started += 1

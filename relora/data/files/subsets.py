@@ -20,7 +20,7 @@ _Reader = Callable[[], Iterator[Located]]
 
 def training_subset(source: Source, options: DataOptions) -> Source:
     if source.token_files and (options.drop_duplicates or options.separate_documents):
-        raise _is_mapped(source)
+        raise _megatron_error(source)
     source = sliced(source, options.dataset_slice)
     if count := options.draw_records:
         source = _derived(source, partial(_read_drawn, source, count), ["drawn", count])
@@ -73,13 +73,13 @@ def without_duplicates(sources: list[Source], mix: bool) -> Source:
 
 def _derived(source: Source, read: _Reader, how: object) -> Source:
     if source.token_files:
-        raise _is_mapped(source)
+        raise _megatron_error(source)
     if not source.shards:
         return source
     return replace(source, shards=[read], version=[source.version, how])
 
 
-def _is_mapped(source: Source) -> UserError:
+def _megatron_error(source: Source) -> UserError:
     return UserError(
         f"{source.name} is read in place, so it cannot be sliced, drawn from, freed of duplicates "
         "or separated into documents. --max_train_samples takes its first documents."

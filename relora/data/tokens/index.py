@@ -14,7 +14,7 @@ _ENTRIES_AT_ONCE = 2**20
 def entries_of(part: Part) -> Iterator[np.ndarray]:
     """The entries of the records that the part has not left out, a chunk at a time."""
     for chunk in _read(part, "index", INDEX_ENTRY):
-        yield chunk[part.rows.includes(chunk)]
+        yield chunk[part.sequences.includes(chunk)]
 
 
 def find_entries(part: Part, is_wanted: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
@@ -39,7 +39,7 @@ def sentences_of(parts: list[Part]) -> Iterator[np.ndarray]:
 def without_entries(part: Part, entries: np.ndarray, tag: str) -> Part:
     """The summary counts their records under `tag`."""
     counts = part.counts + Counter({tag: len(np.unique(entries["number"]))})
-    return replace(part, rows=part.rows.hide(entries), counts=counts)
+    return replace(part, sequences=part.sequences.hide(entries), counts=counts)
 
 
 def is_in(hashes: np.ndarray, ordered: np.ndarray) -> np.ndarray:

@@ -61,7 +61,7 @@ class Mixture:
 AnySequences = TokenSequences | Mixture
 
 
-def join_rows(
+def join_sequences(
     parts: Sequence[AnySequences], weights: Sequence[float] | None = None
 ) -> AnySequences:
     return parts[0] if len(parts) == 1 else Mixture(parts, weights)
@@ -69,4 +69,4 @@ def join_rows(
 
 def sequences_by_group(parts: list[Part]) -> list[AnySequences]:
     groups = groupby(parts, key=lambda part: part.group)
-    return [join_rows([part.rows for part in group]) for _, group in groups]
+    return [join_sequences([part.sequences for part in group]) for _, group in groups]

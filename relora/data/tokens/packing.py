@@ -44,40 +44,40 @@ class Packer:
         if segment.is_running_text:
             self._text.append(segment)
             self._text_length += len(segment.tokens)
-            rows = []
+            sequences = []
             # Two tokens stay behind, since a last row of one would have nothing to predict.
             while self._text_length >= self._length + 2:
-                rows.append(self._cut_row(self._length))
-            return rows
+                sequences.append(self._cut_sequence(self._length))
+            return sequences
         if not self._packs_examples:
             return [[segment]]
         self._examples.append(segment)
         return self._best_fit() if len(self._examples) == _EXAMPLES_PACKED_TOGETHER else []
 
     def finish(self) -> list[list[Segment]]:
-        rows = self._best_fit()
+        sequences = self._best_fit()
         if self._text_length == self._length + 1 and not self._opening:
-            rows.append(self._cut_row(self._length - 1))
+            sequences.append(self._cut_sequence(self._length - 1))
         while self._text:
-            row = self._cut_row(self._length)
-            if sum(len(segment.tokens) for segment in row) > 1:
-                rows.append(row)
-        return rows
+            sequence = self._cut_sequence(self._length)
+            if sum(len(segment.tokens) for segment in sequence) > 1:
+                sequences.append(sequence)
+        return sequences
 
-    def _cut_row(self, length: int) -> list[Segment]:
+    def _cut_sequence(self, length: int) -> list[Segment]:
         opening = np.array(self._missing_opening(), np.uint32) | UNTRAINED
         room = length - len(opening)
-        row = []
+        sequence = []
         while self._text and room:
             segment = self._text.popleft()
             if len(segment.tokens) > room:
                 self._text.appendleft(segment._replace(tokens=segment.tokens[room:]))
                 segment = segment._replace(tokens=segment.tokens[:room])
-            row.append(segment)
+            sequence.append(segment)
             room -= len(segment.tokens)
             self._text_length -= len(segment.tokens)
-        row[0] = row[0]._replace(tokens=np.concatenate([opening, row[0].tokens]))
-        return row
+        sequence[0] = sequence[0]._replace(tokens=np.concatenate([opening, sequence[0].tokens]))
+        return sequence
 
     def _missing_opening(self) -> list[int]:
         """A row that starts where a document does has its opening already, or the end of it."""
@@ -90,16 +90,16 @@ class Packer:
 
     def _best_fit(self) -> list[list[Segment]]:
         """Longest first, each example into the fullest row that still has room for all of it."""
-        rows: list[list[Segment]] = []
+        sequences: list[list[Segment]] = []
         room: list[tuple[int, int]] = []  # (free tokens, row), in ascending order
         for example in sorted(self._examples, key=lambda example: -len(example.tokens)):
             fullest = bisect_left(room, (len(example.tokens), 0))
             if fullest == len(room):
-                room.append((self._length, len(rows)))
-                rows.append([])
-            free, row = room.pop(fullest)
-            rows[row].append(example)
-            insort(room, (free - len(example.tokens), row))
+                room.append((self._length, len(sequences)))
+                sequences.append([])
+            free, sequence = room.pop(fullest)
+            sequences[sequence].append(example)
+            insort(room, (free - len(example.tokens), sequence))
         self._examples = []
         # Back in the data's order, or the first rows would all hold the longest examples.
-        return sorted(rows, key=lambda row: row[0].number)
+        return sorted(sequences, key=lambda sequence: sequence[0].number)

@@ -13,7 +13,7 @@ from relora.util.errors import UserError
 
 _T = TypeVar("_T")
 _ITEMS_WITHOUT_WORKERS = 8  # small inputs are done before workers would pay off
-_MOST_WORKERS = 32
+_MAX_WORKERS = 32
 
 
 def parallel_map(function: Callable[[Any], _T], items: Iterator[Any]) -> Iterator[_T]:
@@ -35,7 +35,7 @@ def parallel_map(function: Callable[[Any], _T], items: Iterator[Any]) -> Iterato
         sampler=items,
         batch_size=None,
         collate_fn=lambda result: result,
-        num_workers=min(cores, _MOST_WORKERS),
+        num_workers=min(cores, _MAX_WORKERS),
         worker_init_fn=partial(_start_worker, os.getpid()),
         multiprocessing_context="fork",
         generator=torch.Generator(),  # or it would draw from the run's random numbers

@@ -45,7 +45,7 @@ class TokenSequences:
     _hidden: dict[int, list[slice]] = field(default_factory=dict)  # records, by stored row
 
     def __len__(self) -> int:
-        return self.stored_rows() - len(self._listed) if self._drops else len(self._listed)
+        return self.stored_count() - len(self._listed) if self._drops else len(self._listed)
 
     def __getitem__(self, index: int) -> TokenSequence:
         tokens = self._visible(self._stored_index(index))
@@ -62,7 +62,7 @@ class TokenSequences:
     def count_all(self) -> tuple[int, int]:
         counts = (self._before(self._listed + 1) - self._before(self._listed)).sum(axis=0)
         if self._drops:
-            counts = self._before(self.stored_rows()) - counts
+            counts = self._before(self.stored_count()) - counts
         for stored in self._hidden:
             counts -= self._before(stored + 1) - self._before(stored) - self._count(stored)
         return int(counts[0]), int(counts[1])
@@ -77,13 +77,17 @@ class TokenSequences:
     def take(self, indices: np.ndarray) -> "TokenSequences":
         """These rows of the view, in ascending order."""
         stored = np.array([self._stored_index(index) for index in indices], np.int64)
-        hidden = {row: self._hidden[row] for row in stored.tolist() if row in self._hidden}
+        hidden = {
+            sequence: self._hidden[sequence]
+            for sequence in stored.tolist()
+            if sequence in self._hidden
+        }
         return replace(self.keep(stored), _hidden=hidden)
 
     def head(self, count: int) -> "TokenSequences":
         """The first `count` rows, of which there must be more."""
         end = self._stored_index(count)
-        hidden = {row: parts for row, parts in self._hidden.items() if row < end}
+        hidden = {sequence: parts for sequence, parts in self._hidden.items() if sequence < end}
         listed = self._listed[self._listed < end]
         return replace(self, _totals=self._totals[: end + 1], _listed=listed, _hidden=hidden)
 
@@ -92,16 +96,16 @@ class TokenSequences:
         hidden = {stored: list(parts) for stored, parts in self._hidden.items()}
         for stored, start, length in entries[["row", "start", "length"]].tolist():
             hidden.setdefault(stored, []).append(slice(start, start + length))
-        rows = replace(self, _hidden=hidden)
-        emptied = [stored for stored in hidden if not rows._count(stored)[1]]
+        sequences = replace(self, _hidden=hidden)
+        emptied = [stored for stored in hidden if not sequences._count(stored)[1]]
         for stored in emptied:
             del hidden[stored]
-        return rows.drop(np.array(emptied))
+        return sequences.drop(np.array(emptied))
 
     def includes(self, entries: np.ndarray) -> np.ndarray:
         """Which of these index entries are of records that can be seen."""
         included = np.isin(entries["row"], self._listed) != self._drops
-        included &= entries["row"] < self.stored_rows()
+        included &= entries["row"] < self.stored_count()
         for position in np.flatnonzero(np.isin(entries["row"], list(self._hidden))):
             entry = entries[position]
             included[position] = all(p.start != entry["start"] for p in self._hidden[entry["row"]])
@@ -123,7 +127,7 @@ class TokenSequences:
             tokens[:1] |= STARTS_EXAMPLE | UNTRAINED
         return tokens
 
-    def stored_rows(self) -> int:
+    def stored_count(self) -> int:
         return len(self._totals) - 1
 
     def _before(self, stored: Any) -> np.ndarray:
@@ -149,7 +153,7 @@ class TokenSequences:
 class Part:
     """The rows of one cache entry, or of one of Megatron's files."""
 
-    rows: TokenSequences
+    sequences: TokenSequences
     hash: str
     counts: Counter[str]  # of its records, by what has become of them
     longest: int  # the tokens of the longest row
@@ -162,7 +166,10 @@ class Part:
     @property
     def first_sequences(self) -> int:
         """A longer run reads further into a stream, so only its first window decides anything."""
-        return min(self.rows.stored_rows(), self.rows.shuffle_window or self.rows.stored_rows())
+        return min(
+            self.sequences.stored_count(),
+            self.sequences.shuffle_window or self.sequences.stored_count(),
+        )
 
 
 Parts = list[Part]

@@ -53,11 +53,11 @@ def tokenise(
     def build(folder: Path) -> None:
         work = folder.with_name("unfinished")  # which outlives an interruption
         work.mkdir(exist_ok=True)
-        packer = Packer(encoder.row_length, encoder.opening, bool(options.packing))
+        packer = Packer(encoder.sequence_length, encoder.opening, bool(options.packing))
         with _Writer(work, packer, limit) as writer:
-            _write_rows(sources, bool(limit or window), encoder, writer)
-        _check_has_rows(sources, writer.progress)
-        facts = asdict(writer.progress) | {"hash": _hash_rows(work, window)}
+            _write_sequences(sources, bool(limit or window), encoder, writer)
+        _check_has_sequences(sources, writer.progress)
+        facts = asdict(writer.progress) | {"hash": _hash_sequences(work, window)}
         (folder / "facts.json").write_text(json.dumps(facts))
         (work / "progress.json").unlink(missing_ok=True)  # before the files that it describes
         for name in _FILES:
@@ -68,9 +68,11 @@ def tokenise(
     key = [contents, options_key(options), encoder.identity, limit, window]
     folder = cached(options, "tokens", key, build)
     facts = json.loads((folder / "facts.json").read_text())
-    rows = TokenSequences(*_load_arrays(folder), facts["packs_examples"], window, encoder.opening)
+    sequences = TokenSequences(
+        *_load_arrays(folder), facts["packs_examples"], window, encoder.opening
+    )
     counts = Counter(facts["counts"])
-    return Part(rows, facts["hash"], counts, facts["longest"], folder, len(rows) == limit)
+    return Part(sequences, facts["hash"], counts, facts["longest"], folder, len(sequences) == limit)
 
 
 @dataclass
@@ -117,12 +119,12 @@ class _Writer(ExitStack):
             passages = record.passages or [(0, record.hashes)]
             for (start, hashes), (end, _) in pairwise([*passages, (len(tokens), record.hashes)]):
                 segment = Segment(tokens[start:end], hashes, progress.segments, is_running_text)
-                for row in self._packer.add(segment):
-                    self._write(row)
+                for sequence in self._packer.add(segment):
+                    self._write(sequence)
 
     def finish(self) -> None:
-        for row in self._packer.finish():
-            self._write(row)
+        for sequence in self._packer.finish():
+            self._write(sequence)
 
     def save_if_due(self, position: dict[str, Any]) -> None:
         """`position` is that after the last record that was added."""
@@ -142,26 +144,28 @@ class _Writer(ExitStack):
         progress = self.progress
         if progress.rows == self.limit:
             return
-        row = np.concatenate([segment.tokens for segment in segments]).astype("<u4", copy=False)
+        sequence = np.concatenate([segment.tokens for segment in segments]).astype(
+            "<u4", copy=False
+        )
         entries = []
         start = 0
         for segment in segments:
             if start == 0 or not segment.is_running_text:
-                row[start] |= STARTS_EXAMPLE | UNTRAINED
-            progress.packs_examples |= bool(start and row[start] & STARTS_EXAMPLE)
+                sequence[start] |= STARTS_EXAMPLE | UNTRAINED
+            progress.packs_examples |= bool(start and sequence[start] & STARTS_EXAMPLE)
             place = progress.rows, start, len(segment.tokens)
             entries.append((*segment.hashes, segment.number, segment.is_running_text, *place))
             start += len(segment.tokens)
         progress.rows += 1
-        progress.tokens += len(row)
-        progress.targets += int(np.count_nonzero(row < UNTRAINED))
-        progress.longest = max(progress.longest, len(row))
-        self._files["tokens"].write(row.data)
+        progress.tokens += len(sequence)
+        progress.targets += int(np.count_nonzero(sequence < UNTRAINED))
+        progress.longest = max(progress.longest, len(sequence))
+        self._files["tokens"].write(sequence.data)
         self._files["totals"].write(struct.pack("<qq", progress.tokens, progress.targets))
         self._files["index"].write(np.array(entries, INDEX_ENTRY).tobytes())
 
 
-def _write_rows(sources: list[Source], mix: bool, encoder: Encoder, writer: _Writer) -> None:
+def _write_sequences(sources: list[Source], mix: bool, encoder: Encoder, writer: _Writer) -> None:
     progress = writer.progress
     if progress.position:
         say(f"tokenising goes on after {progress.counts['records']:,} records")
@@ -184,7 +188,7 @@ def _write_rows(sources: list[Source], mix: bool, encoder: Encoder, writer: _Wri
     writer.finish()
 
 
-def _check_has_rows(sources: list[Source], progress: _Progress) -> None:
+def _check_has_sequences(sources: list[Source], progress: _Progress) -> None:
     if progress.rows:
         return
     names = ", ".join(source.name for source in sources)
@@ -195,7 +199,7 @@ def _check_has_rows(sources: list[Source], progress: _Progress) -> None:
     raise UserError(f"{names} has nothing to train on: {describe_counts(counts)}. {fix}.")
 
 
-def _hash_rows(folder: Path, count: int | None) -> str:
+def _hash_sequences(folder: Path, count: int | None) -> str:
     """Of the first `count` rows. Stored runs resume by this hash, so it must never change."""
     _, totals = _load_arrays(folder)
     content = hashlib.sha256()

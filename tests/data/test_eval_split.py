@@ -50,12 +50,12 @@ def test_a_source_that_is_all_evaluation_data_is_left_out(folder, tokenizer):
         prepare("corpus/aside", tokenizer, eval_dataset=["corpus"])
 
 
-def texts(rows, tokenizer):
-    return " ".join(tokenizer.decode(row.input_ids) for row in rows)
+def texts(sequences, tokenizer):
+    return " ".join(tokenizer.decode(sequence.input_ids) for sequence in sequences)
 
 
-def numbers(rows, tokenizer):
-    return set(re.findall(r"#(\d+)#", texts(rows, tokenizer)))
+def numbers(sequences, tokenizer):
+    return set(re.findall(r"#(\d+)#", texts(sequences, tokenizer)))
 
 
 def questions(count):
@@ -82,10 +82,12 @@ def test_copies_of_a_held_out_record_are_not_trained_on(tmp_path, tokenizer, mak
     data = prepare(path, tokenizer, packing=packing, max_length=200)
     held_out, trained = numbers(data.eval, tokenizer), numbers(data.train, tokenizer)
     assert held_out and not held_out & trained and len(trained) > 170
-    for rows in (data.train, data.eval):
-        counts = [(len(row.input_ids), (row.labels != -100).sum()) for row in rows]
-        assert counts == [rows.count(index) for index in range(len(rows))]
-        assert tuple(map(sum, zip(*counts, strict=True))) == rows.count_all()
+    for sequences in (data.train, data.eval):
+        counts = [
+            (len(sequence.input_ids), (sequence.labels != -100).sum()) for sequence in sequences
+        ]
+        assert counts == [sequences.count(index) for index in range(len(sequences))]
+        assert tuple(map(sum, zip(*counts, strict=True))) == sequences.count_all()
 
 
 @pytest.mark.parametrize("packing", [True, False])
@@ -219,7 +221,7 @@ def book(tmp_path):
     return tmp_path / "book.txt"
 
 
-def test_a_copy_of_a_long_text_does_not_train_its_held_out_rows(book, tokenizer):
+def test_a_copy_of_a_long_text_does_not_train_its_held_out_sequences(book, tokenizer):
     data = prepare(book, tokenizer, dataset=[str(book), str(shutil.copy(book, f"{book}.md"))])
     held_out = numbers(data.eval, tokenizer)
     assert held_out and not held_out & numbers(data.train, tokenizer)
@@ -248,7 +250,7 @@ def test_one_of_many_long_documents_is_held_out_whole(tmp_path, tokenizer):
     assert 1 <= len(held_out) <= 6 and not held_out & numbers(data.train, tokenizer)
 
 
-def test_a_text_of_one_passage_holds_out_a_row(tmp_path, tokenizer):
+def test_a_text_of_one_passage_holds_out_a_sequence(tmp_path, tokenizer):
     path = write_jsonl(tmp_path / "a.jsonl", [{"text": " ".join(f"#{n}#" for n in range(40))}])
     data = prepare(path, tokenizer, max_length=16)
     assert len(data.eval) == 1 and len(data.train) > 8
@@ -273,7 +275,7 @@ def test_many_evaluation_sources_hold_no_file_open(tmp_path, book, tokenizer):
     assert len(data.eval_sources) == 20 and psutil.Process().num_fds() < before + 5
 
 
-def test_evaluating_a_run_takes_its_own_held_out_rows_and_no_trained_ones(
+def test_evaluating_a_run_takes_its_own_held_out_sequences_and_no_trained_ones(
     tmp_path, base, refused, capsys
 ):
     path = write_jsonl(tmp_path / "a.jsonl", notes(100))
