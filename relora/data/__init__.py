@@ -1,1 +1,1 @@
-"""From what `--dataset` names to the batch of a step."""
+"""Everything between the files that `--dataset` names and the batch of a training step."""

@@ -1,4 +1,4 @@
-"""The batch of a step, as a function of the seed and the step alone."""
+"""Building each step's batch. It depends only on the seed and the step, so it needs no state."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,7 +14,7 @@ _EVAL_BATCHES_SORTED_TOGETHER = 64
 
 @dataclass(frozen=True)
 class StepBatch:
-    micro_batches: list[dict[str, Tensor]]  # this rank's
+    micro_batches: list[dict[str, Tensor]]  # only those of this rank
     targets: int  # predicted tokens, over all ranks
     tokens: int  # tokens other than padding, over all ranks
 
@@ -31,10 +31,11 @@ def step_batch(
     widths: Sequence[int] = (),
     max_tokens: int | None = None,
 ) -> StepBatch:
-    """Steps count from 0 and take consecutive slices of one shuffled epoch after another.
+    """Return this rank's micro-batches for `step`, which counts from 0.
 
-    A micro-batch is padded to the first of `widths` that holds its rows. It takes fewer rows
-    where they would come to more than `max_tokens`.
+    Steps take consecutive slices of the data, which is shuffled again for each epoch. A micro-batch
+    is padded to the first of `widths` that is long enough. It has fewer sequences if it would
+    otherwise exceed `max_tokens`.
     """
     positions = range(step * batch_size, (step + 1) * batch_size)
     indices = [_sequence_at(position, sequences, seed) for position in positions]
@@ -54,7 +55,7 @@ def eval_batches(
     widths: Sequence[int] = (),
     max_tokens: int | None = None,
 ) -> Iterator[dict[str, Tensor]]:
-    """Each row once over all ranks, and the same number of batches on each."""
+    """Yield this rank's share of the eval set. Every rank gets the same number of batches."""
     size = micro_batch_size * world_size * _EVAL_BATCHES_SORTED_TOGETHER
     for start in range(0, len(sequences), size):
         indices = range(start, min(start + size, len(sequences)))
@@ -70,11 +71,10 @@ def micro_batch_size_for(length: int, micro_batch_size: int, max_tokens: int | N
 def _sequence_at(position: int, sequences: AnySequences, seed: object) -> int:
     if isinstance(sequences, Mixture) and sequences.shares:  # each part has epochs of its own
         number, drawn = sequences.draw(position)
-        return sequences.firsts[number] + _sequence_at(
-            drawn, sequences.parts[number], f"{seed}/{number}"
-        )
+        part = sequences.parts[number]
+        return sequences.firsts[number] + _sequence_at(drawn, part, f"{seed}/{number}")
     epoch, offset = divmod(position, len(sequences))
-    # A stream's first pass is shuffled a window at a time, as a longer run will read further.
+    # Shuffle a stream's first epoch window by window, so that reading more keeps the order.
     window = sequences.shuffle_window if sequences.shuffle_window and epoch == 0 else len(sequences)
     start = offset - offset % window
     size = min(window, len(sequences) - start)
@@ -82,10 +82,10 @@ def _sequence_at(position: int, sequences: AnySequences, seed: object) -> int:
 
 
 def _permute(index: int, size: int, key: str) -> int:
-    """One entry of a random permutation of range(size), without computing the others.
+    """Return one entry of a random permutation of range(size), without computing the others.
 
-    A Feistel network permutes the numbers of some even bit length; walking on until the result
-    is below `size` narrows that to a permutation of the range.
+    A Feistel network permutes all numbers of an even bit length. Applying it again until the result
+    is below `size` ("cycle walking") gives a permutation of range(size).
     """
     bits = (size.bit_length() + 1) // 2
     while True:
@@ -107,12 +107,12 @@ def _micro_batches(
     widths: Sequence[int],
     max_tokens: int | None,
 ) -> Iterator[dict[str, Tensor]]:
-    # Rows of like length go together to save padding; dealing them out keeps the ranks level.
+    # Batch similar lengths together to save padding. Ranks take turns, which balances their load.
     by_length = sorted(indices, key=lambda index: -sequences.count(index)[0])
     own = by_length[rank::world_size]
     start = 0
     while start * world_size < len(by_length):
-        # From the longest row of all ranks, so that each makes the same number of passes.
+        # Use the longest sequence of any rank, so that all run the same number of micro-batches.
         longest = sequences.count(by_length[start * world_size])[0]
         count = micro_batch_size_for(longest, size, max_tokens)
         yield _collate(sequences, own[start : start + count], widths)
@@ -122,7 +122,7 @@ def _micro_batches(
 def _collate(
     sequences: AnySequences, indices: list[int], widths: Sequence[int]
 ) -> dict[str, Tensor]:
-    """Pad on the right, where causal attention needs no mask. With no rows, all is padding."""
+    """Pad on the right, so causal attention needs no mask. No indices give one padding sequence."""
     chosen = [sequences[index] for index in indices]
     longest = max((len(sequence.input_ids) for sequence in chosen), default=2)
     shape = len(chosen) or 1, next((width for width in widths if width >= longest), longest)

@@ -1,4 +1,4 @@
-"""Data options that contradict each other or name missing files."""
+"""Checks for data options that contradict each other or name missing files."""
 
 import re
 
@@ -19,13 +19,13 @@ def check_data_options(options: DataOptions) -> None:
     ):
         raise UserError(
             f"--eval_split {options.eval_split} is the split that is trained on. "
-            "Name another, or leave it out to hold out a share."
+            "Name another, or leave it out to split an eval set off the training data."
         )
     for name in ("dataset_slice", "eval_slice"):
         if (bounds := getattr(options, name)) is not None and not re.fullmatch(SLICE, bounds):
-            raise UserError(f"--{name} {bounds} is no slice. Write it as :1000, :20% or 95%:.")
+            raise UserError(f"--{name} {bounds} is not a slice such as :1000, :20% or 95%:.")
     if options.eval_slice and not (options.eval_dataset or options.eval_split):
-        raise UserError("--eval_slice needs --eval_dataset or --eval_split, to be a slice of.")
+        raise UserError("--eval_slice needs --eval_dataset or --eval_split. Give one of them.")
     found = [
         find_paths(name) for name in [*options.dataset, *options.eval_dataset] if name != STDLIB
     ]
@@ -38,7 +38,7 @@ def check_data_options(options: DataOptions) -> None:
         warn("--dataset_config is ignored: the files are named one by one.")
     if options.dataset_revision and all(found):
         raise UserError(
-            "--dataset_revision is only for hub datasets, and these are local. "
+            "--dataset_revision is only for Hub datasets, and these are local. "
             "Check out that revision yourself, and leave the flag out."
         )
     if options.val_set_size and (options.eval_dataset or options.eval_split):

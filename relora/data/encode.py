@@ -1,4 +1,4 @@
-"""Records into tokens, each marked as trained or not."""
+"""Tokenising records, and marking which tokens count towards the loss."""
 
 import json
 from collections import Counter
@@ -19,7 +19,7 @@ from relora.data.tokens.cache import digest
 from relora.data.tokens.sequences import STARTS_EXAMPLE, UNTRAINED
 from relora.util.errors import UserError
 
-USUAL_LENGTH = 1024  # of a row of running text or packed examples, with no --max_length
+USUAL_LENGTH = 1024  # default --max_length for running text and packed examples
 _NO_LIMIT = 10**8
 _BATCH_CHARACTERS = 2**18
 _BATCH_RECORDS = 1024
@@ -34,7 +34,7 @@ _COUNTED_IF_ANY = {
 @dataclass
 class EncodedRecord:
     hashes: Hashes
-    tags: set[str]  # what the summary counts it as
+    tags: set[str]  # labels such as "cut", which the data summary counts
     examples: list[np.ndarray] = field(default_factory=list)
     sentences: list[int] = field(default_factory=list)
     passages: list[tuple[int, Hashes]] = field(default_factory=list)  # each one's first token
@@ -55,7 +55,8 @@ class Encoder:
         self.joins_text = options.packing is not False
         self.max_length = options.max_length or positions or _NO_LIMIT
         self.sequence_length = options.max_length or min(self.max_length, USUAL_LENGTH)
-        # Find what the tokenizer puts around a text, to put it around a document only once.
+        # Find the special tokens that the tokenizer adds before a text (`opening`, such as BOS) and
+        # after it. A document that is tokenised in pieces must get them only once.
         bare = tokenizer.encode("a", add_special_tokens=False)
         enclosed = tokenizer.encode("a")
         start = enclosed.index(bare[0]) if bare else 0
@@ -63,12 +64,12 @@ class Encoder:
         self._own_closing = enclosed[start + len(bare) :]
         self._closing = self._own_closing or [tokenizer.eos_token_id]
         if len(self.opening) >= self.sequence_length:
-            raise UserError("the tokens that open every text fill --max_length. Raise it.")
+            raise UserError("the tokenizer's start tokens alone fill --max_length. Raise it.")
         self.chat = ChatFormat(tokenizer, options.read_chat_template(), self.opening, stop_ids)
 
     @cached_property
     def identity(self) -> str:
-        """What the tokenizer and the model add to the cache key. Saving them does not change it."""
+        """The tokenizer's and model's part of the cache key. It survives saving and reloading."""
         tokenizer = self._tokenizer
         rules: Any = [type(tokenizer).__name__, tokenizer.get_vocab()]
         if tokenizer.is_fast:
@@ -81,7 +82,7 @@ class Encoder:
         return digest([rules, specials, self.chat.templates, self.chat.stop_tokens, sizes])
 
     def checked(self, ids: Any) -> np.ndarray:
-        """As they are stored."""
+        """Return the ids as uint32, the cache's type. Refuse an id outside the vocabulary."""
         tokens = np.array(ids, np.int64)
         outside = tokens[(tokens < 0) | (tokens >= self._vocab_size)]
         if len(outside):
@@ -137,7 +138,7 @@ class Encoder:
             if self._options.chat_template == "own" and not self.chat.has_own:
                 raise UserError(
                     "the model has no chat template of its own. Give --chat_template a Jinja file "
-                    "or chatml, or --tokenizer that of the model's instruction-tuned version."
+                    "or chatml, or set --tokenizer to the model's instruction-tuned version."
                 )
             chat = self.chat.within(record, self.max_length)
             return self.chat.render(chat, self._options.train_on_prompts)
@@ -149,7 +150,7 @@ class Encoder:
     def _passages(
         self, piece: Text, document: Hashes, ids: list[int], encoding: Any
     ) -> list[tuple[int, Hashes]]:
-        """Where the passages start among the tokens that `_enclose` returns."""
+        """Return each passage's first position in the output of `_enclose`, and its hashes."""
         is_opened = piece.starts and ids[: len(self.opening)] != self.opening
         found: dict[int, Hashes] = {}
         for character, hashes in hash_passages(piece.text, document):
@@ -169,7 +170,7 @@ class Encoder:
     def _add(
         self, result: EncodedRecord, record: Record, ids: list[int], trained: np.ndarray | None
     ) -> None:
-        """Add the tokens to `result` as far as they fit in a row, and count what does not."""
+        """Add the tokens to `result`. A long example is cut or dropped, and tagged as such."""
         tokens = self.checked(ids)
         if isinstance(record, Text) and self.joins_text:
             result.tags.add("running text")
@@ -187,7 +188,7 @@ class Encoder:
             result.tags.add("cut" if result.examples else "dropped")  # a chat may have several
             return
         if isinstance(record, Text) and self._own_closing:
-            # As such a tokenizer's own truncation does, which the paper's runs used.
+            # Keep the end token, as this tokenizer's own truncation did in the paper's runs.
             tokens[-1] = self._own_closing[-1]
         if len(tokens) < len(ids):
             result.tags.add("cut")
@@ -199,7 +200,7 @@ class Encoder:
 
 
 def _within(spans: list[Span], encoding: Any) -> np.ndarray:
-    """Which tokens lie in the spans of characters."""
+    """Return a mask of the tokens that lie inside the character ranges `spans`."""
     if encoding is None:
         raise UserError(
             "this tokenizer cannot locate the responses among its tokens. "
@@ -208,7 +209,7 @@ def _within(spans: list[Span], encoding: Any) -> np.ndarray:
     starts, ends = np.array(encoding.offsets).reshape(-1, 2).T.copy()
     trained = np.zeros(len(starts), bool)
     for start, end in spans:
-        # Some tokenizers give a token of spaces no width, at its end.
+        # Some tokenizers give a whitespace token an empty offset range, placed at its end.
         last = max(starts.searchsorted(end), ends.searchsorted(end, "right"))
         trained[ends.searchsorted(start, "right") : last] = True
     return trained
@@ -232,7 +233,7 @@ def record_batches(records: Iterable[Located]) -> Iterator[list[Located]]:
 
 
 def describe_counts(counts: Counter[str]) -> str:
-    """How many records have each tag, for the summary."""
+    """Describe for the data summary how many records were cut, dropped and so on."""
     text = (
         f"of {counts['records']:,} records, {counts['cut']:,} cut at --max_length, "
         f"{counts['dropped']:,} dropped with nothing left to predict, {counts['empty']:,} empty"

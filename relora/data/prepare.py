@@ -1,4 +1,4 @@
-"""From the options to rows that are ready to train on."""
+"""`prepare_data`: from the data options to the tokenised training set and eval set."""
 
 import math
 import re
@@ -34,15 +34,15 @@ class Data:
     eval: AnySequences
     fingerprint: str
     _notes: dict[str, str]
-    eval_sources: dict[str, AnySequences]  # if there are several
-    end_token: str | None  # of the responses, if there are any
-    longest: int  # the tokens of the longest row
+    eval_sources: dict[str, AnySequences]  # empty unless there are several
+    end_token: str | None  # the token that ends a response; None without chats
+    longest: int  # the length of the longest sequence
     train_parts: Parts
-    # For each position of the template's thinking switch that was trained, the most common first:
-    # its `apply_chat_template` arguments, and the number of records.
+    # For each thinking mode (on or off) in the training data, the most common first: its
+    # `apply_chat_template` arguments, and the number of records.
     thinking_modes: list[tuple[dict[str, bool | str], int]]
     eval_parts: Parts
-    trained_records: Callable[[], TrainedRecords]  # once a run on this data has ended
+    trained_records: Callable[[], TrainedRecords]  # what a finished run will have trained on
 
     @property
     def packs_examples(self) -> bool:
@@ -58,7 +58,8 @@ class Data:
             sequences = self.train if name == "train" else self.eval
             tokens, targets = sequences.count_all()
             lines.append(
-                f"{name} data: {len(sequences):,} rows, {tokens:,} tokens, {targets:,} predicted; {note}"
+                f"{name} data: {len(sequences):,} sequences, {tokens:,} tokens, "
+                f"{targets:,} predicted; {note}"
             )
         for kwargs, count in self.thinking_modes:
             lines.append(f"thinking: {count:,} records have prompts with the arguments {kwargs}")
@@ -76,7 +77,7 @@ class Data:
                 if len(part) > 600:
                     part = f"{part[:300]} [...] {part[-300:]}"
                 text += f"«{part}»" if is_trained else part
-            shown.append(f"--- row {index + 1:,}, {len(sequence.input_ids):,} tokens\n{text}")
+            shown.append(f"--- sequence {index + 1:,}, {len(sequence.input_ids):,} tokens\n{text}")
         return printable("\n".join(shown))
 
 
@@ -90,10 +91,11 @@ def prepare_data(
     trained_before: TrainedRecords | None = None,
     by_position: bool = False,
 ) -> Data:
-    """Tokenise into the cache, or find the result there, and set the template that was used.
+    """Tokenise the data, or load it from the cache, and split it into a training and an eval set.
 
-    `positions` is the model's limit on a row. What it has `trained_before` is not evaluated on,
-    which may leave no evaluation rows. `by_position` splits the rows as formats 1 to 3 did.
+    Also sets `tokenizer.chat_template` to the template that was used. `positions` is the model's
+    maximum sequence length. Records in `trained_before` are kept out of the eval set, which may
+    leave it empty. `by_position` splits the data as checkpoint formats 1 to 3 did.
     """
     encoder = Encoder(tokenizer, options, vocab_size, stop_ids, positions)
     eval_names = options.eval_dataset or (options.dataset if options.eval_split else [])
@@ -129,7 +131,7 @@ def prepare_data(
     if weights:
         shares = zip(_short_names(options.dataset), weights, groups, strict=True)
         notes["train"] += "; drawn from " + ", ".join(
-            f"{name} {weight / sum(weights):.1%} ({len(sequences):,} rows)"
+            f"{name} {weight / sum(weights):.1%} ({len(sequences):,} sequences)"
             for name, weight, sequences in shares
         )
     if eval_names:
@@ -139,7 +141,7 @@ def prepare_data(
         if len(trained.hashes) and trained.fingerprint != tokens_hash:
             notes["eval"] += ", from records that the model has not been trained on"
     if training and not all(part.folder for part in every):
-        notes["eval"] += "; mapped tokens are not searched for copies"
+        notes["eval"] += "; Megatron files are not searched for copies"
 
     return Data(
         train_sequences,
@@ -163,9 +165,9 @@ def _split(
     trained: TrainedRecords | None,
     by_position: bool,
 ) -> tuple[by_hash.Split, TrainedRecords, str]:
-    """Also returns the trained records that it went by, and the hash of the tokens."""
+    """Return the split, the trained records that it took into account, and the tokens' hash."""
     trained = trained or TrainedRecords()
-    # A stream loses its held-out records and their copies, so read more of it than is needed.
+    # The eval records and their copies are removed from a stream, so read more than is needed.
     read_factor = 1 + 2 * (by_hash.eval_share(options) or 0.02)
     while True:
         training = read_training(read_factor) if read_training else []
@@ -187,7 +189,7 @@ def _split(
 
 
 def _tokens_hash(training: Parts, evaluation: Parts, options: DataOptions) -> str:
-    """Of the rows and the options that divide and order them. Stored runs resume by this hash."""
+    """Hash the tokens and the options that split and order them. Resuming compares this hash."""
     counts = [len(p.sequences) for p in evaluation] or by_hash.eval_sequence_counts(
         training, options
     )
@@ -204,7 +206,7 @@ def _only_needed_sequences(part: Part) -> Part:
 
 
 def _within_cap(parts: Parts, options: DataOptions) -> Parts:
-    """The cap has limited the held-out records, but a document may fill many rows."""
+    """Apply the eval set's cap to sequences too, since one document may fill many of them."""
     cap, total = by_hash.max_eval_records(options), sum(len(part.sequences) for part in parts)
     if cap is None or total <= cap + len(parts) - 1:  # each part's share was rounded up
         return parts
@@ -215,7 +217,7 @@ def _within_cap(parts: Parts, options: DataOptions) -> Parts:
 
 
 def _evaluation_parts(names: list[str], encoder: Encoder, options: DataOptions) -> Parts:
-    """Each source is a group, and has an even share of `--max_eval_samples`."""
+    """Load the eval data. Each source is a group with an equal share of `--max_eval_samples`."""
     parts: Parts = []
     for group, source in enumerate(open_sources(names, options, options.eval_split)):
         source = sliced(source, options.eval_slice)
@@ -244,12 +246,12 @@ def _some_sequences(parts: Parts, limit: int | None) -> Parts:
 def _training_parts(
     encoder: Encoder, options: DataOptions, sequences_needed: int | None, read_factor: float
 ) -> Parts:
-    """With `--dataset_weights` each source is a group. Without, all are one."""
+    """Load the training data: a group per source with `--dataset_weights`, else a single group."""
     sources = open_sources(options.dataset, options, options.dataset_split)
     if not any(source.shards or source.token_files for source in sources):
         raise UserError(
             f"every file of {', '.join(options.dataset)} is also in --eval_dataset. Keep the two "
-            "apart, or leave out --eval_dataset to hold out a share."
+            "apart, or leave out --eval_dataset to split off an eval set."
         )
     weights = options.dataset_weights
     if not weights:
@@ -271,7 +273,7 @@ def _group_parts(
     sequences_needed: int | None,
     read_factor: float,
 ) -> Parts:
-    """One part for all that must be tokenised, and one for each of Megatron's files."""
+    """Return one part for all sources that need tokenising, and one for each Megatron file."""
     mapped: Parts = []
     to_read = []
     for source in sources:
@@ -294,7 +296,7 @@ def _group_parts(
     window = options.shuffle_window
     if sequences_needed is None:
         return [tokenise(to_read, encoder, options, None, window)]
-    # Full windows, so that reading further never changes the order of the rows before.
+    # Read whole shuffle windows, so that reading further never reorders the earlier sequences.
     sequences_needed = max(1, math.ceil(sequences_needed / window)) * window
     part = tokenise(to_read, encoder, options, math.ceil(sequences_needed * read_factor), window)
     return [replace(part, sequences_needed=sequences_needed)]
@@ -316,7 +318,7 @@ def _describe(parts: Parts) -> str:
 
 
 def _short_names(names: list[str]) -> list[str]:
-    """Each file's name without its ending; or as it was given, where two would be alike."""
+    """Return the file names without extensions, or the full arguments where those would clash."""
     ending = re.compile(r"(\.[a-z]+)?(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
     short = [ending.sub("", Path(name).name, count=1) or name for name in names]
     uses = Counter(short)

@@ -89,7 +89,7 @@ def aside():
 
 
 def prepare_whole(path, tokenizer, **flags):
-    """With nothing held out, so that `train` has every row in order."""
+    """With nothing held out, so that `train` has every sequence in order."""
     return prepare(path, tokenizer, eval_dataset=[aside()], **flags)
 
 

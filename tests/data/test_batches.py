@@ -19,9 +19,9 @@ SHAPE = {"vocab_size": 330, "hidden_size": 16, "num_hidden_layers": 2, "num_atte
 
 @pytest.fixture(scope="module")
 def sequences(tmp_path_factory):
-    """Row i repeats the token i + 1, and the rows differ in length."""
+    """Sequence i repeats the token i + 1, and the sequences differ in length."""
     records = [{"input_ids": [i + 1] * (2 + i * 5 % 11)} for i in range(SEQUENCES)]
-    path = write_jsonl(tmp_path_factory.mktemp("rows") / "a.jsonl", records)
+    path = write_jsonl(tmp_path_factory.mktemp("sequences") / "a.jsonl", records)
     return prepare_whole(path, make_tokenizer()).train
 
 

@@ -34,7 +34,7 @@ def bot(text, **more):
 
 @pytest.fixture
 def shown(tmp_path, tokenizer):
-    """The rows on one line, with what is trained between « and »."""
+    """The sequences on one line, with what is trained between « and »."""
 
     def show(*records, name=None, **flags):
         path = tmp_path / name if name else write_jsonl(tmp_path / "a.jsonl", records)

@@ -195,7 +195,7 @@ def test_tokenised_records_keep_their_labels_and_lose_their_padding(sequence_of,
         ({"messages": chat([{"type": "file"}], "A")}, None, "not text"),
         ({"messages": chat(*"QA" * 5001)}, None, "over 10,000 turns"),
         (TOOL_USE, "{{ raise_exception('no tools') }}", "no tools.*--chat_template"),
-        (TOOL_USE, MARKED.replace("m.content", "m.content | reverse"), "hides its turns"),
+        (TOOL_USE, MARKED.replace("m.content", "m.content | reverse"), "turns cannot be found"),
     ],
 )
 def test_what_cannot_be_labelled_is_refused(sequence_of, record, template, message):

@@ -83,7 +83,7 @@ def test_a_folder_takes_them_and_is_refused_if_text_lies_beside_them(tmp_path, t
     [
         ("uint16.bin", lambda raw: raw[:-2], "describes .* bytes, and there are"),
         ("uint16.idx", lambda raw: raw[:60], "cannot read"),
-        ("uint16.idx", lambda raw: b"TNTIDX" + raw[6:], "no index of version 1"),
+        ("uint16.idx", lambda raw: b"TNTIDX" + raw[6:], "not a version 1 index"),
         ("uint16.bin", lambda raw: raw[:-2] + b"\xff\xff", "65535 is outside"),
     ],
 )

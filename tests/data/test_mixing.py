@@ -1,4 +1,4 @@
-"""Several sources: their weights, their caps, and a held-out loss for each."""
+"""Several sources: their weights, their caps, and an eval loss for each."""
 
 from collections import Counter
 
@@ -15,7 +15,7 @@ from relora.util.errors import UserError
 
 @pytest.fixture
 def names(tmp_path):
-    """A row's first token tells its source, and its second its place there."""
+    """A sequence's first token tells its source, and its second its place there."""
     return [
         str(write_jsonl(tmp_path / f"{n}.jsonl", [{"input_ids": [n, i]} for i in range(size)]))
         for n, size in enumerate([11, 200, 50])
@@ -59,7 +59,7 @@ def test_each_source_goes_through_its_own_epochs_on_any_number_of_processes(name
     }  # one of 11 is held out
     assert {count for sequence, count in times.items() if sequence[0]} == {1}
     assert not {tuple(sequence.input_ids.tolist()) for sequence in data.eval} & times.keys()
-    assert "0 50.0% (10 rows)" in data.summary()[0]
+    assert "0 50.0% (10 sequences)" in data.summary()[0]
 
 
 def test_streamed_sources_are_read_by_their_share_and_keep_their_order(names, tokenizer):

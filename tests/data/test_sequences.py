@@ -1,4 +1,4 @@
-"""Rows lose and repeat no token, and what is cut, dropped or held out is accounted for."""
+"""Sequences lose and repeat no token, and what is cut, dropped or held out is accounted for."""
 
 import random
 from collections import Counter
@@ -110,9 +110,8 @@ def test_a_long_text_file_is_one_document_with_its_line_breaks(tmp_path, gap):
 @pytest.mark.parametrize("text", ["<s>the", "<s>the</s>"])
 def test_a_document_has_one_start_and_one_trained_end_token(tmp_path, around, text):
     tokenizer = make_tokenizer(around)
-    sequence = prepare_whole(write_jsonl(tmp_path / "a.jsonl", [{"text": text}]), tokenizer).train[
-        0
-    ]
+    path = write_jsonl(tmp_path / "a.jsonl", [{"text": text}])
+    sequence = prepare_whole(path, tokenizer).train[0]
     assert tokenizer.decode(sequence.input_ids) == "<s>the</s>"
     assert sequence.labels[-1] == tokenizer.eos_token_id == tokenizer.pad_token_id
 
@@ -137,7 +136,7 @@ def test_cut_dropped_and_empty_records_are_counted(tmp_path, tokenizer):
     tokens = len(joined(data.train))
     targets = sum(int((sequence.labels != -100).sum()) for sequence in data.train)
     assert data.summary()[0] == (
-        f"train data: 3 rows, {tokens} tokens, {targets} predicted; of 11 records, "
+        f"train data: 3 sequences, {tokens} tokens, {targets} predicted; of 11 records, "
         "2 cut at --max_length, 3 dropped with nothing left to predict, 5 empty"
     )
     assert "### User:\nQ\n\n### Assistant:\n«A</s>»" in data.examples(tokenizer)
@@ -148,7 +147,7 @@ def test_cut_dropped_and_empty_records_are_counted(tmp_path, tokenizer):
     [
         ([{"prompt": "the " * 99, "completion": "A"}], "nothing to train on.*Raise --max_length"),
         ([], "nothing to train on"),
-        ([{"text": "the"}], "only one row"),
+        ([{"text": "the"}], "only one sequence"),
     ],
 )
 def test_too_little_data_is_an_error(tmp_path, tokenizer, records, message):

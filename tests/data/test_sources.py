@@ -276,7 +276,7 @@ def test_checking_options_imports_nothing_heavy():
     ("dataset", "flags", "message"),
     [
         ("c", {"dataset_config": "en"}, "cannot choose among the files"),
-        ("c", {"dataset_revision": "v2"}, "only for hub datasets"),
+        ("c", {"dataset_revision": "v2"}, "only for Hub datasets"),
         ("c", {"dataset_split": "dev"}, "no file of the split dev"),
         ("c/a.jsonl", {"dataset_split": "dev"}, "no file of the split dev"),
     ],

@@ -48,7 +48,7 @@ def test_a_saved_dataset_is_sliced_as_a_file_is(tmp_path, numbered, tokenizer):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"dataset_slice": "20%"}, "is no slice"),
+        ({"dataset_slice": "20%"}, "is not a slice"),
         ({"eval_slice": ":5"}, "needs --eval_dataset"),
         ({"dataset_slice": "50:"}, "nothing to train on"),
     ],

@@ -1,8 +1,8 @@
-"""Keeping a message's text as text where it spells a control token, such as the end token.
+"""Tokenising a control token as plain text when it appears inside a message.
 
-A tokenizer cannot tell the template's `</s>` from one that a user has typed. So the typed one gets
-another spelling, its alias, while the template runs. The two spellings are then swapped, and a
-tokenizer that knows the control tokens by their aliases alone reads the result.
+A tokenizer cannot tell the template's `</s>` from one that a user typed. So the typed one is
+replaced by an alias while the template runs. Afterwards the two spellings are swapped, and the text
+goes to a copy of the tokenizer that knows the control tokens only by their aliases.
 """
 
 import json
@@ -22,14 +22,14 @@ _RARE_CHARACTER = "\u2e2d"
 class ControlTokens:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, tokens: Iterable[str]) -> None:
         self._tokenizer = tokenizer
-        # An alias is as long as its token, so that positions in the text hold for both.
+        # An alias has its token's length, so that character offsets stay valid.
         self._aliases = {token: _RARE_CHARACTER + token[1:] for token in tokens}
         self._swapped = self._aliases | {alias: token for token, alias in self._aliases.items()}
         self._token = any_of(self._aliases)
         self._either = any_of(self._swapped)
 
     def with_aliases(self, value: Any) -> Any:
-        """Messages or tools, with an alias wherever their text spells a control token."""
+        """Return the messages or tools with every control token replaced by its alias."""
         if isinstance(value, list):
             return [self.with_aliases(item) for item in value]
         if isinstance(value, dict):
@@ -49,7 +49,7 @@ class ControlTokens:
     def _renamed_tokenizer(self) -> Tokenizer:
         if not self._tokenizer.is_fast:
             raise UserError(
-                "a message spells a control token, which this tokenizer cannot read as text. "
+                "a message contains a control token, which this tokenizer cannot read as text. "
                 "Use one with a tokenizer.json."
             )
         saved = json.loads(self._tokenizer.backend_tokenizer.to_str())
@@ -70,5 +70,5 @@ class ControlTokens:
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of the tokens that fits; nothing if there are none."""
+    """Return a pattern that matches any of the tokens, longest first, or nothing if empty."""
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")

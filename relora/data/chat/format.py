@@ -1,4 +1,4 @@
-"""The chat templates of a run: which one a conversation takes, and which the exports get."""
+"""A run's chat templates: which one renders a conversation, and which are saved with the model."""
 
 import re
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ from relora.util.errors import UserError
 _LOOKED_FOR = re.compile(
     r"""(?:split|startswith|endswith|replace)\((["'])(.+?)\1|(["'])([^"']+)\3 (?:not )?in """
 )
-_FEW_RESPONSES = 16  # too few to be worth tokenising a chat twice
+_FEW_RESPONSES = 16  # up to here, `within` is not worth tokenising a chat twice
 WRITTEN_IN_MESSAGES = re.compile("think|tool_call|tool_response", re.IGNORECASE)
 
 
@@ -32,7 +32,7 @@ class ChatFormat:
         opening: list[int],
         stop_ids: Iterable[int] = (),
     ) -> None:
-        """`opening` is what the tokenizer puts before every text. The templates gain it."""
+        """`opening` is what the tokenizer puts before every text. Templates that lack it get it."""
         self._tokenizer = tokenizer
         self.has_own = bool(tokenizer.chat_template)
         named = named_templates(tokenizer, chosen)
@@ -53,9 +53,9 @@ class ChatFormat:
         return (self._tool_use if tools else self._default).build(chat, train_on_prompts)
 
     def within(self, chat: Chat, max_length: int) -> Chat:
-        """The chat up to its first response that lies beyond `max_length` tokens.
+        """Cut the chat after the first response that starts beyond `max_length` tokens.
 
-        Each later response might be rendered in a sequence of its own, only to be cut off.
+        This saves time: each later response might be rendered as its own sequence, only to be cut.
         """
         if len(chat.responses) <= _FEW_RESPONSES:
             return chat
@@ -69,7 +69,7 @@ class ChatFormat:
         return chat
 
     def exported(self, has_tools: bool) -> str | dict[str, str]:
-        """The `chat_template` with which transformers renders the prompts that were trained."""
+        """Return the `chat_template` to save, so that inference renders prompts as training did."""
         templates = dict(self.templates)
         if has_tools and self._tool_use.template.text != templates["default"]:
             templates["tool_use"] = self._tool_use.template.text
@@ -84,7 +84,7 @@ class ChatFormat:
 
     @cached_property
     def control_tokens(self) -> ControlTokens:
-        """Those that frame the turns, and the special ones that the templates do not know."""
+        """The tokens that delimit turns, and the special tokens that the templates never use."""
         frames = ""
         for first in ([], [{"role": "system", "content": "?"}]):
             for last in (QUESTION, {"role": "tool", "content": "?"}):
@@ -113,7 +113,7 @@ class ChatFormat:
 
 
 def named_templates(tokenizer: PreTrainedTokenizerBase, chosen: str | None) -> dict[str, str]:
-    """`--chat_template`, or else the tokenizer's templates. One is always named `default`."""
+    """Return `--chat_template`, or else the tokenizer's templates. One is named `default`."""
     given = chosen or tokenizer.chat_template or {}
     if isinstance(given, dict):
         return {"default": BUILT_IN["plain"]} | given

@@ -1,7 +1,7 @@
-"""Where each turn's text lies in a rendered conversation.
+"""Finding where each turn's text lies in a rendered conversation.
 
-A template may move, merge, cut or drop turns. So the conversation is rendered once more, with a
-numbered sentinel on both sides of every piece of text. The sentinels show where the pieces went.
+A template may move, merge, cut or drop turns. So the conversation is rendered a second time, with a
+numbered marker (a sentinel) on both sides of every piece of text, to see where the pieces went.
 """
 
 import re
@@ -14,7 +14,8 @@ from relora.data.records.parse import Chat
 from relora.data.records.turns import REASONING
 from relora.util.errors import UserError
 
-# Digits pass through tojson, repr and upper. An even number opens a piece, and the next closes it.
+# Sentinels are digits, which tojson, repr and upper leave unchanged. An even number opens a piece,
+# and the next odd number closes it.
 _PREFIX = "97310862"
 SENTINEL = re.compile(_PREFIX + r"(\d{7})")
 _TAG = re.compile(r"</?\w+>|<\|\w+\|?>|\[/?[A-Z_]+\]|/\w*think")
@@ -37,7 +38,10 @@ def sentinel_text(number: int) -> str:
 
 
 def add_sentinels(chat: Chat, template: str) -> tuple[Chat, list[Piece]]:
-    """Spaces and tags stay outside the sentinels, since the template may trim or look for them."""
+    """Return the chat with sentinels around each piece of text, and the list of those pieces.
+
+    Spaces and tags stay outside the sentinels, since the template may trim or look for them.
+    """
     pieces: list[Piece] = []
 
     def enclose(text: str, piece: Piece) -> str:
@@ -84,7 +88,7 @@ def add_sentinels(chat: Chat, template: str) -> tuple[Chat, list[Piece]]:
 
 
 def find_sentinels(with_sentinels: str, text: str, pieces: list[Piece]) -> list[Sentinel]:
-    """Their places in `text`, which is the same conversation rendered without them."""
+    """Return the sentinels' positions in `text`, the same conversation rendered without them."""
     parts = SENTINEL.split(with_sentinels)
     between = parts[::2]
     numbers = [int(number) for number in parts[1::2]]
@@ -102,7 +106,7 @@ def find_sentinels(with_sentinels: str, text: str, pieces: list[Piece]) -> list[
         ]
     else:
         raise UserError(
-            f"the chat template rewrites this text, which hides its turns. {TRY_ANOTHER}"
+            f"the chat template rewrites this text, so its turns cannot be found. {TRY_ANOTHER}"
         )
     return [Sentinel(at, n, pieces[n // 2]) for n, at in zip(numbers, positions, strict=False)]
 

@@ -1,8 +1,8 @@
-"""A conversation as training sequences: a generation prompt, followed by the response.
+"""Turning a conversation into training sequences: a generation prompt, then the response.
 
-Usually the rendered conversation starts with the prompt of each of its responses, and one sequence
-trains them all. But many templates render a response differently once later turns follow, such as
-without its reasoning. That response is then trained in a sequence of its own, which ends with it.
+Usually the rendered conversation starts with the prompt of each of its responses, so one sequence
+trains them all. But many templates render a response differently once later turns follow, for
+example without its reasoning. Such a response gets a sequence of its own, which ends with it.
 """
 
 import re
@@ -31,13 +31,13 @@ _UNFINISHED_TAG = re.compile(r"[<\[][^\s<>\[\]]*$")
 class Sequence(NamedTuple):
     text: str
     spans: list[Span]  # what is trained: each response with its end token
-    thinking: bool | None = None  # the position of the template's thinking switch, if it has one
+    thinking: bool | None = None  # whether thinking is on; None if the template has no switch
 
 
 class _Response(NamedTuple):
     turn: int
     sentinels: list[Sentinel]
-    before: Sentinel | None  # the last one of the turn before
+    before: Sentinel | None  # the last sentinel of the previous turn
     limit: int  # where the next turn's text begins
 
     @property
@@ -64,7 +64,7 @@ class SequenceBuilder:
 
     def build(self, chat: Chat, train_on_prompts: bool) -> list[Sequence]:
         chat = self.template.fit(chat)
-        # A client sets the thinking switch for a round: a user's turn and all that answers it.
+        # At inference, thinking is on or off for a whole round: a user turn and all replies to it.
         rounds = list(accumulate(message["role"] == "user" for message in chat.messages))
         reasoning_rounds = {rounds[n] for n in chat.responses if has_reasoning(chat.messages[n])}
         modes = [self.template.thinking_mode(chat, n in reasoning_rounds) for n in rounds]
@@ -87,7 +87,7 @@ class SequenceBuilder:
     def _longest(
         self, chat: Chat, rounds: list[int], modes: list[bool | None], train_on_prompts: bool
     ) -> tuple[Sequence, list[int]]:
-        """The sequence of the whole chat, and the responses that need a shorter one."""
+        """Return the whole chat's sequence, and the responses that need a shorter sequence."""
         last, final_turn = chat.responses[-1], len(chat.messages) - 1
         probe, pieces = sentinels.add_sentinels(chat, self.template.text)
         text = self._render(chat, modes[last])
@@ -101,7 +101,7 @@ class SequenceBuilder:
         shortened = {rounds[piece.turn] for piece in lost if _is_reply(chat, piece.turn)}
         left = {turn for turn in chat.responses if rounds[turn] in shortened} - {final_turn}
 
-        # Rendering a prompt takes all earlier turns, so it is done once for each kind of response.
+        # Rendering a prompt processes all earlier turns, so do it once per kind of response.
         kinds: dict[tuple, tuple[str, str, bool]] = {}
         spans: list[Span] = []
         for response in _responses(found, chat, len(text)):
@@ -135,7 +135,7 @@ class SequenceBuilder:
         return self.template.apply(chat.messages, chat.tools, prompting, kwargs)
 
     def _prompt(self, chat: Chat, turn: int, thinking: bool | None) -> str:
-        """Empty if no turn precedes, or if the template refuses a chat that ends there."""
+        """Return the generation prompt for `turn`, or "" if it is first or the template fails."""
         with suppress(UserError):
             return self._render(replace(chat, messages=chat.messages[:turn]), thinking, True)
         return ""
@@ -143,7 +143,7 @@ class SequenceBuilder:
     def _prompt_and_lead(
         self, response: _Response, text: str, chat: Chat, probe: Chat, thinking: bool | None
     ) -> tuple[str, str]:
-        """The response's prompt, and the tags that a model writes after it and before any text."""
+        """Return the prompt, and the lead: the tags that a model writes before its first text."""
         prompt, gap = self._prompt(chat, response.turn, thinking), response.gap(text)
         before = text[: response.position]
         lead = before[len(prompt) :] if before.startswith(prompt) else None
@@ -166,7 +166,7 @@ class SequenceBuilder:
         return (prompt, lead) if header.isspace() else (prompt + header, lead[len(header) :])
 
     def _own_lead(self, response: _Response, gap: str, probe: Chat, thinking: bool | None) -> str:
-        """The end of the gap that a plain text reply would not have, such as `<tool_call>`."""
+        """Return the end of `gap` that a plain text reply would not have, such as `<tool_call>`."""
         plain = replace(probe, messages=[*probe.messages[: response.turn], REPLY])
         header = None
         with suppress(UserError):  # a template may refuse a conversation that ends here
@@ -174,12 +174,12 @@ class SequenceBuilder:
             header = _after(rendered.partition(REPLY["content"])[0], response.before)
         if header is not None and gap.startswith(header):
             return gap[len(header) :]
-        # The header is written differently here: take what agrees, without cutting a tag in two.
+        # The two headers differ. Treat their common prefix as the header, without splitting a tag.
         shared = _shared_start(gap, header)
         return gap[len(_UNFINISHED_TAG.sub("", shared)) :] if shared else ""
 
     def _end(self, response: _Response, text: str, probe: Chat, thinking: bool | None) -> int:
-        """After the token that stops generation, or else after what closes a turn."""
+        """Return the response's end: after its stop token, or else after what closes the turn."""
         last = response.sentinels[-1]
         for ending in (self._stop, self._end_of_turn):
             if found := ending.search(text, last.position, response.limit):
@@ -198,7 +198,7 @@ class SequenceBuilder:
         return text.endswith((self.end_token, *self._stop_tokens), 0, end)
 
     def _with_end_token(self, sequence: Sequence) -> Sequence:
-        """Without an end token the model would never learn to stop."""
+        """Append the end token if it is missing, or the model would never learn to stop."""
         if not sequence.spans or self._stops(sequence.text, sequence.spans[-1][1]):
             return sequence
         *earlier, (start, end) = sequence.spans
@@ -229,7 +229,7 @@ def _is_reply(chat: Chat, turn: int) -> bool:
 
 
 def _refuse_lost_text(chat: Chat, lost: list[Piece]) -> None:
-    """A template may shorten only the assistant's earlier turns."""
+    """Raise if the template dropped any text, except from the assistant's earlier turns."""
     final_turn = len(chat.messages) - 1
     for piece in lost:
         if not _is_reply(chat, piece.turn) or piece.turn == chat.responses[-1] == final_turn:
@@ -259,7 +259,7 @@ def _responses(found: list[Sentinel], chat: Chat, length: int) -> list[_Response
 
 
 def _trained_spans(response: _Response, start: int, end: int) -> list[Span]:
-    """From `start` to `end`, less the parts that the record marks as not to be learned."""
+    """Return the range from `start` to `end`, without the parts marked as not to be learned."""
     spans = []
     for sentinel in response.sentinels:
         if not sentinel.piece.is_trained:
@@ -270,7 +270,7 @@ def _trained_spans(response: _Response, start: int, end: int) -> list[Span]:
 
 
 def _after(rendered: str, sentinel: Sentinel | None) -> str | None:
-    """What follows the sentinel, or everything if none is given. None if it is not there."""
+    """Return the text after `sentinel` (all of it for None), or None if the sentinel is absent."""
     if sentinel:
         _, is_there, rendered = rendered.partition(sentinel_text(sentinel.number))
         if not is_there:

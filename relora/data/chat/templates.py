@@ -1,4 +1,4 @@
-"""Chat templates: the built-in ones, and the form in which any template wants a conversation."""
+"""The built-in chat templates, and adapting conversations to the format that a template expects."""
 
 import json
 import re
@@ -45,10 +45,11 @@ BUILT_IN = {
         "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
     ),
 }
-TRY_ANOTHER = "Give another with --chat_template; `plain` takes any conversation."
+TRY_ANOTHER = "Choose another template with --chat_template; `plain` takes any conversation."
 _TODAY = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
 
-# Each trial conversation has words in capitals, and the form that shows most of them wins.
+# To find the message format that a template expects, we render these test conversations in each
+# format. The format whose output has the most of their upper-case words wins.
 _ASKED = {"role": "user", "content": "ASKED"}
 _ANSWERED = {"role": "assistant", "content": "ANSWERED"}
 _WITH_SYSTEM = [{"role": "system", "content": "SYSTEM"}, _ASKED, _ANSWERED]
@@ -57,7 +58,7 @@ _CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _RESULT = {"role": "tool", "content": "RESULT"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "d"}}}
 _TOOL = {"name": "OFFERED", "description": "DESCRIBED", "parameters": _PARAMETERS}
-# The thinking switches that templates have: an argument, its value for on, and its value for off.
+# The template arguments that turn thinking on or off: (name, value for on, value for off).
 _SWITCHES: list[tuple[str, bool | str, bool | str]] = [
     ("enable_thinking", True, False),
     ("thinking", True, False),
@@ -75,7 +76,7 @@ class _Form:
 
 class Template:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, text: str, has_tools: bool = False):
-        """A template that `has_tools` is only ever given a list of them, and may loop over it."""
+        """With `has_tools`, the template always gets a list of tools, since it may loop over it."""
         self._tokenizer = tokenizer
         self._no_tools: list[Any] | None = [] if has_tools else None
         self.text = text
@@ -96,13 +97,13 @@ class Template:
     def trial(
         self, messages: list[Any], prompting: bool = False, kwargs: dict[str, Any] | None = None
     ) -> str | None:
-        """The rendered messages, or None if the template refuses them."""
+        """Return the rendered messages, or None if the template raises an error."""
         with suppress(UserError):
             return self.apply(messages, [], prompting, kwargs)
         return None
 
     def fit(self, chat: Chat) -> Chat:
-        """Tools, calls and reasoning as this template takes them. What it lacks becomes text."""
+        """Convert tools, calls and reasoning to the template's format, or else to plain text."""
         chat = replace(
             chat, messages=list(map(dict, chat.messages)), untrained=dict(chat.untrained)
         )
@@ -115,7 +116,7 @@ class Template:
         return replace(chat, tools=[self._fit_tool(tool) for tool in chat.tools])
 
     def offering_tools(self) -> str:
-        """This template; if it ignores `tools`, after lines that put them into the first turn."""
+        """Return the template's source, extended to list `tools` first if it ignores them."""
         if re.search(r"\btools\b", self.text):
             return self.text
 
@@ -159,7 +160,7 @@ class Template:
 
     @cached_property
     def reasoning_tags(self) -> tuple[str, str]:
-        """The tag that opens the reasoning, and all that lies between it and the answer."""
+        """The tag that opens the reasoning, and the text between the reasoning and the answer."""
         text = self._with_reasoning(self._reasoning_field or REASONING[0])
         found = re.search(r"([<\[][^<\[]*?)\s*THOUGHT(\s*\S.*)ANSWERED", text, re.DOTALL)
         return (found[1], found[2]) if found else ("<think>", "\n</think>\n\n")
@@ -167,7 +168,7 @@ class Template:
     @cached_property
     def _switch(self) -> tuple[str, bool | str, bool | str] | None:
         for name, on, off in _SWITCHES:
-            # Some templates print any effort that they are given, and know of none that means off.
+            # Some templates print any reasoning effort verbatim, and have no value that means off.
             is_known = off is False or re.search(f"""["']{off}["']""", self.text)
             prompts = {self.trial([_ASKED], True, {name: value}) for value in (on, off)}
             if is_known and len(prompts - {None}) == 2:
@@ -184,7 +185,7 @@ class Template:
         return self.trial(messages, kwargs=self.switch_kwargs(True)) or ""
 
     def _fit_reasoning(self, chat: Chat, index: int) -> None:
-        """In the message's field if the template renders one, and otherwise in its content."""
+        """Move reasoning to the field that the template renders, or else into the content."""
         message = chat.messages[index]
         content = message["content"]
         if not has_reasoning(message):
@@ -237,7 +238,7 @@ class Template:
         except UserError:
             return -1
         words = set(re.findall("[A-Z]{5,}", _as_json([messages, tools])))
-        # Python's own notation shows that a template has printed an object where it expected text.
+        # A Python dict in the output means that the template got an object where it expected text.
         penalty = 0.5 if "{'" in text else 0
         return sum(word in text for word in words) - penalty
 

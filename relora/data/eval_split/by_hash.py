@@ -1,7 +1,7 @@
-"""Splitting records into training and evaluation by their hashes, so that copies stay together.
+"""Splitting records into a training and an eval set by hash, so that copies land on one side.
 
-Records are held out a group at a time: all answers to one prompt, or all passages of a document.
-If a group is large, each of its records is held out or trained on by itself.
+Records go to the eval set a group at a time. A group is all answers to one prompt, or all passages
+of one document. A large group would take too much, so its records are assigned one by one.
 """
 
 import math
@@ -28,9 +28,9 @@ from relora.util.errors import UserError
 
 _DEFAULT_SHARE = 0.02
 _DEFAULT_CAP = 1000
-# A group is large if it has over 2% of the records, with these bounds on that number.
+# A group is large if it has over 2% of the records, a threshold clipped to these two bounds.
 _ALWAYS_SMALL, _ALWAYS_LARGE = 4, 100
-_FEW_PASSAGES = 10  # one of fewer would be too much of the text to hold out
+_FEW_PASSAGES = 10  # with fewer, one passage would be too large a share of the text
 _NONE = np.empty(0, np.int64)
 _RECORD = np.dtype([("record", "<i8"), ("group", "<i8"), ("number", "<i8")])
 
@@ -39,10 +39,10 @@ _RECORD = np.dtype([("record", "<i8"), ("group", "<i8"), ("number", "<i8")])
 class Split:
     train: Parts
     eval: Parts
-    by_position: tuple[int, ...] = ()  # the numbers of the parts that hold out rows, not records
+    by_position: tuple[int, ...] = ()  # indices of the parts that are split by position
 
     def trained_records(self, before: TrainedRecords, fingerprint: str) -> TrainedRecords:
-        """What the model will have been trained on, if the run reads all of `train`."""
+        """Return what the model will have been trained on, if the run reads all of `train`."""
         large = _large_groups([_first_records(part) for part in self.train])
         not_copies = np.concatenate([large, distinct(self.eval, "group"), [NO_GROUP]])
         groups = np.setdiff1d(distinct(self.train, "group"), not_copies)
@@ -55,7 +55,7 @@ class Split:
 
 
 def eval_share(options: DataOptions) -> float | None:
-    """None if --val_set_size is a count."""
+    """Return the eval set's fraction of the data, or None if --val_set_size is a count."""
     size = _DEFAULT_SHARE if options.val_set_size is None else options.val_set_size
     return size if size < 1 else None
 
@@ -65,7 +65,7 @@ def max_eval_records(options: DataOptions) -> int | None:
 
 
 def eval_sequence_counts(parts: Parts, options: DataOptions) -> list[int]:
-    """How many rows each part holds out, if it does so by position: at most half of them."""
+    """Return how many sequences (at most half) each part gives to an eval set by position."""
     total = sum(part.first_sequences for part in parts)
     counts = []
     for part in parts:
@@ -77,7 +77,10 @@ def eval_sequence_counts(parts: Parts, options: DataOptions) -> list[int]:
 def hold_out(
     parts: Parts, options: DataOptions, trained: TrainedRecords, keeps_split: bool
 ) -> Split:
-    """Hold out records that are not in `trained`. With `keeps_split`, hold out all of those."""
+    """Split off an eval set from the records that are not in `trained`.
+
+    With `keeps_split`, all of those records are taken, which repeats an earlier run's split.
+    """
     records = [_first_records(part) for part in parts]
     large = _large_groups(records)
     by_position = trained.by_position
@@ -125,7 +128,7 @@ def hold_out(
 def keep_apart(
     training: Parts, evaluation: Parts, trained: TrainedRecords, is_same_data: bool
 ) -> Split:
-    """For --eval_dataset. It loses what was `trained` before, and training loses its copies."""
+    """Remove `trained` records from a given eval set, and the eval records from `training`."""
     evaluation = [_without_trained(part, trained) for part in evaluation]
     if not is_same_data:
         _check_is_not_excerpt(evaluation, [trained.sentences])
@@ -135,8 +138,8 @@ def keep_apart(
     groups = np.setdiff1d(
         distinct(evaluation, "group"), np.append(_large_groups(records), NO_GROUP)
     )
-    # An evaluation set may have most of the prompts, each of which has dozens of answers. Leaving
-    # those out would cost training far more than the evaluation is worth, so they count as large.
+    # An eval set may contain most of the prompts, each with dozens of answers in the training data.
+    # Removing all those would cost too much training data, so treat such groups as large.
     every = np.concatenate(records)
     shared, sizes = np.unique(every["group"][is_in(every["group"], groups)], return_counts=True)
     eval_records = distinct(evaluation, "record")
@@ -147,14 +150,14 @@ def keep_apart(
     if not all(sequences_by_group(training)):
         raise UserError(
             "every record of a --dataset is also in the evaluation data. Keep the two apart, "
-            "or leave out --eval_dataset to hold out a share."
+            "or leave out --eval_dataset to split off an eval set."
         )
     _check_is_not_excerpt(evaluation, sentences_of(training))
     return Split(training, evaluation)
 
 
 def _first_records(part: Part) -> np.ndarray:
-    """The records and passages in the part's first rows, each once, though it may span rows."""
+    """Return the records and passages in `part.first_sequences`, once each even if cut in two."""
     found = []
     for chunk in entries_of(part):
         own = chunk[chunk["row"] < part.first_sequences][list(_RECORD.names or ())].astype(_RECORD)
@@ -177,13 +180,13 @@ def _small_groups(records: np.ndarray, large: np.ndarray) -> np.ndarray:
 
 
 def _keys(records: np.ndarray, large: np.ndarray) -> np.ndarray:
-    """The hash that decides each record's side, as a number from 0 to 1."""
+    """Return a hash from 0 to 1 for each record. The lowest ones go to the eval set."""
     is_alone = (records["group"] == NO_GROUP) | is_in(records["group"], large)
     return np.where(is_alone, records["record"], records["group"]) / 2**64 + 0.5
 
 
 def _count(size: int, share_of_all: float, options: DataOptions) -> float:
-    """How many to hold out of `size`, which is `share_of_all` of the data."""
+    """Return the eval set's size for a part of `size`, which is `share_of_all` of the data."""
     share = eval_share(options)
     count = (options.val_set_size or 0) * share_of_all if share is None else share * size
     return min(round(count, 9), (max_eval_records(options) or math.inf) * share_of_all)
@@ -204,7 +207,7 @@ def _choose(
     share_of_all: float,
     options: DataOptions,
 ) -> np.ndarray:
-    """The untrained records with the lowest keys."""
+    """Choose a part's eval records: those with the lowest keys that were never trained on."""
     keys, is_new = _keys(records, large), ~trained.includes(records)
     all_keys, share = np.unique(keys), eval_share(options)
     if len(all_keys) < 2 or not is_new.any():
@@ -216,12 +219,12 @@ def _choose(
     else:
         new_keys, sizes = np.unique(keys[is_new], return_counts=True)
         budget = min(math.ceil(2 * share * len(records)), len(records) // 2)
-    # A record with very many copies would take too much from training, so it is passed over.
+    # Skip a record with very many copies, since removing them would cost too much training data.
     budget = max(budget, sizes.min())
     fits = sizes <= budget
     count = int((sizes[fits].cumsum() <= budget).sum())
     if share is not None:
-        # Trained records count too, so that the next in line take their places.
+        # Count already trained records too, so that the next lowest keys replace them.
         below = int((np.setdiff1d(all_keys, new_keys[~fits]) < share).sum())
         cap = max_eval_records(options)
         count = min(count, below, math.ceil(cap * share_of_all) if cap else count)
@@ -231,7 +234,7 @@ def _choose(
 def _split_part(
     part: Part, records: np.ndarray, groups: np.ndarray, large: np.ndarray, options: DataOptions
 ) -> tuple[Part, Part]:
-    """The part without the held-out `records`, and with nothing but them."""
+    """Return two views of the part: one without the eval `records`, and one with only those."""
     first_sequences = part.first_sequences
     held = find_entries(part, lambda e: is_in(e["record"], records) & (e["row"] < first_sequences))
     sequences = np.unique(held["row"])
@@ -239,8 +242,8 @@ def _split_part(
     evaluation = replace(part, sequences=part.sequences.keep(sequences).hide(others))
 
     def is_left_out(entries: np.ndarray) -> np.ndarray:
-        # Only a stream has later rows. They lose the copies of held-out records, and the records
-        # that a run which read this far without streaming would hold out.
+        # Only streamed data has sequences after `first_sequences`. Remove from them the copies of
+        # eval records, and the records that would be in the eval set without streaming.
         cap = max_eval_records(options) or math.inf
         is_low = _keys(entries, large) < np.minimum(cap / entries["number"], share)
         is_copy = is_in(entries["record"], records) | is_in(entries["group"], groups)
@@ -262,7 +265,7 @@ def _without_trained(part: Part, trained: TrainedRecords) -> Part:
 
 
 def _unless_among(part: Part, hashes: Container[int]) -> Part:
-    """A Megatron file is compared as a whole. If it is among `hashes`, it loses all its rows."""
+    """Empty the part if it is a Megatron file in `hashes`. Such files are compared as a whole."""
     if part.folder or part.file_hash not in hashes:
         return part
     return replace(part, sequences=part.sequences.keep(_NONE))
@@ -277,7 +280,7 @@ def _check_size(options: DataOptions, total: int) -> None:
 def _check_both_sides(
     train: Parts, evaluation: Parts, options: DataOptions, trained: TrainedRecords
 ) -> None:
-    """If the model has been `trained` on all there is, the caller decides whether to go on."""
+    """Refuse an empty side. If earlier training leaves no eval records, the caller decides."""
     names = ", ".join(options.dataset)
     if all(sequences_by_group(train)) and (
         any(sequences_by_group(evaluation)) or len(trained.hashes)
@@ -285,11 +288,11 @@ def _check_both_sides(
         return
     if all(part.counts["records"] < 2 for part in train):
         raise UserError(
-            f"{names} fills only one row, so none can be held out. "
+            f"{names} fills only one sequence, so none is left for the eval set. "
             "Add data, lower --max_length or give --eval_dataset."
         )
     raise UserError(
-        f"the records of {names} are copies of each other, so none can be held out. "
+        f"the records of {names} are copies of each other, so none is left for the eval set. "
         "Add data, or give --eval_dataset."
     )
 
@@ -304,5 +307,5 @@ def _check_is_not_excerpt(evaluation: Parts, trained_sentences: Iterable[np.ndar
     if is_trained.mean() > 0.5:
         raise UserError(
             f"{is_trained.mean():.0%} of the evaluation text lies inside training documents. "
-            "Evaluate on other text, or leave out --eval_dataset to hold out a share."
+            "Evaluate on other text, or leave out --eval_dataset to split off an eval set."
         )

@@ -1,7 +1,7 @@
-"""Holding out every k-th row, where held_out.py cannot choose by hash.
+"""Taking every k-th sequence as the eval set, where by_hash.py cannot choose by hash.
 
-That is so for Megatron's files, for a text of a few passages, and for a run that began in formats
-1 to 3. Such a run finds its held-out rows here on every resume, so these rules must not change.
+This applies to Megatron files, to a text of only a few passages, and to runs begun in checkpoint
+formats 1 to 3. Such a run recomputes its eval set on every resume, so these rules must not change.
 """
 
 from collections import Counter
@@ -19,7 +19,7 @@ def evenly_spaced(count: int, sequences: int) -> np.ndarray:
 
 
 def hold_out_sequences(parts: Parts, counts: list[int]) -> tuple[Parts, Parts]:
-    """Of each part, the rows to train on, and up to its count of evenly spaced ones."""
+    """Return (train, eval). Eval gets up to `counts[i]` evenly spaced sequences of part i."""
     train, evaluation = [], []
     for part, count in zip(parts, counts, strict=True):
         chosen = np.empty(0, np.int64)
@@ -33,7 +33,7 @@ def hold_out_sequences(parts: Parts, counts: list[int]) -> tuple[Parts, Parts]:
 
 
 def _with_few_copies(part: Part, chosen: np.ndarray) -> np.ndarray:
-    """A held-out row costs training its copies too. Together they may at most double the cost."""
+    """Keep those of `chosen` whose copies, which training loses too, at most double the cost."""
     originals = _index_of([replace(part, sequences=part.sequences.keep(chosen))])
     (copies,) = _find_copies([part], originals)
     copies = copies[~np.isin(copies["number"], originals["number"])]
@@ -51,10 +51,10 @@ def _with_few_copies(part: Part, chosen: np.ndarray) -> np.ndarray:
 
 
 def _separate_copies(train: Parts, evaluation: Parts) -> None:
-    """Remove the copies of held-out records from `train`, in place.
+    """Remove the copies of eval records from `train`, in place.
 
-    Running text is cut anywhere, so a document may lie on both sides. Of several copies that do,
-    only the first stays: the others would train what it holds out, and hold out what it trains.
+    Running text is cut anywhere, so one document may be partly in each set. If several copies of it
+    are, only the first is kept. Otherwise one copy would train on another's eval text.
     """
     first_copy: dict[int, tuple[int, int]] = {}
     for place, copies in enumerate(_find_copies(train, _index_of(evaluation))):
@@ -70,7 +70,7 @@ def _separate_copies(train: Parts, evaluation: Parts) -> None:
 
 
 def _find_copies(parts: Parts, originals: np.ndarray) -> list[np.ndarray]:
-    """For each part, the entries with the text or the first prompt of one of `originals`."""
+    """Return each part's index entries that share a text or first prompt with `originals`."""
     records = np.unique(originals["old_record"])
     prompts = np.setdiff1d(originals["old_prompt"], [NO_GROUP])
 

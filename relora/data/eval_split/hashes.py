@@ -1,4 +1,4 @@
-"""Hashes of what a record says, whatever its letter case or spacing. They decide what is held out.
+"""Hashes of a record's content, ignoring case and spacing. They decide the eval set.
 
 Checkpoints store these hashes, so a change to them needs a migration.
 """
@@ -15,14 +15,14 @@ from relora.data.records.parse import Chat, Record, Text
 NO_GROUP = 0
 _LONG_SENTENCE = re.compile(r"[^.\n]{60,}")
 _SENTENCE = re.compile(r"[^.。\n]{1,400}[.。\s]*")
-# In characters other than spaces.
+# Passage lengths, in characters other than whitespace.
 _MIN_PASSAGE, _USUAL_PASSAGE, _MAX_PASSAGE = 300, 700, 2000
 
 
 class Hashes(NamedTuple):
     record: int  # of the whole record; in running text, of one passage
     group: int  # of all but the responses; in running text, of the passage's document
-    # Those by which formats 1 to 3 found copies. Their runs keep that split: see by_position.py.
+    # Checkpoint formats 1 to 3 found copies by these two. Such runs still do: see by_position.py.
     old_record: int
     old_prompt: int
 
@@ -42,9 +42,9 @@ def hash_record(record: Record) -> Hashes:
 
 
 def hash_passages(text: str, document: Hashes) -> list[tuple[int, Hashes]]:
-    """Where each passage of a document starts, and its hashes.
+    """Cut a document into passages, and return each one's first character and hashes.
 
-    A sentence's own content decides whether it ends a passage, so an edit moves no distant cut.
+    A sentence's own content decides whether it ends a passage, so an edit moves only nearby cuts.
     """
     starts, size = [0], 0
     for sentence in _SENTENCE.finditer(text):
@@ -62,7 +62,7 @@ def hash_passages(text: str, document: Hashes) -> list[tuple[int, Hashes]]:
 
 
 def hash_sentences(text: str) -> list[int]:
-    """They show that one text is an excerpt of another."""
+    """Hash the long sentences, which reveal whether one text is an excerpt of another."""
     return [hash_text(sentence) for sentence in _LONG_SENTENCE.findall(text)]
 
 

@@ -1,4 +1,4 @@
-"""The records that a model has been trained on, as hashes. No later run evaluates on them."""
+"""Hashes of the records that a model was trained on, so that no later run evaluates on them."""
 
 from dataclasses import dataclass, field
 from io import BytesIO
@@ -16,17 +16,17 @@ _MAX_SENTENCES = 2**20  # all of a large corpus would take a tenth of its tokens
 
 @dataclass(frozen=True)
 class TrainedRecords:
-    """Of a run, and of the runs that it continues."""
+    """The training records of a run, and of the earlier runs that it continues."""
 
     hashes: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # sorted
     sentences: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
-    # A run on data with this fingerprint takes the same split: it holds out rows of the parts with
-    # these numbers by position, and of the other parts every record that is not in `hashes`.
+    # A run on data with this fingerprint repeats the split. The parts listed in `by_position` are
+    # split by position. In the others, every record that is not in `hashes` is in the eval set.
     fingerprint: str = ""
     by_position: tuple[int, ...] = ()
 
     def includes(self, entries: np.ndarray) -> np.ndarray:
-        """Which of these index entries have been trained on, or share a prompt with such a one."""
+        """Return a mask of the index entries that were trained on, or whose group was."""
         return is_in(entries["record"], self.hashes) | is_in(entries["group"], self.hashes)
 
     def to_bytes(self) -> bytes:

@@ -1,4 +1,4 @@
-"""Datasets that the `datasets` library opens: those on the hub, and local clones of them."""
+"""Datasets that the `datasets` library opens: those on the Hub, and local clones of them."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -16,40 +16,40 @@ from relora.util.errors import UserError, warn
 from relora.util.files import atomic_write
 
 _LARGE_BYTES = 10**9
-_CACHED = "cached "  # starts the version of a copy that `datasets` has made
+_CACHED = "cached "  # the prefix of `version` for a copy in the cache of `datasets`
 
 
 class Shards(NamedTuple):
     loaders: list[Callable[[], Any]]  # each returns an iterable of rows
-    version: str  # a name for the content
+    version: str  # changes when the content does
     is_large: bool
 
 
 class _Request(NamedTuple):
     repository: str
     config: str | None
-    split: str | None  # None asks for the one that is meant for evaluation
+    split: str | None  # None means the validation or test split
     revision: str | None
 
 
 def commit_key(name: str, options: DataOptions) -> str:
-    """What --hub_commits calls a dataset."""
+    """Return the dataset's name in --hub_commits."""
     revision = f"@{options.dataset_revision}" if options.dataset_revision else ""
     return f"datasets/{name.partition(':')[0]}{revision}"
 
 
 def latest_commit(name: str, options: DataOptions) -> str | None:
-    """If the hub does not answer or refuses, the commit that was seen last, if any."""
+    """Ask the Hub for the dataset's commit. If that fails, return the last one seen, if any."""
     folder = Path(options.cache_dir).expanduser() / "commits"
     last_seen = folder / digest(commit_key(name, options))
     repository, revision = name.partition(":")[0], options.dataset_revision
     try:
         commit = str(huggingface_hub.dataset_info(repository, revision=revision, timeout=30).sha)
-    except Exception as error:  # the hub's client raises its own types and its HTTP library's
+    except Exception as error:  # the Hub's client raises its own types and its HTTP library's
         if not last_seen.is_file():
             return None
         cause = type(error).__name__
-        warn(f"the hub names no commit of {name} ({cause}), so the one seen last is used.")
+        warn(f"the Hub gave no commit for {name} ({cause}), so the one seen last is used.")
         return last_seen.read_text()
     with suppress(OSError):  # a cache may be read-only
         folder.mkdir(parents=True, exist_ok=True)
@@ -83,19 +83,19 @@ def _open_now(wanted: _Request) -> Shards:
 
 
 def _open_recorded(wanted: _Request, options: DataOptions) -> Shards:
-    """A commit never changes, so the hub is asked about it once, and then only for rows."""
+    """Open a fixed commit. Its metadata is cached, so the Hub is needed only to read records."""
 
     def record(folder: Path) -> None:
         shards = _open_now(wanted)
-        if shards.version.startswith(_CACHED):  # whose shards are not the hub's
-            raise UserError(f"the hub does not answer for {wanted.repository}.")
+        if shards.version.startswith(_CACHED):  # a cached copy is sharded differently
+            raise UserError(f"the Hub does not answer for {wanted.repository}.")
         (folder / "facts.json").write_text(json.dumps([len(shards.loaders), *shards[1:]]))
 
     def load(index: int) -> Any:
         with explain_failure(wanted.repository, "To train offline, first do a --dry_run online."):
             shards = _resolve_once(wanted)
             if shards.version != version:
-                raise ConnectionError("the hub does not answer")
+                raise ConnectionError("the Hub does not answer")
         return shards.loaders[index]()
 
     folder = cached(options, "datasets", wanted, record)
@@ -109,7 +109,7 @@ def _resolve(wanted: _Request) -> Shards:
 
     repository = wanted.repository
     builder = datasets.load_dataset_builder(repository, wanted.config, revision=wanted.revision)
-    if not builder.config.data_files:  # the hub does not answer, and `datasets` has a copy
+    if not builder.config.data_files:  # the Hub does not answer, and `datasets` has a copy
         return _cached_copy(builder, wanted)
     split = choose_split(repository, list(map(str, builder.config.data_files)), wanted.split)
     files = builder.config.data_files[split]
@@ -118,18 +118,18 @@ def _resolve(wanted: _Request) -> Shards:
     dataset = builder.as_streaming_dataset(split)
     count = dataset.num_shards
     loaders: list[Callable[[], Any]] = [partial(dataset.shard, count, n) for n in range(count)]
-    # The metadata is the hub's commit, or a local file's time, so no file is read to name it.
+    # `origin_metadata` is the Hub commit or a local file's mtime, so the version reads no file.
     return Shards(loaders, digest([files, files.origin_metadata]), is_large)
 
 
-_resolve_once = cache(_resolve)  # training a tokenizer asks too
+_resolve_once = cache(_resolve)  # training a tokenizer opens the same dataset
 
 
 def _cached_copy(builder: Any, wanted: _Request) -> Shards:
-    """`datasets` takes its newest copy, whatever revision is asked for."""
+    """Open the copy that `datasets` cached. It picks its newest, so check the revision here."""
     commit = Path(builder.cache_dir).name
     if wanted.revision not in (None, "main", commit):
-        raise ConnectionError(f"the hub does not answer, and the cached copy is of {commit}")
+        raise ConnectionError(f"the Hub does not answer, and the cached copy is of {commit}")
     split = choose_split(wanted.repository, list(builder.info.splits), wanted.split)
     version = _CACHED + digest([wanted.repository, builder.config.name, split, commit])
     is_large = (builder.info.download_size or 0) > _LARGE_BYTES
@@ -152,7 +152,7 @@ def explain_failure(name: str, fix: str = "") -> Iterator[None]:
         yield
     except UserError:
         raise
-    except Exception as error:  # the hub's client, datasets and Arrow share no base class
+    except Exception as error:  # the Hub's client, datasets and Arrow share no base class
         usual = "Check that its files are complete, and --dataset_config if it has several."
         if not Path(name).exists():
             usual = "No local file has this name; check it, --dataset_config and the connection."

@@ -34,13 +34,13 @@ class TokenFile:
         return len(self._documents) - 1
 
     def start(self, document: Any) -> Any:
-        """Where a document, or each of several, begins among the tokens."""
+        """Return the token offset at which a document starts. Also takes an array of documents."""
         sequence = self._documents[document]
         offset = self._offsets[np.minimum(sequence, len(self._offsets) - 1)] // self.tokens.itemsize
         return np.where(sequence < len(self._offsets), offset, len(self.tokens))
 
     def samples(self) -> list[np.ndarray]:
-        """Evenly spaced runs, which cover all of a small file."""
+        """Return evenly spaced slices of the tokens. They cover all of a small file."""
         step = max(_SAMPLE_TOKENS, len(self.tokens) // _SAMPLES)
         return [self.tokens[at : at + _SAMPLE_TOKENS] for at in range(0, len(self.tokens), step)]
 
@@ -55,7 +55,7 @@ def open_token_file(path: Path) -> TokenFile:
         data = np.asarray(np.memmap(index, "u1", "r"))
         magic, version, kind, sequences, documents = _HEADER.unpack_from(data.data)
         if (magic, version) != (b"MMIDIDX\0\0", 1) or kind not in _TYPES:
-            raise ValueError("it is no index of version 1 for whole numbers")
+            raise ValueError("it is not a version 1 index of integer tokens")
         lengths = np.frombuffer(data, "<i4", sequences, _HEADER.size)
         offsets = np.frombuffer(data, "<i8", sequences, _HEADER.size + 4 * sequences)
         bounds = np.frombuffer(data, "<i8", documents, _HEADER.size + 12 * sequences)
@@ -67,14 +67,14 @@ def open_token_file(path: Path) -> TokenFile:
         raise UserError(
             f"cannot read {index} as Megatron's index of {path.name}: {error}. Copy both again."
         ) from error
-    if not len(bounds) or bounds[-1] != sequences:  # a writer that ended no document
+    if not len(bounds) or bounds[-1] != sequences:  # the writer marked no document ends
         bounds = np.arange(sequences + 1)
     return TokenFile(path, tokens, offsets, bounds)
 
 
 @dataclass(frozen=True, kw_only=True)
 class _MappedSequences(TokenSequences):
-    """Read in place. Without `_starts`, rows follow each other and need no table."""
+    """Sequences read from the memory-mapped file. Without `_starts`, they lie back to back."""
 
     _path: Path
     _stride: int
@@ -106,7 +106,7 @@ class _MappedSequences(TokenSequences):
 
 
 def map_token_files(files: list[TokenFile], encoder: Encoder, limit: int | None) -> list[Part]:
-    """A part for each file, up to `limit` documents in all."""
+    """Return a part for each file, with at most `limit` documents in total."""
     parts = []
     for file in files:
         documents = len(file)
@@ -121,7 +121,7 @@ def map_token_files(files: list[TokenFile], encoder: Encoder, limit: int | None)
 
 
 def _map_file(file: TokenFile, documents: int, encoder: Encoder) -> Part:
-    """The first `documents` as running text, or one a row and cut at the row's length."""
+    """Map the first `documents`: as running text, or else each as one truncated sequence."""
     with located(str(file.path)):
         for sample in file.samples():
             encoder.checked(sample)
@@ -150,5 +150,5 @@ def _map_file(file: TokenFile, documents: int, encoder: Encoder) -> Part:
         _opening=opening,
     )
     name = digest([file.fingerprint(), documents, [width, encoder.joins_text], *encoder.opening])
-    file_hash = hash_text(str(file.tokens[:_SAMPLE_TOKENS].tolist()))  # which appending keeps
+    file_hash = hash_text(str(file.tokens[:_SAMPLE_TOKENS].tolist()))  # unchanged by appending
     return Part(sequences, name, counts, width, None, file_hash=file_hash)

@@ -29,7 +29,7 @@ _NO_DATA = re.compile(
     r"|lock|md5|sha\d+|crc|dvc|idx|bak|swp)|.*~|lock|_success|makefile|thumbs\.db|\w+sums|~\$.*",
     re.IGNORECASE,
 )
-# Training a tokenizer and then tokenising meet the same files twice.
+# Training a tokenizer and then tokenising read the same files, which would warn twice.
 warn_once = functools.cache(warn)
 
 
@@ -43,7 +43,7 @@ def file_format(path: Path) -> str | None:
 
 
 def find_paths(name: str) -> list[Path]:
-    """The files and folders that `name` matches; none for a hub id or the built-in corpus."""
+    """The files and folders that `name` matches; none for a Hub id or the built-in corpus."""
     path = Path(name).expanduser()
     if name == STDLIB:
         return []
@@ -62,7 +62,7 @@ def find_paths(name: str) -> list[Path]:
     neighbours = [STDLIB, *map(str, path.parent.glob("*"))]
     raise UserError(
         f"no file or folder matches the dataset {name!r}."
-        + (did_you_mean(name, neighbours) or " A hub dataset is written as owner/name.")
+        + (did_you_mean(name, neighbours) or " A Hub dataset is written as owner/name.")
     )
 
 
@@ -74,7 +74,7 @@ def is_saved_dataset(path: Path) -> bool:
 
 
 def has_dataset_card(path: Path) -> bool:
-    """Whether this folder is laid out as a hub repository, with its splits in the README."""
+    """Whether this folder is laid out as a Hub repository, with its splits in the README."""
     card = path / "README.md"
     return card.is_file() and bool(re.search(rb"(?m)^configs:", card.read_bytes()))
 
@@ -88,7 +88,7 @@ def is_plain(name: str) -> bool:
 
 
 def data_files(name: str) -> dict[Path, Path]:
-    """The data among `files_below`. Refuses to pass over a file that may be data too."""
+    """Return the data files among `files_below`. Raise for an unknown file that may be data."""
     found = files_below(name)
     files = {file: label for file, label in found.items() if file_format(file)}
     if not files:
@@ -96,7 +96,7 @@ def data_files(name: str) -> dict[Path, Path]:
     for file in found:
         if file not in files and not _NO_DATA.fullmatch(file.name):
             raise UserError(
-                f"{file} has no known ending ({_ENDINGS}). Convert it, or if it is no data, move "
+                f"{file} has no known ending ({_ENDINGS}). Convert it, or if it is not data, move "
                 "it or name the other files with a glob such as 'folder/**/*.jsonl'."
             )
     kinds = set(map(file_format, files))
@@ -109,7 +109,7 @@ def data_files(name: str) -> dict[Path, Path]:
 
 
 def files_below(name: str) -> dict[Path, Path]:
-    """Each file, with the part of its path that `name` does not spell out."""
+    """Map each file that `name` matches to its path below the folder that `name` spells out."""
     argument = Path(name).expanduser()
     files = []
     for path in find_paths(name):
@@ -117,7 +117,7 @@ def files_below(name: str) -> dict[Path, Path]:
             files += [file for file in _walk(path) if not _NOTES.fullmatch(file.name)]
         else:
             files.append(path)
-    # What runs, merges and the cache write is no data, unless the argument itself points there.
+    # Skip the outputs of runs, merges and the cache, unless the argument itself points into them.
     is_output = functools.cache(_is_output)
     named = {argument, *argument.parents}
     root = _before_wildcards(argument)
@@ -151,7 +151,7 @@ def _before_wildcards(path: Path) -> Path:
 
 
 def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """All that is not hidden, in order. Links are followed, unless they lead back up."""
+    """Yield all paths that are not hidden, sorted. Follow links, unless they would form a loop."""
     above = (*above, folder.resolve())
     try:
         entries = sorted(folder.iterdir())

@@ -33,7 +33,7 @@ class _TooLarge(UserError):
 
 
 def json_records(path: Path, pieces: Iterator[str], is_record: _IsRecord) -> Iterator[_Numbered]:
-    """The items of an array, or one value after another as in JSON Lines, with their line.
+    """Yield the items of a JSON array, or the values of a JSON Lines file, with line numbers.
 
     Exports often wrap their records in an object, as in {"version": 1, "data": [...]}.
     """
@@ -61,7 +61,7 @@ def json_records(path: Path, pieces: Iterator[str], is_record: _IsRecord) -> Ite
 def _stream_wrapper(
     scanner: "_JsonScanner", is_record: _IsRecord, too_large: UserError
 ) -> Iterator[_Numbered]:
-    """The one list of records in an object that is too large to decode at once."""
+    """Yield the records of the one list inside an object that is too large to decode at once."""
     has_records = False
     for _ in scanner.members("{", "}"):
         line, key = scanner.value()
@@ -118,7 +118,7 @@ class _JsonScanner:
         return found
 
     def members(self, opening: str, closing: str) -> Iterator[int]:
-        """Stops before each member of an array or an object, for the caller to read it."""
+        """Yield before each member of an array or an object, so that the caller can read it."""
         self.take(opening)
         for number in count(1):
             if self.take(closing):
@@ -224,7 +224,7 @@ def table_records(path: Path, encoding: str, is_header: _IsRecord) -> Iterator[_
     try:
         header = next(reader)
         line = above + reader.line_num + 1
-        # A repeated name gains spaces, so that it is refused only if that column is needed.
+        # Pad a repeated name with spaces, so that it is an error only if that column is needed.
         names = []
         seen = Counter[str]()
         for name in header:
@@ -253,15 +253,15 @@ def _find_header(head: list[str], is_header: _IsRecord) -> tuple[int, str]:
         # NUL never occurs in text, so a table of one column keeps its commas.
         for delimiter in "\0,;\t|":
             names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            # The first line of several usable names wins. Failing that, the first of any names
-            # does, so that the error about the columns lists them.
+            # Prefer the first line with several usable column names. If there is none, take the
+            # first line with any names, so that the error about the columns can list them.
             rank = (is_header(tuple(names)), len(names) > 1, bool(names), -above, len(names))
             candidates.append((rank, above, delimiter))
     return max(candidates, key=lambda candidate: candidate[0])[1:]
 
 
 def _are_rows(lines: list[str], header: str, delimiter: str) -> bool:
-    """Whether these lines all fill the header's columns, as a title or a note does not."""
+    """Whether these lines look like table rows. A title or a note does not fill the columns."""
     width = len(next(csv.reader([header], delimiter=delimiter)))
     rows = [cells for cells in csv.reader(lines, delimiter=delimiter) if any(cells)]
     return bool(rows) and all(
@@ -271,7 +271,7 @@ def _are_rows(lines: list[str], header: str, delimiter: str) -> bool:
 
 
 def _has_bare_quotes(path: Path, encoding: str, tabs: int) -> bool:
-    """Spreadsheets quote the fields of a TSV file; most programs write quotes as plain text."""
+    """Whether a TSV file's quotes are plain text. Spreadsheets quote fields; most tools do not."""
     to_parse, to_inspect = tee(read_lines(path, stream_text(path, encoding)))
     reader = csv.reader(to_parse, delimiter="\t", strict=True)
     done = 0

@@ -1,4 +1,4 @@
-"""Every kind of source as a stream of records: files, `save_to_disk` folders and hub datasets."""
+"""Every kind of source as a stream of records: files, `save_to_disk` folders and Hub datasets."""
 
 import tokenize
 from collections.abc import Callable, Iterable, Iterator
@@ -19,7 +19,7 @@ from relora.data.tokens.cache import file_digest
 from relora.util.errors import UserError
 from relora.util.textfile import stream_text
 
-_MOST_MIXED = 32  # each holds a file open
+_MOST_MIXED = 32  # sources read at once; each holds a file open
 _RECORDS_TO_FIND_A_COLUMN = 10_000
 
 
@@ -30,27 +30,27 @@ class Source:
     name: str
     shards: list[Callable[[], Iterator[Located]]]  # each reads a file, or a part of a dataset
     files: list[Path] = field(default_factory=list)
-    version: Any = None  # what else decides the records, such as a hub dataset's commit
+    version: Any = None  # what else decides the records, such as a Hub dataset's commit
     is_large: bool = False
     token_files: list[TokenFile] = field(default_factory=list)  # Megatron's, in place of shards
 
     def identity(self, options: DataOptions) -> list[Any]:
-        """Changes when the records do, and not when the files are moved or copied."""
+        """Return a cache key that changes with the records, but not when the files are moved."""
         contents = [[paths.file_format(file), file_digest(file, options)] for file in self.files]
         return [self.version, contents]
 
 
 @dataclass
 class ReadPosition:
-    """How far `read_sources` has come."""
+    """How far `read_sources` has read, so that interrupted tokenising can continue."""
 
-    started: int = 0  # how many of the sources
+    started: int = 0  # how many sources have been opened
     places: list[list[int]] = field(default_factory=list)  # [source, shard, record] of open ones
     turn: int = 0  # which of the open ones gives the next record
 
 
 def open_sources(names: list[str], options: DataOptions, split: str | None) -> list[Source]:
-    """A `split` of None asks for the one that is meant for evaluation."""
+    """Open a source for each name. A `split` of None means the validation or test split."""
     is_training = names == options.dataset and split == options.dataset_split
     chosen = training_files(options, partial(_file_has_split, options)) if is_training else {}
     sources = [_open(name, options, split, chosen.get(name)) for name in names]
@@ -60,9 +60,9 @@ def open_sources(names: list[str], options: DataOptions, split: str | None) -> l
 def read_sources(
     sources: list[Source], mix: bool, position: ReadPosition | None = None
 ) -> Iterator[Located]:
-    """One source after another, or with `mix` a record of each in turn, for a partial reading.
+    """Yield the records of one source after another, starting at `position` and updating it.
 
-    Reading goes on from `position`, and keeps it up to date.
+    With `mix` the sources take turns, so that a reader that stops early sees a mix of them.
     """
     at = position or ReadPosition()
     max_open = _MOST_MIXED if mix else 1
@@ -95,20 +95,20 @@ def _read_from(place: list[int], sources: list[Source]) -> Iterator[Located]:
 
 
 def ends_record(record: Record) -> bool:
-    """A long document comes in several pieces."""
+    """False for all but the last piece of a long document, which is read in several pieces."""
     return not isinstance(record, Text) or record.ends
 
 
 def _by_split_column(source: Source, options: DataOptions, split: str | None) -> Source:
-    """Without the records whose `split` field names another split, as a file's name might."""
+    """Filter out the records whose `split` column names another split."""
     if split == "train" and options.train_on_test_files:
         return source
-    if split != "train" and not source.files:  # the hub's dataset has chosen this split by name
+    if split != "train" and not source.files:  # the Hub's dataset has chosen this split by name
         return source
 
     @cache
     def column_decides() -> bool:
-        """False if no record is of the split, as in a test set that was cut from `train`."""
+        """False if no record has this split, as in a test file whose column still says `train`."""
         if split == "train" and len(options.dataset) > 1:
             return True
         return _has_split((item for read in source.shards for item in read()), split)
@@ -205,7 +205,7 @@ def _read_file(path: Path, options: DataOptions) -> Iterator[Located]:
 
 
 def _is_unicode(path: Path) -> bool:
-    """Pure ASCII does not count: some encodings, such as ISO-2022-JP, use no other bytes."""
+    """Whether the file is Unicode. Pure ASCII does not count, as it may be ISO-2022-JP or such."""
     try:
         return False in {piece.isascii() for piece in stream_text(path)}
     except UserError:
@@ -234,7 +234,7 @@ def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
 def _read_dataset(name: str, load: Callable[[], Any], options: DataOptions) -> Iterator[Located]:
     with hub.explain_failure(name):
         dataset = load()
-        has_json = "Json" in repr(dataset.features)  # whose nulls are the record's own
+        has_json = "Json" in repr(dataset.features)  # then a null is a real value
         rows = dataset if has_json else map(_from_arrow, dataset)
         yield from _parse(f"{name}, row", enumerate(rows, 1), options)
 

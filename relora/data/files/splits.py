@@ -18,7 +18,7 @@ _HasSplit = Callable[[Path, str | None], bool]  # whether a file's `split` colum
 
 
 def training_files(options: DataOptions, has_split: _HasSplit) -> dict[str, list[Path]]:
-    """The files of each `--dataset` argument that is a plain file, folder or glob."""
+    """Return the files to train on for each `--dataset` that is a plain file, folder or glob."""
     names = list(filter(paths.is_plain, options.dataset))
     are_all_plain = len(names) == len(options.dataset)
     found = _label(names)
@@ -51,7 +51,7 @@ def training_files(options: DataOptions, has_split: _HasSplit) -> dict[str, list
 
 
 def evaluation_files(name: str, split: str | None, has_split: _HasSplit) -> list[Path]:
-    """A `split` of None asks a folder for its test files, if it has training files too."""
+    """Return the eval files. With no `split`, a folder with training files gives its test files."""
     files = paths.data_files(name)
     if Path(name).expanduser().is_dir():
         if split:
@@ -75,7 +75,10 @@ def is_of_split(value: str | None, split: str | None) -> bool:
 
 
 def _label(names: list[str]) -> dict[str, _Labelled]:
-    """A shell turns a glob into several arguments, so what sets those apart is a label too."""
+    """Label each file with the part of its path that may name a split.
+
+    A shell expands a glob into several arguments, so the path parts that differ among them count.
+    """
     found = {name: paths.data_files(name) for name in names}
     places = {name: Path(name).expanduser().absolute() for name in names}
     places = {name: place for name, place in places.items() if place.exists()}
@@ -85,7 +88,7 @@ def _label(names: list[str]) -> dict[str, _Labelled]:
     with_training = {step.parent for step in steps if _names_split(Path(step.name), "train")}
     branches = Counter(step.parent for step in steps)
     for name, place in places.items():
-        # Not every folder on the way: ~/dev/project/a.jsonl is no development set.
+        # Ignore most parent folders: ~/dev/project/a.jsonl is not a dev set.
         folders = [step.name for step in place.parents[::-1] if step.parent in with_training]
         if branches[place.parent.parent] > 1 and _EVALUATION.fullmatch(place.parent.name.lower()):
             folders = [place.parent.name]
@@ -96,7 +99,7 @@ def _label(names: list[str]) -> dict[str, _Labelled]:
 def _choose_split(
     found: dict[str, _Labelled], split: str, are_all_plain: bool, has_split: _HasSplit
 ) -> dict[str, _Labelled]:
-    """If another source has splits, files and globs are read whatever their names."""
+    """Keep the files of `split`. If another source has splits, files and globs are kept whole."""
     folders = {name for name in found if Path(name).expanduser().is_dir()}
     for name, files in found.items():
         if name in folders or (are_all_plain and not folders):
@@ -116,7 +119,7 @@ def _of_split(name: str, files: _Labelled, split: str, has_split: _HasSplit) -> 
 
 
 def _reserved(options: DataOptions, has_split: _HasSplit) -> set[tuple[int, int]]:
-    """The identities of the files that the evaluation reads."""
+    """Return the identities of the files that are read for evaluation."""
     files: list[Path] = []
     for name in options.eval_dataset:
         if paths.is_plain(name):
@@ -131,7 +134,7 @@ def _reserved(options: DataOptions, has_split: _HasSplit) -> set[tuple[int, int]
 
 
 def _without_test_files(name: str, files: _Labelled, split: str) -> _Labelled:
-    """Those with a training counterpart are left out. Another's name may be a coincidence."""
+    """Drop test files that have a training counterpart. Raise for others: they may be misnamed."""
     others = {file: label for file, label in files.items() if not _names_split(label, split)}
     sure = {file: label for file, label in _with_counterparts(files).items() if file in others}
     for file in _test_files(others):
@@ -158,7 +161,7 @@ def _with_counterparts(files: _Labelled) -> _Labelled:
 
 
 def _split_of(label: Path) -> tuple[str | None, Path]:
-    """`train` or `test`, by the last word that says either, and the folder in which it does."""
+    """Return `train` or `test`, from the path's last word for either, and that word's folder."""
     for step in (label, *label.parents):
         for word in reversed(_words(step.name)):
             if _TRAINING.fullmatch(word):
@@ -191,6 +194,6 @@ def _once_each(files: _Labelled) -> list[Path]:
 
 
 def _identity(file: Path) -> tuple[int, int]:
-    """The same for a file and every link to it."""
+    """Return the device and inode, which are the same for a file and every link to it."""
     status = file.stat()
     return status.st_dev, status.st_ino

@@ -1,4 +1,4 @@
-"""A part of a source's records: a slice, the first few, a random sample, or each one once."""
+"""Subsets of a source's records: a slice, the first few, a random sample, or no duplicates."""
 
 import hashlib
 import json
@@ -24,18 +24,18 @@ def training_subset(source: Source, options: DataOptions) -> Source:
     source = sliced(source, options.dataset_slice)
     if count := options.draw_records:
         source = _derived(source, partial(_read_drawn, source, count), ["drawn", count])
-    if (count := options.max_train_samples) and source.shards:  # token files have their own way
+    if (count := options.max_train_samples) and source.shards:  # see also map_token_files
         source = replace(sliced(source, f":{count}"), is_large=False)
     return source
 
 
 def sliced(source: Source, bounds: str | None) -> Source:
-    """`bounds` is as in `datasets`: `:1000`, `95%:` or `-100:`."""
+    """Return a slice of the source. `bounds` is as in `datasets`: `:1000`, `95%:` or `-100:`."""
     if bounds is None:
         return source
 
     def read() -> Iterator[Located]:
-        count = cache(partial(_count, source))  # it takes a pass, which plain numbers do not need
+        count = cache(partial(_count, source))  # reads all; only for % or negative bounds
         found = re.fullmatch(SLICE, bounds)
         assert found, "check_data_options refuses other bounds"
         start, stop = (_position(bound, count) for bound in found.groups())
@@ -49,7 +49,7 @@ def sliced(source: Source, bounds: str | None) -> Source:
 
 
 def without_duplicates(sources: list[Source], mix: bool) -> Source:
-    """One source, with the first of each set of equal records."""
+    """Join the sources into one that keeps only the first of any equal records."""
 
     def read() -> Iterator[Located]:
         seen: set[bytes] = set()
@@ -81,18 +81,18 @@ def _derived(source: Source, read: _Reader, how: object) -> Source:
 
 def _megatron_error(source: Source) -> UserError:
     return UserError(
-        f"{source.name} is read in place, so it cannot be sliced, drawn from, freed of duplicates "
+        f"{source.name} is a Megatron dataset, so it cannot be sliced, sampled, deduplicated "
         "or separated into documents. --max_train_samples takes its first documents."
     )
 
 
 def _read_drawn(source: Source, count: int) -> Iterator[Located]:
-    """Every record as often as fits in `count`, and then the rest at random."""
+    """Yield `count` records: the whole source as often as it fits, and then a random sample."""
     total = _count(source)
     repeats, rest = divmod(count, total) if total else (0, 0)
     for _ in range(repeats):
         yield from read_sources([source], mix=False)
-    drawn = set(random.Random(0).sample(range(total), rest))  # runs of all seeds share the tokens
+    drawn = set(random.Random(0).sample(range(total), rest))  # one cache entry for any --seed
     yield from (item for number, item in _numbered(source) if number in drawn)
 
 
@@ -104,7 +104,7 @@ def _position(bound: str | None, count: Callable[[], int]) -> int | None:
 
 
 def _numbered(source: Source) -> Iterator[tuple[int, Located]]:
-    """The pieces of a long document have one number."""
+    """Yield the records with their numbers. The pieces of a long document share one number."""
     number = 0
     for item in read_sources([source], mix=False):
         yield number, item

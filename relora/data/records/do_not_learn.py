@@ -1,4 +1,4 @@
-"""The fields with which a record, a turn or a part says that it is not to be learned."""
+"""Marks: fields such as `weight: 0` that exclude a record, a turn or a part from the loss."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -45,7 +45,7 @@ def unused_fields(fields: Fields, options: DataOptions) -> Iterator[tuple[str, A
 
 
 def says_to_learn(name: str, value: Any, options: DataOptions, is_chat: bool = True) -> bool | None:
-    """What one field says, or None if it is no mark."""
+    """Return whether this field says to train on its record, or None if it says neither."""
     kind = name.removeprefix("is_")
     switch = as_switch(value)
     is_boolean = str(value).strip().lower() in ("true", "false")

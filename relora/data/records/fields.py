@@ -23,7 +23,7 @@ ROLES = {
 }
 _PROMPTS = ("instruction", "prompt", "question", "input")
 _RESPONSES = ("output", "completion", "response", "answer")
-# As JSON, databases and spreadsheets in several languages write them.
+# Booleans, as JSON, databases and spreadsheets in several languages write them.
 _SWITCHES = {
     **dict.fromkeys(["true", "t", "yes", "y", "on", "wahr", "vrai", "verdadero"], True),
     **dict.fromkeys(["false", "f", "no", "n", "off", "falsch", "faux", "falso"], False),
@@ -35,7 +35,7 @@ _LIST_IN_TEXT = re.compile(
 
 
 class Fields(dict[str, Any]):
-    """A record's values by their plain names. It remembers which have been asked for."""
+    """A record's values by their snake_case names. It tracks which fields `take` has read."""
 
     def __init__(self, raw: dict[str, Any], ignored: Iterable[str] = ()) -> None:
         super().__init__((field_name(name), value) for name, value in raw.items())
@@ -55,14 +55,14 @@ class Fields(dict[str, Any]):
 
 
 def is_filled(value: Any) -> bool:
-    """Tables and Arrow give every record every column, so an absent field arrives as a blank."""
+    """False for a blank value, which is how tables and Arrow represent an absent field."""
     return value not in (None, "", [], "[]") and value == value
 
 
 def columns_of(raw: dict[str, Any], options: DataOptions) -> tuple[str, ...]:
-    """The one column that holds all of a record, or those of its prompt and response.
+    """Return the column that holds the whole record, or the prompt and response columns.
 
-    In a table, blank columns may belong to records of another shape.
+    A table may mix record formats, so columns that are blank in this record may be passed over.
     """
     columns = _choose_columns(tuple(raw), options)
     filled = tuple(name for name, value in raw.items() if is_filled(value))
@@ -82,7 +82,7 @@ def names_suffice(names: tuple[str, ...], options: DataOptions) -> bool:
 
 @lru_cache(maxsize=256)
 def field_name(name: str) -> str:
-    """In snake_case, from capitals, spaces, hyphens or camelCase."""
+    """Convert a name with capitals, spaces, hyphens or camelCase to snake_case."""
     return re.sub(r"[\s-]+|(?<=[a-z]{2})(?=[A-Z][a-z]{2})", "_", name.strip()).lower()
 
 
@@ -158,7 +158,7 @@ def as_text(value: Any, name: str) -> str:
 
 
 def as_switch(value: Any) -> bool | None:
-    """True or false, however it is spelled; None for any other value."""
+    """Return the boolean that a value spells, such as "yes" or 0, or None for any other value."""
     if isinstance(value, str):
         word = value.strip().lower()
         if not re.fullmatch(r"[01]([.,]0+)?", word):
@@ -168,7 +168,7 @@ def as_switch(value: Any) -> bool | None:
 
 
 def as_list(value: Any, name: str) -> list[Any]:
-    """A list, which tables and many exports hold as JSON inside a string."""
+    """Return the value as a list. Tables and many exports store lists as JSON strings."""
     value = decoded(value) or []
     if not isinstance(value, list):
         raise UserError(f"{name} must be a JSON list, not {value!r:.40}.")
@@ -176,7 +176,7 @@ def as_list(value: Any, name: str) -> list[Any]:
 
 
 def decoded(value: Any) -> Any:
-    """From JSON, or from Python's own notation, in which pandas writes a list into a cell."""
+    """Parse a string of JSON, or a Python literal as pandas writes it. Return others unchanged."""
     if not isinstance(value, str):
         return value
     try:
@@ -191,7 +191,7 @@ def decoded(value: Any) -> Any:
 
 
 def turns_if_any(value: Any, name: str) -> Any:
-    """A cell that holds a list of turns becomes that list. Any other text stays text."""
+    """Parse a string that holds a list of turns. Return any other value unchanged."""
     if not isinstance(value, str) or not _LIST_IN_TEXT.fullmatch(value):
         return value
     found = decoded(value)
@@ -205,7 +205,7 @@ def turns_if_any(value: Any, name: str) -> Any:
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives each nested object every key that any of its kind has."""
+    """Remove null values. Arrow adds them so that all objects in a column have the same keys."""
     if isinstance(value, list) and value and isinstance(value[0], dict | list):
         return list(map(without_nulls, value))
     if isinstance(value, dict):

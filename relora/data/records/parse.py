@@ -1,4 +1,4 @@
-"""What a record means: plain text, a conversation, or tokens."""
+"""Parsing a raw record into plain text, a conversation, or token ids."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -40,7 +40,7 @@ _TOKEN_MASKS = (
 class _Noted:
     # What the summary counts of a record, such as "unused:FIELD", or "marked" if it is left out.
     notes: set[str] = field(default_factory=set, compare=False, repr=False, kw_only=True)
-    split: str | None = field(default=None, compare=False, repr=False, kw_only=True)  # its column
+    split: str | None = field(default=None, compare=False, repr=False, kw_only=True)  # if given
 
 
 @dataclass
@@ -57,7 +57,7 @@ class Chat(_Noted):
     messages: list[dict[str, Any]]
     responses: list[int]  # which messages are trained on
     tools: list[Any]
-    untrained: dict[int, list[tuple[int, int]]] = field(default_factory=dict)  # parts of those
+    untrained: dict[int, list[tuple[int, int]]] = field(default_factory=dict)  # spans, by message
     template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
@@ -80,7 +80,10 @@ def located(where: str) -> Iterator[None]:
 
 
 def split_document(parts: Iterable[str]) -> Iterator[Text]:
-    """Bound the tokenizer's memory by cutting before spaces, where tokens begin anyway."""
+    """Cut a long document into pieces, to bound the tokenizer's memory.
+
+    The cuts go before spaces if possible, since a token begins there anyway.
+    """
     text = ""
     starts = True
     for part in parts:
@@ -176,7 +179,7 @@ def _token_mask(fields: Fields, name: str, length: int) -> np.ndarray:
 
 
 def _conversation(turns: list[Any], fields: Fields, options: DataOptions) -> Chat:
-    """Turns that end in no answer are the context of one in another field, such as `chosen`."""
+    """Parse turns. If they end without an answer, look for it in a field such as `chosen`."""
     if not turns or role_of(turns[-1]) != "assistant":
         for name in ("chosen", "completion", "response", "output"):
             if fields.is_unused(name):
@@ -225,7 +228,7 @@ def _response(fields: Fields, name: str) -> list[Any]:
 
 
 def _history(fields: Fields) -> list[Any]:
-    """Pairs of a prompt and a response, or turns. Mere text under that name is no history."""
+    """Return the turns in `history`, a list of turns or of pairs. Ignore plain text there."""
     history = decoded(fields.get("history"))
     if not isinstance(history, list):
         return []

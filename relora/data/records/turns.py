@@ -1,4 +1,4 @@
-"""The turns of a conversation, from any of the ways in which tools write them."""
+"""Reading a conversation's turns from the formats that different tools write."""
 
 import re
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ _MEDIA = re.compile(r"(input_)?(image|audio|video)s?(_(url|path|file)s?)?")
 class Turn:
     message: dict[str, Any]  # as chat templates take it
     is_trained: bool
-    untrained: list[tuple[int, int]]  # parts of its content
+    untrained: list[tuple[int, int]]  # character ranges of the content that get no loss
 
 
 def role_of(turn: Any) -> str | None:
@@ -63,7 +63,7 @@ def read_turns(raw: list[Any], options: DataOptions) -> list[Turn]:
 
 
 def add_to_response(turns: list[Any], record: Fields) -> list[Any]:
-    """Reasoning and calls in a record's own fields belong to its last response."""
+    """Move the reasoning and tool calls in a record's top-level fields into its last response."""
     thoughts, calls = _take_thoughts(record), _take_calls(record)
     if not (thoughts or calls):
         return turns
@@ -80,7 +80,7 @@ def add_to_response(turns: list[Any], record: Fields) -> list[Any]:
 
 
 def split_inline_reasoning(content: str) -> tuple[str | None, str]:
-    """The reasoning with which a response starts, or None if there is none; and the answer."""
+    """Split a response into its leading <think> reasoning (None if absent) and its answer."""
     found = _INLINE_REASONING.match(content) if "</think>" in content else None
     return (
         ((found[1] or found[2] or "").strip(), content[found.end() :]) if found else (None, content)
@@ -112,7 +112,7 @@ def _not_a_turn(turn: Any) -> UserError:
 
 
 def _split_off_results(turn: Fields, options: DataOptions) -> list[Fields]:
-    """Anthropic's format has the results of calls as parts of the user's turn."""
+    """Make tool results turns of their own. Anthropic's format puts them in the user's turn."""
     if not isinstance(turn.get("content"), list):
         return [turn]
     results = []
@@ -143,7 +143,7 @@ def _read_turn(turn: Fields, options: DataOptions) -> Turn:
     elif isinstance(content, list):
         content, untrained = _join_parts(content, thoughts, calls, options)
 
-    # Other fields go to the template, but no setting that it would take for reasoning or a call.
+    # Pass other fields on to the template, except those it would mistake for reasoning or calls.
     message = {name: turn[name] for name in turn.unused() if name not in (*_THOUGHTS, *_CALLS)}
     message |= {"role": role, "content": as_text(content, "a turn's content")}
     _set_reasoning(message, thoughts, next(filter(turn.get, REASONING), REASONING[0]))
@@ -156,7 +156,7 @@ def _read_turn(turn: Fields, options: DataOptions) -> Turn:
 
 
 def _has_unknown_body(turn: Fields) -> bool:
-    """A turn with no body at all is fine, since Arrow leaves out a content that is null."""
+    """Whether the content seems to be under an unknown key. Arrow may omit a null content."""
     if any(turn.get(name) not in (None, []) for name in (*_BODIES, *_CALLS, *_THOUGHTS)):
         return False
     others = {name for name in turn.unused() if not is_mark(name)}
@@ -178,7 +178,7 @@ def _is_learned(fields: Fields, options: DataOptions) -> bool:
 def _join_parts(
     parts: list[Any], thoughts: list[str], calls: list[Any], options: DataOptions
 ) -> tuple[str, list[tuple[int, int]]]:
-    """The text and its untrained spans. Reasoning and calls are added to the two lists."""
+    """Return the parts' text and its untrained spans. Also appends to `thoughts` and `calls`."""
     content = ""
     untrained = []
     for raw in parts:
@@ -222,7 +222,7 @@ def _take_thoughts(fields: Fields) -> list[str]:
 
 
 def _as_thoughts(value: Any, name: str) -> list[str]:
-    """From text, or from a list of steps or of blocks."""
+    """Read reasoning from a string, or from a list of steps or blocks."""
     steps = []
     for step in value if isinstance(value, list) else [value]:
         text = step.get("text", step.get("thinking")) if isinstance(step, dict) else step
@@ -236,7 +236,7 @@ def _as_thoughts(value: Any, name: str) -> list[str]:
 
 
 def _set_reasoning(message: dict[str, Any], thoughts: list[str], name: str = REASONING[0]) -> None:
-    """Under one name, since a template reads only one."""
+    """Store all reasoning under a single key, since a template reads only one."""
     if thoughts:
         for other in _THOUGHTS:
             message.pop(other, None)
@@ -244,7 +244,7 @@ def _set_reasoning(message: dict[str, Any], thoughts: list[str], name: str = REA
 
 
 def _take_calls(fields: Fields) -> list[dict[str, Any]]:
-    """Of the first field that has any: exports repeat `tool_calls` as the older `function_call`."""
+    """Read only the first field with calls: exports repeat `tool_calls` as `function_call`."""
     names = [name for name in _CALLS if name in fields and fields.is_unused(name)]
     # In a request, `auto` and `none` say whether the model may call.
     names = [name for name in names if fields[name] not in ("auto", "none", True, False)]
@@ -271,7 +271,7 @@ def _tool_call(call: Any) -> dict[str, Any]:
 
 
 def read_tools(record: Fields, turns: list[Turn]) -> list[Any]:
-    """The functions on offer, which some formats list in the system turn."""
+    """Return the tool definitions, from the record or from its first (system) turn."""
     for fields in (record, *(Fields(turn.message) for turn in turns[:1])):
         for name in ("tools", "functions"):
             tools = as_list(fields.take(name), name) if fields.is_unused(name) else []

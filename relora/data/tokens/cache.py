@@ -17,9 +17,9 @@ _VERSION = 4
 _QUICK_TO_HASH_BYTES = 2**20
 # Every other data option is part of the key of cached tokens, a newly added one too.
 _NOT_IN_KEYS = {
-    *("dataset", "eval_dataset", "eval_split", "hub_commits"),  # the content of their files is
-    "max_length",  # the length that it comes to for this model is
-    *("cache_dir", "dataset_weights", "val_set_size", "max_eval_samples"),  # change no token
+    *("dataset", "eval_dataset", "eval_split", "hub_commits"),  # the key has their content
+    "max_length",  # the key has the effective length for this model
+    *("cache_dir", "dataset_weights", "val_set_size", "max_eval_samples"),  # affect no token
 }
 
 
@@ -35,7 +35,7 @@ def options_key(options: DataOptions) -> dict[str, Any]:
 
 
 def cached(options: DataOptions, kind: str, key: Any, build: Callable[[Path], object]) -> Path:
-    """The folder that `build` fills for this key. One process builds, while the others wait."""
+    """Return the cache folder for `key`. If it is missing, one process builds it as others wait."""
     entry = Path(options.cache_dir).expanduser() / kind / digest([_VERSION, key])
     folder = entry / "content"
     if _is_complete(folder):
@@ -65,7 +65,7 @@ def _is_complete(folder: Path) -> bool:
 
 
 def file_digest(path: Path, options: DataOptions) -> str:
-    """A hash of the content. That of a large file is kept until the file is touched."""
+    """Hash a file's content. A large file's hash is cached until the file is touched."""
 
     def compute() -> str:
         try:

@@ -1,4 +1,4 @@
-"""Reading the token cache's index, which has each record's hashes and its place in the rows."""
+"""Reading the token cache's index, which has each record's hashes and where its tokens are."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ _ENTRIES_AT_ONCE = 2**20
 
 
 def entries_of(part: Part) -> Iterator[np.ndarray]:
-    """The entries of the records that the part has not left out, a chunk at a time."""
+    """Yield, in chunks, the index entries of the records that the part has not left out."""
     for chunk in _read(part, "index", INDEX_ENTRY):
         yield chunk[part.sequences.includes(chunk)]
 
@@ -37,18 +37,18 @@ def sentences_of(parts: list[Part]) -> Iterator[np.ndarray]:
 
 
 def without_entries(part: Part, entries: np.ndarray, tag: str) -> Part:
-    """The summary counts their records under `tag`."""
+    """Return the part without these entries. The summary counts their records under `tag`."""
     counts = part.counts + Counter({tag: len(np.unique(entries["number"]))})
     return replace(part, sequences=part.sequences.hide(entries), counts=counts)
 
 
 def is_in(hashes: np.ndarray, ordered: np.ndarray) -> np.ndarray:
-    """As `np.isin`, which would sort `ordered` again for every chunk."""
+    """Like `np.isin` for a sorted `ordered`, which `np.isin` would sort again for every chunk."""
     return ordered.searchsorted(hashes, "right") > ordered.searchsorted(hashes)
 
 
 def _read(part: Part, name: str, entry: np.dtype) -> Iterator[np.ndarray]:
-    """At least one chunk, which may be empty. Megatron's files have no index."""
+    """Yield an index file in chunks, starting with an empty one. Megatron files have no index."""
     yield np.empty(0, entry)
     if part.folder:
         with (part.folder / name).open("rb") as file:

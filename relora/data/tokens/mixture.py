@@ -1,4 +1,4 @@
-"""The rows of several sources as one."""
+"""Combining the sequences of several sources into one dataset."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from relora.data.tokens.sequences import Part, TokenSequence, TokenSequences
 
 
 class Mixture:
-    """One part after another. With `weights`, training draws from the parts in those shares."""
+    """The parts, concatenated. With `weights`, training samples them in those proportions."""
 
     shuffle_window = None
 
@@ -18,10 +18,10 @@ class Mixture:
     ) -> None:
         self.parts = parts
         exact = [Fraction(str(weight)) for weight in weights or []]
-        # Each part's share of the positions that the parts before it leave.
+        # Each part's share of the positions that the earlier parts have not taken.
         self.shares = [weight / sum(exact[number:]) for number, weight in enumerate(exact)]
         self.packs_examples: bool = any(part.packs_examples for part in parts)
-        self.firsts = [0, *accumulate(map(len, parts))]  # each part's first row
+        self.firsts = [0, *accumulate(map(len, parts))]  # each part's first sequence
 
     def __len__(self) -> int:
         return self.firsts[-1]
@@ -39,10 +39,10 @@ class Mixture:
         return sum(tokens for tokens, _ in counts), sum(targets for _, targets in counts)
 
     def draw(self, position: int) -> tuple[int, int]:
-        """Which part a position in the run takes its row from, and how many that has given before.
+        """Return the part that supplies the run's `position`-th sequence, and its earlier draws.
 
-        The first part takes its share of the positions at even distances, the second its share of
-        the rest, and so on. No state is needed, and the shares hold within a few rows at any point.
+        The first part takes its share of the positions, evenly spaced, the second its share of the
+        rest, and so on. This needs no state, and the shares always hold to within a few sequences.
         """
         for number, share in enumerate(self.shares):
             taken = int(position * share)

@@ -18,10 +18,10 @@ _MARKER = re.compile(r"<+[^\s<>]+>+|\[/?[A-Z_]+\]")  # such as <|im_start|>, <<S
 def extend_tokenizer(
     tokenizer: PreTrainedTokenizerBase, options: DataOptions, settled: Collection[str] = ()
 ) -> list[int]:
-    """Returns the ids of the tokens that it lacked.
+    """Add the tokens that the options ask for, and return the ids of those that are new.
 
     `settled` are the --special_tokens of the checkpoint that the tokenizer is from. Earlier
-    releases passed over an unknown one, and such a run must go on as it began.
+    releases ignored one that the vocabulary lacked, so a resumed run must not add it either.
     """
     known = tokenizer.get_vocab()
     required = []
@@ -29,7 +29,7 @@ def extend_tokenizer(
         role, _, token = pair.partition("=")
         if role not in (*_ROLES, "required") or not token:
             raise UserError(f"--special_tokens takes pairs such as eos_token=TOKEN, not {pair}.")
-        if role == "required":  # as another tool's settings name an end of turn
+        if role == "required":  # an end-of-turn token from another tool's config
             required.append(token)
         elif token in known:
             setattr(tokenizer, role, token)
@@ -44,7 +44,7 @@ def extend_tokenizer(
     for token in dict.fromkeys(wanted):
         if not token:
             raise UserError("--add_tokens has an empty token. Put each in single quotes.")
-        # A marker frames the turns. Any other token is a word, which messages may use too.
+        # Only turn markers become special tokens. Other tokens may appear inside messages too.
         is_special = token in markers and not WRITTEN_IN_MESSAGES.search(token)
         if token not in present:
             tokenizer.add_tokens(AddedToken(token, special=is_special, normalized=False))
@@ -53,7 +53,7 @@ def extend_tokenizer(
     if lacking := [token for token in required if token not in vocabulary]:
         raise UserError(f"the tokenizer lacks {lacking[0]}. Add it with --add_tokens.")
     added = sorted(vocabulary.keys() - known.keys(), key=vocabulary.get)
-    # A byte-level tokenizer takes letters such as ö in an added token for single bytes.
+    # A byte-level tokenizer decodes a letter such as ö in an added token as a single raw byte.
     if garbled := [t for t in added if "\ufffd" in tokenizer.convert_tokens_to_string([t])]:
         raise UserError(
             f"this tokenizer would decode the new token {garbled[0]} as "
@@ -63,7 +63,7 @@ def extend_tokenizer(
 
 
 def missing_markers(tokenizer: PreTrainedTokenizerBase, options: DataOptions) -> list[str]:
-    """What the chat template frames its turns with, and the vocabulary has only in pieces."""
+    """Return the chat template's turn markers that are not single tokens of the vocabulary."""
     template = Template(
         tokenizer, named_templates(tokenizer, options.read_chat_template())["default"]
     )

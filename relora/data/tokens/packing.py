@@ -1,4 +1,4 @@
-"""Laying tokens out in rows."""
+"""Packing tokens into training sequences."""
 
 from bisect import bisect_left, insort
 from collections import deque
@@ -22,9 +22,9 @@ class Segment(NamedTuple):
 
 
 class Packer:
-    """Running text is joined and cut at `length`, and each of its rows starts with `opening`.
+    """Joins running text and cuts it into sequences of `length`, each starting with `opening`.
 
-    Examples are never cut here: one that is longer than `length` has a row of its own.
+    Examples are never cut here: one that is longer than `length` gets a sequence of its own.
     """
 
     def __init__(self, length: int, opening: list[int], packs_examples: bool) -> None:
@@ -36,16 +36,16 @@ class Packer:
         self._examples: list[Segment] = []
 
     def pending(self) -> list[Segment]:
-        """What is in no row yet. Adding it to a new packer restores this one."""
+        """Return the segments not packed yet. Adding them to a new packer restores this one."""
         return [*self._text, *self._examples]
 
     def add(self, segment: Segment) -> list[list[Segment]]:
-        """Returns the rows that this completes."""
+        """Add a segment, and return the sequences that it completes."""
         if segment.is_running_text:
             self._text.append(segment)
             self._text_length += len(segment.tokens)
             sequences = []
-            # Two tokens stay behind, since a last row of one would have nothing to predict.
+            # Leave at least two tokens, since a last sequence of one token has nothing to predict.
             while self._text_length >= self._length + 2:
                 sequences.append(self._cut_sequence(self._length))
             return sequences
@@ -80,7 +80,7 @@ class Packer:
         return sequence
 
     def _missing_opening(self) -> list[int]:
-        """A row that starts where a document does has its opening already, or the end of it."""
+        """Return the opening tokens to prepend. At a document's start, some or all are there."""
         opening = self._opening
         first = (self._text[0].tokens[: len(opening)] & TOKEN).tolist()
         for count in range(len(opening)):
@@ -89,9 +89,9 @@ class Packer:
         return opening
 
     def _best_fit(self) -> list[list[Segment]]:
-        """Longest first, each example into the fullest row that still has room for all of it."""
+        """Pack the examples, longest first, each into the fullest sequence that has room for it."""
         sequences: list[list[Segment]] = []
-        room: list[tuple[int, int]] = []  # (free tokens, row), in ascending order
+        room: list[tuple[int, int]] = []  # (free tokens, sequence), in ascending order
         for example in sorted(self._examples, key=lambda example: -len(example.tokens)):
             fullest = bisect_left(room, (len(example.tokens), 0))
             if fullest == len(room):
@@ -101,5 +101,5 @@ class Packer:
             sequences[sequence].append(example)
             insort(room, (free - len(example.tokens), sequence))
         self._examples = []
-        # Back in the data's order, or the first rows would all hold the longest examples.
+        # Restore the data's order, or the first sequences would hold all the longest examples.
         return sorted(sequences, key=lambda sequence: sequence[0].number)

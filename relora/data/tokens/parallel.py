@@ -20,7 +20,7 @@ def parallel_map(function: Callable[[Any], _T], items: Iterator[Any]) -> Iterato
     yield from map(function, islice(items, _ITEMS_WITHOUT_WORKERS))
     following = list(islice(items, 1))
     items = chain(following, items)
-    # Forking is safe only on Linux. Elsewhere the tokenizer's own threads remain.
+    # Forking is safe only on Linux. Elsewhere, only the tokenizer's own threads run in parallel.
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1
     if cores == 1 or not following:
         yield from map(function, items)
@@ -48,7 +48,7 @@ def parallel_map(function: Callable[[Any], _T], items: Iterator[Any]) -> Iterato
 
 def _start_worker(parent: int, _: int) -> None:
     def exit_with_parent() -> None:
-        # An orphan would wait forever to hand in its result, and keep the cache locked.
+        # An orphaned worker would wait forever to return its result, and keep the cache locked.
         while os.getppid() == parent:
             time.sleep(0.2)
         os._exit(1)
@@ -64,5 +64,5 @@ class _Results:
     def __getitem__(self, item: Any) -> Any:
         try:
             return self._function(item)
-        except UserError as error:  # raised in a worker, it would gain a traceback
+        except UserError as error:  # if raised, the DataLoader would add a traceback
             return error

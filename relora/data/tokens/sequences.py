@@ -1,4 +1,4 @@
-"""Rows of tokens, as they are stored and as training reads them."""
+"""Token sequences, as the cache stores them and as training reads them."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# A stored token is its id with these two flags.
+# A token is stored as a uint32: its id, with these two flags in the top bits.
 UNTRAINED = np.uint32(1 << 31)
 STARTS_EXAMPLE = np.uint32(1 << 30)
 TOKEN = STARTS_EXAMPLE - 1  # the bits of the id
 
-# The cache also has an index of where each record lies, and one of the documents' sentences.
+# The cache has an index of where each record lies ("row" is the number of its sequence), and an
+# index of the documents' sentences.
 INDEX_ENTRY = np.dtype(
     [
         *[("record", "<i8"), ("group", "<i8"), ("old_record", "<i8"), ("old_prompt", "<i8")],
@@ -32,17 +33,20 @@ class TokenSequence(NamedTuple):
 
 @dataclass(frozen=True)
 class TokenSequences:
-    """A view of stored rows, which may leave out some of them, and records within the others."""
+    """A view of the stored sequences. It may leave out whole sequences, or records inside them.
+
+    An argument named `stored` counts all stored sequences, and `index` only those in the view.
+    """
 
     _tokens: np.ndarray
-    _totals: np.ndarray  # the counts of tokens and of targets before each row, and after the last
+    _totals: np.ndarray  # cumulative counts of tokens and of targets, starting at 0
     packs_examples: bool
     shuffle_window: int | None = None  # set for streamed data, whose end is not known
-    _opening: list[int] = field(default_factory=list)  # the first tokens of a row of running text
-    # Sorted numbers of stored rows: those that are left out if `_drops`, else those that are kept.
+    _opening: list[int] = field(default_factory=list)  # starts each sequence of running text
+    # Sorted numbers of stored sequences: those left out if `_drops`, else those kept.
     _listed: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     _drops: bool = True
-    _hidden: dict[int, list[slice]] = field(default_factory=dict)  # records, by stored row
+    _hidden: dict[int, list[slice]] = field(default_factory=dict)  # hidden records, by `stored`
 
     def __len__(self) -> int:
         return self.stored_count() - len(self._listed) if self._drops else len(self._listed)
@@ -55,7 +59,7 @@ class TokenSequences:
         return TokenSequence(ids, np.where(tokens & UNTRAINED, -100, ids), places - example_starts)
 
     def count(self, index: int) -> tuple[int, int]:
-        """The tokens and the targets of one row, mostly without reading it."""
+        """Return a sequence's numbers of tokens and of targets, usually without reading it."""
         tokens, targets = self._count(self._stored_index(index))
         return int(tokens), int(targets)
 
@@ -75,7 +79,7 @@ class TokenSequences:
         return replace(self, _listed=change(self._listed, stored).astype(np.int64))
 
     def take(self, indices: np.ndarray) -> "TokenSequences":
-        """These rows of the view, in ascending order."""
+        """Return a view of the sequences at `indices`, which must be in ascending order."""
         stored = np.array([self._stored_index(index) for index in indices], np.int64)
         hidden = {
             sequence: self._hidden[sequence]
@@ -85,14 +89,14 @@ class TokenSequences:
         return replace(self.keep(stored), _hidden=hidden)
 
     def head(self, count: int) -> "TokenSequences":
-        """The first `count` rows, of which there must be more."""
+        """Return a view of the first `count` sequences. `count` must be less than `len(self)`."""
         end = self._stored_index(count)
         hidden = {sequence: parts for sequence, parts in self._hidden.items() if sequence < end}
         listed = self._listed[self._listed < end]
         return replace(self, _totals=self._totals[: end + 1], _listed=listed, _hidden=hidden)
 
     def hide(self, entries: np.ndarray) -> "TokenSequences":
-        """Without the records of these index entries, and without the rows that this empties."""
+        """Return a view without these index entries' records, or the sequences left empty."""
         hidden = {stored: list(parts) for stored, parts in self._hidden.items()}
         for stored, start, length in entries[["row", "start", "length"]].tolist():
             hidden.setdefault(stored, []).append(slice(start, start + length))
@@ -103,7 +107,7 @@ class TokenSequences:
         return sequences.drop(np.array(emptied))
 
     def includes(self, entries: np.ndarray) -> np.ndarray:
-        """Which of these index entries are of records that can be seen."""
+        """Return a mask of the index entries whose records are in this view."""
         included = np.isin(entries["row"], self._listed) != self._drops
         included &= entries["row"] < self.stored_count()
         for position in np.flatnonzero(np.isin(entries["row"], list(self._hidden))):
@@ -131,7 +135,7 @@ class TokenSequences:
         return len(self._totals) - 1
 
     def _before(self, stored: Any) -> np.ndarray:
-        """The counts of tokens and of targets before a row, or before each of several."""
+        """Return the numbers of tokens and of targets before a sequence. Also takes an array."""
         return self._totals[stored]
 
     def _read(self, stored: int) -> np.ndarray:
@@ -151,21 +155,24 @@ class TokenSequences:
 
 @dataclass(frozen=True)
 class Part:
-    """The rows of one cache entry, or of one of Megatron's files."""
+    """The sequences of one cache entry, or of one Megatron file."""
 
     sequences: TokenSequences
     hash: str
-    counts: Counter[str]  # of its records, by what has become of them
-    longest: int  # the tokens of the longest row
+    counts: Counter[str]  # how many records have each tag, such as "cut"
+    longest: int  # the length of the longest sequence
     folder: Path | None  # in the cache
-    is_partial: bool = False  # read no further than the run needs
-    group: int = 0  # parts of a group share a weight in training, or a held-out loss
-    sequences_needed: int = 0  # of a stream
+    is_partial: bool = False  # reading stopped once the run had enough
+    group: int = 0  # parts of a group share a weight in training, or an eval loss
+    sequences_needed: int = 0  # how many the run needs, if the data is streamed
     file_hash: int = 0  # of a Megatron file, whose records have no hashes
 
     @property
     def first_sequences(self) -> int:
-        """A longer run reads further into a stream, so only its first window decides anything."""
+        """How many sequences the eval set is chosen from: all, or a stream's first window.
+
+        A longer run reads further into a stream, and that must not change its eval set.
+        """
         return min(
             self.sequences.stored_count(),
             self.sequences.shuffle_window or self.sequences.stored_count(),

@@ -1,4 +1,4 @@
-"""Sources as rows of tokens in the cache. Interrupted tokenising goes on where it stopped."""
+"""Tokenising sources into the cache. If interrupted, it continues where it stopped."""
 
 import hashlib
 import json
@@ -48,10 +48,10 @@ def tokenise(
     limit: int | None,
     window: int | None = None,
 ) -> Part:
-    """At most `limit` rows. `window` is the shuffle window of streamed data."""
+    """Tokenise up to `limit` sequences, or load them. `window` is a stream's shuffle window."""
 
     def build(folder: Path) -> None:
-        work = folder.with_name("unfinished")  # which outlives an interruption
+        work = folder.with_name("unfinished")  # kept if tokenising is interrupted
         work.mkdir(exist_ok=True)
         packer = Packer(encoder.sequence_length, encoder.opening, bool(options.packing))
         with _Writer(work, packer, limit) as writer:
@@ -80,7 +80,7 @@ class _Progress:
     position: dict[str, Any] = field(default_factory=dict)  # a `ReadPosition`
     counts: dict[str, int] = field(default_factory=dict)
     segments: int = 0
-    rows: int = 0
+    rows: int = 0  # sequences written; the name is a key in the cache's files
     tokens: int = 0
     targets: int = 0
     longest: int = 0
@@ -127,7 +127,7 @@ class _Writer(ExitStack):
             self._write(sequence)
 
     def save_if_due(self, position: dict[str, Any]) -> None:
-        """`position` is that after the last record that was added."""
+        """Save the progress from time to time. `position` is just after the last record added."""
         if time.monotonic() - self._saved_at < _SECONDS_BETWEEN_SAVES:
             return
         sizes = {}
@@ -144,9 +144,8 @@ class _Writer(ExitStack):
         progress = self.progress
         if progress.rows == self.limit:
             return
-        sequence = np.concatenate([segment.tokens for segment in segments]).astype(
-            "<u4", copy=False
-        )
+        sequence = np.concatenate([segment.tokens for segment in segments])
+        sequence = sequence.astype("<u4", copy=False)
         entries = []
         start = 0
         for segment in segments:
@@ -168,15 +167,15 @@ class _Writer(ExitStack):
 def _write_sequences(sources: list[Source], mix: bool, encoder: Encoder, writer: _Writer) -> None:
     progress = writer.progress
     if progress.position:
-        say(f"tokenising goes on after {progress.counts['records']:,} records")
+        say(f"tokenising resumes after {progress.counts['records']:,} records")
     position = ReadPosition(**progress.position)
-    # Reading is some batches ahead of writing, so each batch takes its own position along.
+    # Reading runs a few batches ahead of writing, so each batch carries its own read position.
     batches = record_batches(read_sources(sources, mix, position))
     jobs = ((batch, asdict(position)) for batch in batches)
     results = parallel_map(lambda job: (encoder.encode(job[0]), job[1]), jobs)
     seconds = 0.5 if sys.stderr.isatty() else 30  # a log file keeps every refresh
     with tqdm(
-        desc="tokenising", total=writer.limit, unit=" rows", delay=2, mininterval=seconds
+        desc="tokenising", total=writer.limit, unit=" sequences", delay=2, mininterval=seconds
     ) as bar:
         for records, position_after in results:
             for record in records:
@@ -200,7 +199,7 @@ def _check_has_sequences(sources: list[Source], progress: _Progress) -> None:
 
 
 def _hash_sequences(folder: Path, count: int | None) -> str:
-    """Of the first `count` rows. Stored runs resume by this hash, so it must never change."""
+    """Hash the first `count` sequences. Resuming compares this hash, so it must never change."""
     _, totals = _load_arrays(folder)
     content = hashlib.sha256()
     with (folder / "tokens").open("rb") as tokens:  # through a mapping, all would become resident

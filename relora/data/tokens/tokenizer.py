@@ -26,7 +26,7 @@ def load_tokenizer(
     trust_remote_code: bool,
     model_config: PreTrainedConfig | None = None,
 ) -> PreTrainedTokenizerBase:
-    """The tokenizer in `folder`; with None, a byte-level BPE trained on the data."""
+    """Load the tokenizer in `folder`. If that is None, train a byte-level BPE on the data."""
     # transformers adapts a tokenizer to some architectures, and will do so when it loads final/.
     config = model_config if folder is None else None
     if folder is None:
@@ -42,7 +42,7 @@ def load_tokenizer(
 
 
 def find_chat_templates(folders: list[Path | None]) -> str | dict[str, str] | None:
-    """Those of the first folder that has any, as transformers' tokenizer or processor reads them.
+    """Return the chat templates of the first folder that has any, as transformers reads them.
 
     An adapter's folder may have a template but no tokenizer, or a tokenizer but no template.
     """
@@ -61,7 +61,7 @@ def find_chat_templates(folders: list[Path | None]) -> str | dict[str, str] | No
 
 
 def require_end_token(tokenizer: PreTrainedTokenizerBase, stop_ids: list[int]) -> None:
-    """A tokenizer that names no end token takes the one at which the model stops."""
+    """If the tokenizer has no `eos_token`, set it to the token at which the model stops."""
     if tokenizer.eos_token is not None:
         return
     known = [index for index in stop_ids if 0 <= index < len(tokenizer)]
