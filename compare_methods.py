@@ -1,11 +1,11 @@
-"""Run a ReLoRA recipe beside its baselines.
+"""Train a ReLoRA recipe and its baselines, and compare them in a table with one row per variant.
 
     python compare_methods.py paper_60m [--ablation] [--seeds 1 2 3] [--launcher COMMAND] [flags]
     python compare_methods.py finetune --dataset chats.jsonl [--tune] [--rows lora relora] [flags]
     python compare_methods.py demo --rows relora --row mine="--optimizer_reset zero" \\
         --learning_rates 1e-3 3e-3 1e-2 --seeds 1 2
 
-Other flags go to every run. After an interruption, the same command goes on where it stopped.
+Other flags go to every run. After an interruption, run the same command again to resume.
 """
 
 import argparse
@@ -32,7 +32,7 @@ from relora.util.terminal import say
 
 TRAINER = Path(__file__).resolve().with_name("train_relora.py")
 
-# What each row changes in the recipe. Full training is first: it makes the warm start.
+# The flags that each variant adds to the recipe. "full" runs first: others reuse its warm start.
 BASELINES = {
     "full": "--method full",
     "relora": "",
@@ -46,7 +46,7 @@ ABLATION = {
     "restarts_dips": "--warm_start_steps 0 --optimizer_reset none",
     "restarts_reset_dips": "--warm_start_steps 0",
 }
-# In place of the baselines, for a pretrained model with no warm start.
+# Used instead of BASELINES when fine-tuning a pretrained model with no warm start.
 FINETUNING = {
     "full": "--method full",
     "stateless": "--method full --optim stateless",
@@ -67,27 +67,29 @@ def parse_arguments(argv: Sequence[str] | None) -> tuple[argparse.Namespace, lis
     )
     parser.add_argument("recipe", help="a YAML file or a shipped recipe's name")
     parser.add_argument("--ablation", action="store_true", help="add the ablation's four rows")
-    parser.add_argument("--rows", nargs="+", action="extend", help="run only these rows")
+    parser.add_argument("--rows", nargs="+", action="extend", help="run only these variants")
     parser.add_argument(
         "--row",
         action="append",
         default=[],
         metavar='NAME="FLAGS"',
-        help="a row of your own; of the built-in rows, only those in --rows then run",
+        help="add a variant of your own; built-in variants then run only if --rows names them",
     )
     rates = parser.add_mutually_exclusive_group()
     rates.add_argument("--tune", action="store_true", help="first find each row's learning rate")
     rates.add_argument(
-        "--learning_rates", nargs="+", action="extend", type=float, help="run each row at each"
+        "--learning_rates", nargs="+", action="extend", type=float, help="try each of these rates"
     )
     parser.add_argument(
         "--seeds", nargs="+", action="extend", type=int, help="run each row with each of these"
     )
     parser.add_argument(
-        "--jobs", type=int, help="rows side by side (default: one a GPU or core; 1 with a launcher)"
+        "--jobs", type=int, help="parallel runs (default: one per GPU or core; 1 with --launcher)"
     )
-    parser.add_argument("--launcher", help="what starts the trainer (default: this Python)")
-    parser.add_argument("--output_dir", help="holds a folder a row (default: runs/compare_RECIPE)")
+    parser.add_argument("--launcher", help="such as 'accelerate launch' (default: this Python)")
+    parser.add_argument(
+        "--output_dir", help="where the runs are saved (default: runs/compare_RECIPE)"
+    )
     return parser.parse_known_args(argv)
 
 
@@ -101,7 +103,7 @@ def _built_in_rows(args: argparse.Namespace, config: Config) -> dict[str, list[s
         rows = rows | ABLATION
     for name in args.rows or []:
         if name not in rows:
-            raise UserError(f"--rows {name} is none of this recipe's: {', '.join(rows)}.")
+            raise UserError(f"--rows {name} is unknown. This recipe has: {', '.join(rows)}.")
     names = args.rows or ([] if args.row else rows)
     return {name: flags.split() for name, flags in rows.items() if name in names}
 
@@ -124,7 +126,7 @@ def _own_rows(texts: list[str], built_in: dict[str, list[str]]) -> dict[str, lis
 
 
 def _report(folders: dict[tuple[str, float | None], list[Path]], config: Config, to: Path) -> None:
-    """`folders` has the seeds of each row at each of --learning_rates, or at None."""
+    """Print and plot the results. `folders` maps (row, learning rate or None) to a run per seed."""
     labels = {
         seed: f"{name} at {rate:g}" if rate else name
         for (name, rate), seeds in folders.items()
@@ -165,7 +167,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         built_in = _built_in_rows(args, config)
         chosen = built_in | _own_rows(args.row, built_in)
         jobs = args.jobs or (1 if args.launcher or config.dry_run else None)
-        # With tuning, each row has a rate of its own, and so its own warm start.
+        # With --tune, each variant has its own learning rate, so each needs its own warm start.
         shares_warm_start = "full" in built_in and not (args.tune or config.dry_run)
 
         def row(name: str, seed: int | None, rate: float | None = None) -> tuple[Path, list[str]]:

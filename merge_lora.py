@@ -1,4 +1,4 @@
-"""Merge adapters into their base model, a block of rows at a time. See docs/merging.md."""
+"""Merge adapters into their base model, without loading the whole model. See docs/merging.md."""
 
 import argparse
 import dataclasses
@@ -35,21 +35,23 @@ def _bytes(text: str) -> int:
 def _parse(argv: list[str] | None) -> argparse.Namespace:
     parser = ArgumentParser(description=__doc__, allow_abbrev=False)
     add = parser.add_argument
-    formats = "PEFT folder or hub id, run or checkpoint folder, SWIFT folder, .nemo, OpenNMT .pt"
+    formats = "PEFT folder or Hub id, run or checkpoint folder, SWIFT folder, .nemo, OpenNMT .pt"
     add("--adapter", nargs="+", action="extend", required=True, metavar="PATH", help=formats)
     add("--output_dir", type=Path, required=True, metavar="DIR")
-    add("--base", metavar="MODEL", help="folder, hub id or .nemo (default: the adapter's own)")
-    one_each = "one per adapter (default: 1 each)"
+    add("--base", metavar="MODEL", help="folder, Hub id or .nemo (default: the adapter's own)")
+    one_each = "a multiplier for each adapter's update (default: 1 each)"
     add("--weights", nargs="+", action="extend", type=float, metavar="W", help=one_each)
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: each tensor's own")
-    add("--rounding", choices=ROUNDINGS, help="to 16 bits (default: stochastic)")
+    add("--rounding", choices=ROUNDINGS, help="how to round to 16 bits (default: stochastic)")
     add("--max_shard_size", type=_bytes, default="5GB", metavar="SIZE", help="default: 5GB")
-    as_seen = "merge into the base as QLoRA saw it (default: as the adapter's folder records)"
+    as_seen = (
+        "quantize and dequantize the base first, as in QLoRA (default: as the adapter records)"
+    )
     add("--quantize", choices=["nf4", "fp4", "int8", "none"], help=as_seen)
-    add("--double_quantization", action="store_true", help="training quantized the scales too")
+    add("--double_quantization", action="store_true", help="if training used double quantization")
     add("--verify", action="store_true", help="load the result and compare its logits with PEFT's")
     add("--to_peft", action="store_true", help="write a PEFT adapter instead of merging")
-    add("--rank", type=int, metavar="R", help="with --to_peft: the closest adapter of this rank")
+    add("--rank", type=int, metavar="R", help="with --to_peft: approximate the update at this rank")
     add("--trust_remote_code", action="store_true", help="run the base's own model code if needed")
     add("--overwrite", action="store_true", help="replace the model in the output folder")
     add("--push_to_hub", action="store_true", help="upload the result to --hub_model_id")
@@ -74,7 +76,7 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
 
 
 def _are_one_hub_model(names: set[str]) -> bool:
-    """Commits of one repository that differ only in files such as the README."""
+    """True if the names are commits of one Hub repository with the same config and weights."""
     if len({name.partition("@")[0] for name in names}) != 1:
         return False
     files = ([folder / "config.json", *weight_files(folder)] for folder in map(model_folder, names))
@@ -84,7 +86,7 @@ def _are_one_hub_model(names: set[str]) -> bool:
 def _find_base(given: str | None, named: list[SavedModel]) -> Path:
     names = {given} if given else {saved.base for saved in named}
     if len(names) != 1 and not _are_one_hub_model(names):
-        bases = " and ".join(sorted(names)) or "no base, or lie beside a whole model"
+        bases = " and ".join(sorted(names)) or "no base, or share a folder with a full model"
         raise UserError(f"the adapter files name {bases}. Pass --base.")
     try:
         base = model_folder(min(names))
@@ -109,18 +111,18 @@ def _quantization(args: argparse.Namespace, adapters: list[Adapter]) -> Quantiza
 
 
 def _final_instead(args: argparse.Namespace, paths: list[Path]) -> Path | None:
-    """A run's final/, if that holds the quantized base that the run has learnt to make up for."""
+    """Return the run's final/ if its adapter needs the quantized base that it was trained on."""
     for path in paths:
         run = path.resolve().parent
         if args.quantize or not needs_quantized_base(run):
             continue
         is_last = path.name == "adapter" or path.resolve() == last_step(run).adapter
         if is_last and args.weights == [1] and not args.base and (run / "final").is_dir():
-            say(f"{run} is worse on the exact base, so its final/ is taken: the base as it saw it")
+            say(f"{run} is worse on the unquantized base, so its final/ is used instead")
             return run / "final"
         raise UserError(
-            f"the run in {run} is worse on the exact base than on the quantized one. "
-            "Pass --quantize as the run had it, or --quantize none."
+            f"the run in {run} is worse on the unquantized base than on the quantized one. "
+            "Pass the --quantize that it was trained with, or --quantize none."
         )
     return None
 
@@ -156,7 +158,8 @@ def _write(args: argparse.Namespace) -> str:
     paths = list(filter(None, found))
     if len(paths) < len(found) and (args.weights != [1] or (args.to_peft and not args.rank)):
         raise UserError(
-            "a checkpoint of fully trained weights goes alone, and --to_peft needs --rank."
+            "a checkpoint of fully trained weights takes no other --adapter and no --weights, "
+            "and --to_peft needs --rank."
         )
     bases = [args.base] if args.base else [saved.base for saved in named if saved]
     local_bases = filter(Path.exists, (Path(base).expanduser() for base in bases))

@@ -1,4 +1,4 @@
-"""Compare runs: a table, their loss and learning rate, and the rank of what each has learnt.
+"""Compare runs in a table, and plot their loss, learning rate and the rank of their updates.
 
 python plot_runs.py runs/A runs/B [--labels A B] [--output_dir plots]
 python plot_runs.py runs/compare_demo      # every run in this folder, with the seeds grouped
@@ -33,12 +33,15 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("runs", nargs="+", type=Path, help="output folders, or a folder of them")
     parser.add_argument(
-        "--labels", nargs="+", action="extend", help="one a run; runs that share one are averaged"
+        "--labels", nargs="+", action="extend", help="one per run; equal labels are averaged"
     )
     parser.add_argument("--output_dir", type=Path, default=Path("plots"), help="default: plots")
-    parser.add_argument("--no_spectra", action="store_true", help="read no weights")
+    parser.add_argument("--no_spectra", action="store_true", help="skip the rank analysis")
     parser.add_argument(
-        "--threshold", type=float, default=0.1, help="count singular values below this (0.1)"
+        "--threshold",
+        type=float,
+        default=0.1,
+        help="count singular values below this (default: 0.1)",
     )
     return parser.parse_args(argv)
 
@@ -65,14 +68,14 @@ def spectra_by_label(runs: Sequence[History]) -> dict[str, Spectra]:
 def _ranks_by_label(runs: Sequence[History]) -> dict[str, list[dict[int, float]]]:
     ranks: dict[str, list[dict[int, float]]] = {}
     for run in runs:
-        with suppress(UserError):  # the spectra have warned of what is missing
+        with suppress(UserError):  # spectra_by_label has already warned about missing files
             if found := update_ranks(run):
                 ranks.setdefault(run.label, []).append(found)
     return ranks
 
 
 def _analyse_ranks(runs: Sequence[History], threshold: float, folder: Path) -> list[Path]:
-    """Returns the pictures that could be drawn."""
+    """Print the rank table, draw the rank plots, and return the paths of those that were drawn."""
     pictures = []
     if spectra := spectra_by_label(runs):
         print_table(rank_table(spectra, threshold))

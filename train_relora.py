@@ -4,8 +4,8 @@ accelerate launch train_relora.py                  # the demo
 accelerate launch train_relora.py --config RECIPE [flags]
 python train_relora.py --help
 
-A step's batch, learning rate and random numbers depend on the seed and the step alone, which is
-what makes a resume exact. docs/hacking.md shows how to change the method.
+A step's batch, learning rate and random numbers depend only on the seed and the step number, so a
+resumed run is exact. docs/hacking.md shows how to change the method.
 """
 
 import math
@@ -48,9 +48,9 @@ from relora.weights.average import MovingAverage
 
 
 def compute_losses(state: TrainState, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The terms of a micro-batch's training loss. They are added up, and each is logged.
+    """Return the named terms of a micro-batch's loss. The loop adds them up and logs each one.
 
-    Each is a sum over the predicted tokens, so that no split of a step changes its gradient.
+    Each term is summed over the predicted tokens, so the micro-batch size cannot skew the gradient.
     """
     prediction = predict(state.model, batch, with_logits=False)
     losses = {"loss": prediction.loss}
@@ -62,14 +62,14 @@ def compute_losses(state: TrainState, batch: dict[str, torch.Tensor]) -> dict[st
 
 
 def should_restart(state: TrainState, plan: Plan) -> bool:
-    """Asked after each of the adapters' steps but the last. All processes must answer alike."""
+    """Called after each adapter step but the last. All processes must return the same answer."""
     return state.progress.step in plan.schedule.restart_steps
 
 
 def restart_adapters(state: TrainState, plan: Plan, step: int) -> None:
-    """W += s * B @ A, new adapters, and an optimizer that forgets the old ones.
+    """Merge the adapters (W += scale * B @ A), reinitialize them and reset their optimizer state.
 
-    The third ingredient, the re-warmup, is part of the schedule.
+    The learning rate's re-warmup after a restart is in relora/schedule.py.
     """
     config, model, seed = plan.config, state.weights.model, plan.config.seed
     old_factors = merge_and_reinit(model, seed, step, merge=state.weights.merge)
@@ -84,7 +84,7 @@ def restart_adapters(state: TrainState, plan: Plan, step: int) -> None:
 def set_up_phase(
     phase: Phase, plan: Plan, progress: Progress, accelerator: Accelerator
 ) -> TrainState:
-    """From the newest checkpoint, if any: the adapter phase loads the saved warm start."""
+    """Build a phase's model and optimizer, from the newest checkpoint (such as the warm start)."""
     config, is_resumed = plan.config, progress.step > phase.start
     source = plan.weights_at(progress.checkpoint)
     weights, selection = load_weights(plan, phase, source, is_resumed, accelerator)
@@ -93,14 +93,14 @@ def set_up_phase(
     if not is_resumed:
         prepare.start_first_cycle(weights, plan, phase.start)
     prepare.try_largest_micro_batch(model, selection, plan, phase)
-    if progress.step == plan.steps_done:  # later phases keep the rates of the first
+    if progress.step == plan.steps_done:  # later phases reuse the first phase's learning rates
         config = limit_default_rates(model, plan, phase)
     optimizer = build_optimizer(model, config, phase.optim, selection.projected)
-    # On a CPU, Accelerate enables neither a scaler nor FSDP, so those and autocast are PyTorch's.
+    # We use PyTorch's own scaler, autocast and FSDP: Accelerate enables no scaler or FSDP on a CPU.
     scaler = torch.amp.GradScaler(accelerator.device.type, enabled=config.mixed_precision == "fp16")
     if isinstance(optimizer, Stateless):  # it averages the gradients itself, in place of DDP
         optimizer.gradient_order = reached
-    elif not config.fsdp:  # FSDP has sharded the model as it loaded
+    elif not config.fsdp:  # with FSDP, load_weights has already sharded the model
         accelerator.ddp_handler = prepare.ddp_options(model, selection, config, reached)
         model = accelerator.prepare(model)
     state = TrainState(model, weights, optimizer, scaler, config, progress, phase.start)
@@ -142,9 +142,9 @@ def train_phase(
             progress.eval_loss = loss if math.isfinite(loss) else None
             monitor.log_evaluation(progress.step, loss, by_source)
 
-    if progress.step == plan.saved_max_steps:  # --max_steps was raised after the run had ended
+    if progress.step == plan.saved_max_steps:  # if --max_steps was raised, do the skipped restart
         restart_if_due()
-    evaluate_if_due()  # the first evaluation, or one that a stop has cut short
+    evaluate_if_due()  # at step 0, or if a stop signal interrupted this step's evaluation
 
     batch = plan.batch(progress.step, rank, world_size)
     for step in range(progress.step, end):
@@ -153,7 +153,7 @@ def train_phase(
 
         losses: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(()))
         for number, micro_batch in enumerate(batch.micro_batches, 1):
-            stop.check(number)  # nothing has changed yet, so a stop drops the step under way
+            stop.check(number)  # a stop signal drops this step, which has changed no weight yet
             seed_dropout(config.seed, step, rank // config.tensor_parallel_size, number)
             with state.accumulating(accelerator, is_last=number == len(batch.micro_batches)):
                 with autocast(config, accelerator.device):
@@ -167,7 +167,7 @@ def train_phase(
         scaler.unscale_(optimizer)
         norm = clip_gradients(optimizer, config.max_grad_norm)
         progress.tokens += batch.tokens
-        # The next batch is made while the device works. Then comes the step's only wait for it.
+        # Build the next batch while the GPU is busy. sum_over_ranks is the step's only GPU sync.
         batch = plan.batch(step + 1, rank, world_size)
         signals, grad_norm, *totals = processes.sum_over_ranks(
             accelerator, len(stop.signals), norm if rank == 0 else 0.0, *losses.values()
@@ -207,7 +207,7 @@ def train_phase(
 
 def main(argv: Sequence[str] | None = None) -> None:
     with exit_on_user_error(), ExitStack() as cleanup:
-        given = parse_config(argv)  # plan.config has these options with every default resolved
+        given = parse_config(argv)  # as the user gave them; plan.config adds computed defaults
         check_options(given)
         cleanup.enter_context(processes.launched(given))
         accelerator = Accelerator(**processes.accelerator_options(given))
@@ -218,7 +218,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             return evaluate_only(given, accelerator)
 
         cleanup.enter_context(locked_folder(given, accelerator))
-        plan, folder = plan_run(given, accelerator)  # the checks, the data, the checkpoint if any
+        plan, folder = plan_run(given, accelerator)  # tokenize the data, find any checkpoint
         progress = Progress.at(folder.identity, plan.checkpoint)
         if folder.is_finished(progress):
             return report_result(plan, accelerator, is_new=False)
@@ -226,8 +226,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         monitor = None
         for phase in plan.phases_left(progress.step):  # the warm start, then the adapters
             state = set_up_phase(phase, plan, progress, accelerator)
-            if monitor is None:  # the folder changes only once a model has loaded
-                plan = folder.prepare(state.config)  # whose learning rates are now final
+            if monitor is None:  # write to the output folder only after a model has loaded
+                plan = folder.prepare(state.config)  # state.config has the final learning rates
                 monitor = cleanup.enter_context(Monitor(plan, progress, folder.run_id, accelerator))
                 stop = cleanup.enter_context(stopping.stop_requests(accelerator))
             try:

@@ -25,9 +25,9 @@ GROUPS = 4
 def shifted_sparse_attention(
     module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, _: Any, **options: Any
 ) -> tuple[torch.Tensor, None]:
-    """Tokens attend within their group. Half of the heads have groups that lie across the others'.
+    """Tokens attend within their group. Half of the heads shift their groups by half a group.
 
-    Those begin with a half group. Rolling the row instead would let its start see its end.
+    The shifted heads begin with a half group: rolling the sequence would let its start see its end.
     """
     heads, length = query.shape[1:3]
     key, value = (part.repeat_interleave(heads // part.shape[1], 1) for part in (key, value))

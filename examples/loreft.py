@@ -1,8 +1,8 @@
-"""LoReFT: no weight changes. It edits the hidden states of a prompt within a small subspace.
+"""LoReFT: keep the weights frozen, and learn a low-rank edit of the prompt's hidden states.
 
 python examples/loreft.py HuggingFaceTB/SmolLM2-135M book.txt OUTPUT_DIR
 
-Here a prompt is a row's first 8 tokens. To load the result, pass `with_edits(base)` to PEFT.
+The prompt is each sequence's first 8 tokens. To load the result, pass `with_edits(base)` to PEFT.
 """
 
 import sys
@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # unless relora
 
 from examples.text_batches import text_batches
 
-PROMPT, POSITIONS = 8, [0, 1, 6, 7]  # its first and last two
+PROMPT, POSITIONS = 8, [0, 1, 6, 7]  # edit the prompt's first two and last two tokens
 
 
 class Edit(nn.Module):

@@ -1,4 +1,4 @@
-"""Restart only the half of the rank that has learnt most. The rest goes on, with its moments.
+"""Restart only the larger half of the rank components. The rest keep their optimizer state.
 
 python examples/partial_restart.py [the flags of train_relora.py]
 """

@@ -1,4 +1,4 @@
-"""Several adapters on one base. The idle ones wait in the CPU's memory, or on the disk.
+"""Several adapters on one base. Inactive adapters are moved to CPU memory or to disk.
 
 python examples/several_adapters.py HuggingFaceTB/SmolLM2-135M "A prompt" RUN/adapter OTHER/adapter
 """

@@ -29,7 +29,7 @@ STEPS = 30
 
 
 def example(processor: Any, record: dict[str, str]) -> Any:
-    """Only the response is trained on."""
+    """Return the model's inputs for one record, with labels only for the response."""
     prompt = f"{processor.image_token}\n{record['prompt']}\n"
     text, image = (
         prompt + record["response"] + processor.tokenizer.eos_token,

@@ -21,7 +21,7 @@ WEIGHT = 1e-2
 def compute_losses(state: TrainState, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     prediction = predict(state.model, batch, with_logits=True)
     assert prediction.logits is not None
-    # A sum over the tokens, as the loss is. It is logged under its name, and evaluation has none.
+    # Sum over the tokens, like the main loss. It is logged as z_loss, and not used in evaluation.
     z_loss = WEIGHT * prediction.logits.logsumexp(-1).square().sum()
     losses = {"loss": prediction.loss, "z_loss": z_loss}
     if prediction.router_loss is not None:

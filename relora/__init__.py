@@ -11,7 +11,7 @@ __all__ = ["ReLoRA", "ReLoRACallback"]
 
 
 def __getattr__(name: str) -> Any:
-    """Imported when asked for, since a merge needs neither PEFT nor transformers."""
+    """Import lazily, so that merge_lora.py starts without importing PEFT or transformers."""
     if name not in __all__:
         raise AttributeError(f"module 'relora' has no attribute {name!r}")
     module = "loop" if name == "ReLoRA" else "callback"

@@ -1,8 +1,8 @@
-"""Adapters that start otherwise than at random: at the start of a run, or of every cycle.
+"""Alternatives to LoRA's default init, for the start of a run or of every cycle.
 
-PiSSA, OLoRA, LoRA-GA and the orthogonal init start with B @ A other than zero, and take that much
-off the weight. Here that is one more cycle, of -B @ A, so that checkpoints and exports still refer
-to the original base.
+PiSSA, OLoRA, LoRA-GA and the orthogonal init start with a non-zero B @ A, and subtract it from the
+weight. We record that subtraction as an extra merge of -B @ A, so that checkpoints and exports
+still refer to the original base model.
 """
 
 from collections.abc import Callable
@@ -25,9 +25,10 @@ _LORA_GA_GAMMA = 16  # its authors' default; larger makes the first factors smal
 def start_adapters(
     model: nn.Module, merge: Merge, init: str, weight_of: Callable[[str], torch.Tensor], loss: Loss
 ) -> None:
-    """Turn a run's first adapters into PiSSA's, OLoRA's or LoRA-GA's.
+    """Initialize a run's first adapters with PiSSA, OLoRA or LoRA-GA.
 
-    `weight_of` gives a layer's exact weight, and `loss` is this rank's on a sample of the data.
+    `weight_of(name)` returns a layer's exact weight. `loss()` returns this process's loss on a
+    sample of the data.
     """
     linear = linear_lora_layers(model)
     from_gradient = visit_gradients(linear, loss, _lora_ga) if init == "lora_ga" else {}
@@ -45,7 +46,7 @@ def start_adapters(
 def start_cycle(
     model: nn.Module, merge: Merge, init: str, seed: int, step: int, loss: Loss
 ) -> None:
-    """Turn a restart's random adapters into `init`'s. The model's function stays as it is."""
+    """Apply --restart_init to the new random adapters, without changing the model's output."""
     if init == "gradient":
         align_with_gradient(model, loss)
     elif init == "orthogonal":
@@ -103,7 +104,7 @@ _POWER_ITERATIONS = 4
 def align_with_gradient(model: nn.Module, loss: Loss) -> None:
     """Replace each random A by the top right singular vectors of its layer's gradient.
 
-    B must be zero, so the model's function stays as it is. `loss` is this rank's, on a sample.
+    B must be zero, so that the model's output does not change. `loss` is as in `start_adapters`.
     Embeddings, and layers that get no finite gradient, keep their random A.
     """
     layers = linear_lora_layers(model)
@@ -115,7 +116,7 @@ def align_with_gradient(model: nn.Module, loss: Loss) -> None:
 
 
 def top_inputs(gradient: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
-    """Orthonormal rows, by power iteration from `start`: far cheaper than a whole SVD."""
+    """Approximate the top right singular vectors by power iteration, far cheaper than an SVD."""
     basis = start[: min(gradient.shape)].T
     for _ in range(_POWER_ITERATIONS):
         basis = orthonormal(gradient.T @ orthonormal(gradient @ basis))
@@ -134,7 +135,10 @@ def visit_gradients(
     loss: Loss,
     visit: Callable[[LoraLayer, torch.Tensor], _Result],
 ) -> dict[str, _Result]:
-    """One backward pass, in which each layer's dense gradient exists only during its `visit`."""
+    """Run one backward pass, and return `visit(layer, gradient of its full weight)` by layer name.
+
+    Each of those gradients is freed after its `visit`, so they are never all in memory.
+    """
     found = {}
 
     def tap(name: str, layer: LoraLayer) -> Any:
@@ -154,7 +158,7 @@ def visit_gradients(
 
 
 def _from_rank_0(tensor: torch.Tensor) -> torch.Tensor:
-    """A decomposition may come out otherwise on another node's hardware."""
+    """Broadcast rank 0's result, since an SVD or QR can differ on another node's hardware."""
     tensor = tensor.contiguous()
     if distributed.is_initialized():
         distributed.broadcast(tensor, 0)
@@ -162,6 +166,8 @@ def _from_rank_0(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _Tap(torch.autograd.Function):
+    """An identity whose backward pass hands the frozen weight's gradient to `receive`."""
+
     @staticmethod
     def forward(ctx: Any, output: torch.Tensor, x: torch.Tensor, receive: Callable) -> torch.Tensor:
         ctx.save_for_backward(x)

@@ -1,6 +1,6 @@
 """A micro-batch's forward pass and summed token loss.
 
-The training loss is `compute_losses` in train_relora.py. Editing it leaves evaluation alone.
+The training loss is `compute_losses` in train_relora.py. Editing it does not affect evaluation.
 """
 
 from contextlib import AbstractContextManager
@@ -18,7 +18,7 @@ from relora.fast.packed import example_boundaries
 from relora.util.errors import UserError
 
 IGNORED = -100
-# Under sequence parallelism, a micro-batch has the last two in place of the first.
+# Batch keys that the model does not take. Sequence parallelism replaces "labels" by the other two.
 _NO_INPUTS = ("labels", "shifted_labels", "row_positions")
 _ROUTER_WEIGHT_NAMES = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
 
@@ -26,9 +26,9 @@ _ROUTER_WEIGHT_NAMES = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weigh
 @dataclass
 class Prediction:
     loss: torch.Tensor  # the cross-entropy, summed over the predicted tokens
-    targets: torch.Tensor  # those tokens, of shape (count,)
-    logits: torch.Tensor | None  # for each of them, of shape (count, vocabulary), if asked for
-    router_loss: torch.Tensor | None  # a mixture of experts' balancing loss, with its weight
+    targets: torch.Tensor  # the ids of the predicted tokens, of shape (count,)
+    logits: torch.Tensor | None  # of shape (count, vocabulary); None unless with_logits is true
+    router_loss: torch.Tensor | None  # an MoE's load-balancing loss, times its coefficient
 
     @property
     def count(self) -> int:
@@ -38,9 +38,9 @@ class Prediction:
 def predict(
     model: nn.Module, batch: dict[str, torch.Tensor], with_logits: bool = False
 ) -> Prediction:
-    """One forward pass. Without the logits it takes much less memory, as they never all exist."""
-    plain: Any = getattr(model, "module", model)  # inside DDP
-    # Found while the labels are on the CPU, so that nothing waits for the device.
+    """Run a forward pass. `with_logits=False` lets the loss be chunked, which saves much memory."""
+    plain: Any = getattr(model, "module", model)  # unwrap DDP
+    # Find the predicted positions while the labels are on the CPU, to avoid a GPU sync.
     shifted = _next_tokens(batch).flatten()
     positions = (shifted != IGNORED).nonzero().flatten()
     device = plain.device
@@ -78,13 +78,13 @@ def _next_tokens(batch: dict[str, torch.Tensor]) -> torch.Tensor:
 
 
 def _send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Without waiting for the device, except on MPS, which may read the tensor once it is gone."""
+    """Copy to the device without blocking, except on MPS, which may read a freed source tensor."""
     tensor = tensor.pin_memory() if device.type == "cuda" else tensor
     return tensor.to(device, non_blocking=device.type != "mps")
 
 
 def router_weight(model: Any) -> float:
-    """The weight of the loss that spreads tokens evenly over a mixture's experts, or 0."""
+    """Return the coefficient of an MoE model's load-balancing loss, or 0 if that loss is off."""
     is_on = getattr(model.config.get_text_config(), "output_router_logits", False)
     return configured_router_weight(model) if is_on else 0.0
 

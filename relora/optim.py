@@ -45,7 +45,7 @@ def _sgd(groups: Groups, config: Config) -> torch.optim.Optimizer:
     return torch.optim.SGD(groups, momentum=0.9 if config.momentum is None else config.momentum)
 
 
-# The values of --optim. A new row is all that an optimizer needs.
+# The values of --optim. To add an optimizer, add an entry here.
 OPTIMIZERS: dict[str, Callable[[Groups, Config], torch.optim.Optimizer]] = {
     "adamw": lambda groups, config: torch.optim.AdamW(groups, fused=True, **_adam(config)),
     "adamw_8bit": partial(_bitsandbytes, "AdamW8bit"),
@@ -60,7 +60,10 @@ OPTIMIZERS: dict[str, Callable[[Groups, Config], torch.optim.Optimizer]] = {
 def build_optimizer(
     model: PreTrainedModel, config: Config, name: str, projected: Collection[str] = ()
 ) -> torch.optim.Optimizer:
-    """`projected` names the matrices that GaLore updates. It and Muon leave the rest to AdamW."""
+    """Build the optimizer `name`. GaLore and Muon update only matrices, and AdamW the rest.
+
+    `projected` names the matrices that GaLore updates.
+    """
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if name == "stateless":
         return OPTIMIZERS[name](_groups_by_rule(model, trained, config), config)
@@ -81,20 +84,20 @@ def build_optimizer(
 
 
 def _for_shards(name: str, groups: Groups, config: Config) -> torch.optim.Optimizer:
-    """AdamW and SGD treat each entry alone, so they work on a shard as it is."""
+    """Build an optimizer that works under FSDP. Only AdamW and SGD can update shards directly."""
     if config.fsdp and name not in ("adamw", "sgd"):
         return OnOwners(groups, lambda groups: OPTIMIZERS[name](groups, config))
     return OPTIMIZERS[name](groups, config)
 
 
 def state_owners(optimizer: torch.optim.Optimizer) -> dict[nn.Parameter, int]:
-    """The parameters whose state lies on one rank alone, each with that rank."""
+    """Map each parameter whose optimizer state is kept on a single rank to that rank."""
     parts = optimizer.parts if isinstance(optimizer, _Together) else [optimizer]
     return next((part.owners for part in parts if isinstance(part, OnOwners)), {})
 
 
 class _Together(torch.optim.Optimizer):
-    """Optimizers of disjoint parameters, which share one `state` and show their groups as one."""
+    """Several optimizers of disjoint parameters that act as one, with one shared `state`."""
 
     def __init__(self, optimizers: list[torch.optim.Optimizer]) -> None:
         super().__init__([group for part in optimizers for group in part.param_groups], {})
@@ -108,7 +111,7 @@ class _Together(torch.optim.Optimizer):
 
 
 def release_paged_state() -> None:
-    """bitsandbytes has no way to free paged state, so a finished phase's is moved off the GPU."""
+    """Move a finished phase's paged optimizer state off the GPU: bitsandbytes cannot free it."""
     if functional := sys.modules.get("bitsandbytes.functional"):
         pages = functional.GlobalPageManager.get_instance()
         pages.prefetch_all(to_cpu=True)
@@ -116,15 +119,18 @@ def release_paged_state() -> None:
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, factor: float) -> float:
-    """Returns the rate of the first group, which is the adapters', or else the blocks'."""
+    """Set each group's rate to `factor` times its peak. Return the adapters' (or blocks') rate."""
     for group in optimizer.param_groups:
         group["lr"] = group["peak_lr"] * factor
     return optimizer.param_groups[0]["lr"]
 
 
 def clip_gradients(optimizer: torch.optim.Optimizer, max_norm: float) -> torch.Tensor:
-    """Returns the norm of the step's whole gradient, which includes any part already applied."""
-    by_mesh = defaultdict(list)  # under tensor parallelism there are two, which no operation mixes
+    """Clip the gradients and return their total norm before clipping.
+
+    The norm includes the gradients that --optim stateless has already applied and freed.
+    """
+    by_mesh = defaultdict(list)  # tensor parallelism has two meshes, which torch cannot mix
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             if parameter.grad is not None:
@@ -175,7 +181,7 @@ def _parameter_groups(
         ends |= embedding_factors  # so that the first group stays that of the blocks
     is_offset = config.restart_init == "orthogonal"
     rows = row_parameters(model)
-    # Checkpoints know the groups by number, so their order is fixed: adapters first, rows last.
+    # Checkpoints refer to groups by index, so the order is fixed: adapters first, token rows last.
     order = sorted(
         parameters, key=lambda p: (p in rows, p not in adapters, p in boosted, p in ends)
     )
@@ -185,7 +191,7 @@ def _parameter_groups(
         rate = (config.learning_rate or 0.0) if rate is None else rate
         if parameter in boosted:
             rate *= config.lora_plus_ratio
-        # Shrinking factors that began away from zero would add their random start to the weight.
+        # The orthogonal init's B @ A cancels what it took off the weight, so it must not decay.
         decays = parameter.ndim > 1 and not (is_offset and parameter in adapters)
         decays = decays and parameter not in rows  # the rest of their matrix is frozen
         groups[rate, config.weight_decay if decays else 0.0].append(parameter)
@@ -211,7 +217,7 @@ def embeddings_and_vectors(model: PreTrainedModel) -> set[nn.Parameter]:
 
 
 def hidden_matrices(model: PreTrainedModel) -> set[nn.Parameter]:
-    """Muon suits maps between hidden states: not embeddings, not the head."""
+    """Return the matrices that Muon suits: all but the embeddings and the output head."""
     ends = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     ends += [model.get_input_embeddings(), model.get_output_embeddings()]
     at_ends = {parameter for module in ends for parameter in module.parameters()}

@@ -1,7 +1,8 @@
-"""Cycles at a lower rank than --lora_r.
+"""Training a cycle at a lower rank than --lora_r.
 
-The factors keep their shape, since the optimizer, DDP and FSDP hold them. A rank component whose
-row of A and column of B are both zero gets no gradient, so it stays zero until the next restart.
+A and B keep their shapes, because the optimizer, DDP and FSDP hold references to them. Instead, we
+zero some rank components (a row of A and the matching column of B). Those get no gradient, so they
+stay zero until the next restart.
 """
 
 from collections.abc import Iterator, Mapping
@@ -20,9 +21,9 @@ from relora.util.errors import UserError
 def lower_rank(
     model: nn.Module, optimizer: torch.optim.Optimizer, merge: Merge, rank: int | Mapping[str, int]
 ) -> None:
-    """Train only the first `rank` components until the next restart. The model stays the same.
+    """Train only the first `rank` components until the next restart. The output is unchanged.
 
-    `rank` is one number, or has one for each layer's name.
+    `rank` is one number, or a mapping from each layer's name to its rank.
     """
     for name, layer in lora_layers(model).items():
         live_a, live_b = factors(layer)
@@ -50,7 +51,10 @@ def used_components(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 def used_entries(old: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor] | None:
-    """Masks for `reset_optimizer`, from the result of `merge_and_reinit`. None at full rank."""
+    """Return masks that limit `reset_optimizer` to the components in use, or None if all are.
+
+    `old` is the result of `merge_and_reinit`.
+    """
     masks = {}
     for name in (key.removesuffix(".A") for key in old if key.endswith(".A")):
         a, b = old[f"{name}.A"], old[f"{name}.B"]
@@ -69,7 +73,7 @@ def _entry_masks(
 
 @contextmanager
 def refusing_new_factors(model: nn.Module) -> Iterator[None]:
-    """Around a restart. A checkpoint of replaced or resized factors could not be resumed."""
+    """Raise if the enclosed restart replaces or resizes A or B, since that would break resuming."""
 
     def layout() -> dict[str, list]:
         return {

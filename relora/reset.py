@@ -12,7 +12,7 @@ RESETS = ("zero", "magnitude", "random", "none")
 _FIRST_MOMENTS = ("exp_avg", "state1", "momentum_buffer")  # as each optimizer names it
 _BLOCK = 256  # entries that share a scale in bitsandbytes' 8-bit state
 _ENCODING = ("qmap", "absmax")  # the tables that decode that state
-_NOT_MOMENTS = ("step_size", "ax", "z")  # rates and copies of the weight, which never start at 0
+_NOT_MOMENTS = ("step_size", "ax", "z")  # step sizes and weight copies, which must not be zeroed
 
 
 @torch.no_grad()
@@ -25,10 +25,10 @@ def reset_optimizer(
     step: int,
     masks: Mapping[str, torch.Tensor] | None = None,
 ) -> None:
-    """Clear the state of `parameters` in place: all of it, or the smallest or a random share.
+    """Zero the optimizer state of `parameters`: all, or the smallest or a random `prune_ratio`.
 
     `masks` limits that to some entries of each parameter, and is broadcast to its shape.
-    State that has no entry for each weight, such as Adafactor's, starts afresh as a whole.
+    State that is not stored per weight, such as Adafactor's, is deleted as a whole.
     """
     if mode not in RESETS:
         raise ValueError(f"unknown optimizer reset {mode!r}; choose one of {', '.join(RESETS)}")
@@ -42,7 +42,7 @@ def reset_optimizer(
         moments, scalars = _sort_state(state, parameter)
         clears_all = count == parameter.numel()
         if count and (not moments or (clears_all and set(scalars) - {"step"})):
-            state.clear()  # the optimizer makes it anew at its next step
+            state.clear()  # the optimizer creates it again at its next step
             continue
         if clears_all and "step" in state:
             state["step"] *= 0  # or bias correction makes the next updates far too large
@@ -59,12 +59,12 @@ def reset_optimizer(
         # One mask for all moments: momentum without variance would be divided by epsilon.
         cleared = own_part(cleared, state[moments[0]]) if moments else cleared
         for key in moments:
-            moment = local(state[key])  # paged state counts as the CPU's, even for a GPU's weight
+            moment = local(state[key])  # paged state is a CPU tensor, even for a weight on a GPU
             moment.masked_fill_(cleared.to(moment.device), _stored_zero(state, key))
 
 
 def _sort_state(state: dict[str, Any], parameter: torch.Tensor) -> tuple[list[str], list[str]]:
-    """The moments, the first one first, and the scalars. No moments if there is any other state."""
+    """Return the keys of the moments (momentum first; none if any state is unknown) and scalars."""
     keys = [
         key for key, value in state.items() if value is not None and not key.startswith(_ENCODING)
     ]
@@ -86,12 +86,12 @@ def decoded_moment(state: dict[str, Any], key: str) -> torch.Tensor:
 
 
 def _stored_zero(state: dict[str, Any], key: str) -> int:
-    """In the signed 8-bit code, 0 stands for the most negative value."""
+    """Return the stored value that means zero. In signed 8-bit state, code 0 is the minimum."""
     return int(state[f"qmap{key[-1]}"].abs().argmin()) if state[key].dtype == torch.uint8 else 0
 
 
 def _lowest(scores: torch.Tensor, count: int) -> torch.Tensor:
-    """A mask of exactly `count` entries. Among equal scores the earliest are taken."""
+    """Return a mask of the `count` lowest scores. Among equal scores, the earliest are taken."""
     flat = scores.flatten()
     threshold = flat.topk(len(flat) - count + 1, sorted=False).values.min()
     below, tied = flat < threshold, flat == threshold

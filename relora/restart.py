@@ -1,4 +1,4 @@
-"""A restart: each adapter's update goes into its weight, and the adapter starts afresh."""
+"""A restart: merge each adapter's update into its weight, and reinitialize the adapter."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -24,11 +24,12 @@ def merge_and_reinit(
     merge: Merge,
     components: Mapping[str, torch.Tensor] | None = None,
 ) -> dict[str, torch.Tensor]:
-    """Leaves the model's function unchanged, and every tensor in place for the optimizer and DDP.
+    """Merge every adapter into its weight and reinitialize it. The model's output is unchanged.
 
-    `merge` is given each layer's name, A and B, and adds their update to its weight.
+    A and B are overwritten in place, because the optimizer and DDP hold references to them.
+    `merge(name, A, B)` adds a layer's update to its weight.
     `components` has a mask of length r for each layer: only those rank components restart.
-    Returns the old factors, under the names of `named_factors`.
+    Returns the old factors (A and B), keyed as in `named_factors`.
     """
     old = {}
     for name, layer in lora_layers(model).items():
@@ -37,7 +38,7 @@ def merge_and_reinit(
         chosen: Any = components[name].to(a.device) if components else slice(None)
         merge(name, a[chosen], b[:, chosen])
         reinit(layer, generator_for("init", seed, step, name))
-        if components:  # the others go on as they were
+        if components:  # restore the components that do not restart
             live_a, live_b = factors(layer)
             assign(live_a, torch.where(chosen.view(-1, *[1] * (a.ndim - 1)), whole(live_a), a))
             assign(live_b, torch.where(chosen.view(-1, *[1] * (b.ndim - 2)), whole(live_b), b))
@@ -45,7 +46,7 @@ def merge_and_reinit(
 
 
 def reinit(layer: LoraLayer, generator: torch.Generator) -> None:
-    """One factor is zero, so the update is. The other is not, so the first has a gradient."""
+    """Apply LoRA's default init: a random A and a zero B, or the reverse for an embedding."""
     a, b = factors(layer)
     new_a, new_b = torch.zeros(a.shape), torch.zeros(b.shape)
     if adapter_name(layer) in layer.lora_embedding_A:
@@ -67,13 +68,13 @@ def add_update(
     experts: int = 0,
 ) -> None:
     """Add scale * B @ A to `rows`, which are this rank's part of `weight` in float32."""
-    a, b = a.flatten(1), b.flatten(1)  # a convolution's kernel joins its inputs
-    if experts:  # a fused tensor has a matrix, and factors, for each
+    a, b = a.flatten(1), b.flatten(1)  # fold a convolution's kernel axes into its input axis
+    if experts:  # fused MoE weights have one matrix, and one A and B, per expert
         a, b = a.unflatten(1, (experts, -1)).transpose(0, 1), b.unflatten(0, (experts, -1))
     left, right = (a.mT, b.mT) if transposed else (b, a)
     left = left[own_range(weight, 0)]
     right = right[own_range(weight, 0)] if experts else right[:, own_range(weight, 1)]
-    # A replay must pick the same kernel as the first merge, whatever the factors' layout.
+    # With one memory layout, repeating this merge later uses the same kernel and rounds alike.
     left, right = (factor.to(rows).contiguous() for factor in (left, right))
     if experts:
         rows.baddbmm_(left, right, alpha=scale)
@@ -86,7 +87,7 @@ def lora_layers(model: nn.Module) -> dict[str, LoraLayer]:
 
 
 def is_lora(layer: nn.Module) -> bool:
-    """With an active adapter. AdaLoRA's layers derive from LoRA's, and have a third factor."""
+    """True for a LoRA layer with an active adapter, but not for AdaLoRA's three-factor subclass."""
     is_plain = isinstance(layer, LoraLayer) and not hasattr(layer, "lora_E")
     return is_plain and adapter_name(layer) is not None
 
@@ -96,7 +97,7 @@ def adapter_name(layer: LoraLayer) -> str | None:
 
 
 def factors(layer: LoraLayer, name: str | None = None) -> tuple[nn.Parameter, nn.Parameter]:
-    """A, of shape (r, inputs), and B, of shape (outputs, r). A convolution's have more axes.
+    """Return A, of shape (r, inputs), and B, of shape (outputs, r). Convolutions have more axes.
 
     They are the active adapter's, unless `name` is given.
     """
@@ -112,7 +113,7 @@ def live_rank(layer: nn.Module) -> int:
 
 
 def magnitude(layer: LoraLayer) -> nn.Parameter | None:
-    """DoRA's norm for each output. A restart merges into the direction and keeps it."""
+    """Return DoRA's magnitude vector, if any. A restart keeps it, and merges into the direction."""
     vectors, name = layer.lora_magnitude_vector, adapter_name(layer)
     return vectors[name].weight if name in vectors else None
 

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-DIP_FLOOR = 0.001  # the share of the rate that a re-warmup starts from
+DIP_FLOOR = 0.001  # the fraction of the learning rate that a re-warmup starts from
 
 
 def fitting_cycle(steps: int, at_least: int = 0) -> int:
@@ -14,13 +14,13 @@ def fitting_cycle(steps: int, at_least: int = 0) -> int:
 
 
 def rewarmup_steps(relora_steps: int, given: int | None) -> int:
-    """By default a tenth of the cycle, and at most 100."""
+    """Return `given`, or by default a tenth of the cycle and at most 100 steps."""
     return min(100, math.ceil(relora_steps / 10), relora_steps - 1) if given is None else given
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """`step` is always the number of steps completed: the first update is made at step 0.
+    """A run's schedule. `step` is the number of completed steps, so the first update has step 0.
 
     The trainer fills in the fields from its options, in `schedule_of` in run/options.py.
     """
@@ -34,14 +34,12 @@ class Schedule:
     relora_steps: int | None = None  # None: no restarts
     relora_warmup_steps: int = 0
     relora_anneal_steps: int = 0
-    new_schedule_after_warm_start: bool = (
-        False  # after the warm start, with a warm-up and a decay of its own
-    )
+    new_schedule_after_warm_start: bool = False  # start the warm-up and the decay again there
     span: str | None = None  # "phase" or "cycle": exactly the schedules of the paper's code
 
     @property
     def restart_steps(self) -> Sequence[int]:
-        """In order. The trainer restarts after these, unless its `should_restart` is edited.
+        """The steps after which the trainer restarts (unless `should_restart` is edited), in order.
 
         No restart follows the last step, since nothing would train the new adapters.
         """
@@ -53,7 +51,7 @@ class Schedule:
         return bisect_right(self.restart_steps, step)
 
     def is_due(self, step: int, interval: int) -> bool:
-        """Every `interval` steps, if that is not 0, and after the last."""
+        """True every `interval` steps (never if it is 0), and always after the last step."""
         return step == self.max_steps or (interval > 0 and step % interval == 0)
 
     def last_restart(self, step: int) -> int:
@@ -62,7 +60,7 @@ class Schedule:
         return self.restart_steps[done - 1] if done else 0
 
     def lr_factor(self, step: int, last_restart: int | None = None) -> float:
-        """The share of the peak rate for the update that follows `step` completed steps.
+        """Return the fraction of the peak learning rate for the update after `step` steps.
 
         The re-warmup begins at `last_restart`, which by default is the scheduled one.
         """
@@ -72,13 +70,13 @@ class Schedule:
             return self._as_in_papers_code(step, last_restart)
         if not (self.new_schedule_after_warm_start and 0 < self.warm_start_steps <= step):
             return self._base(step) * self._around_restarts(step, last_restart)
-        # As in the paper's runs: laid out for the whole run's length, and left before its end.
+        # As in the paper's runs, the new schedule is max_steps long, so the run cuts it short.
         since = step - self.warm_start_steps
         base = since / self.warmup_steps if since < self.warmup_steps else self._base(since)
         return base * self._around_restarts(step, last_restart)
 
     def _as_in_papers_code(self, step: int, last_restart: int) -> float:
-        """Each phase, or each cycle, has a schedule of its own. Every warm-up starts at 0."""
+        """Return the factor for --schedule_span: each phase or cycle warms up from 0 and decays."""
         start = self.warm_start_steps if step >= self.warm_start_steps else 0
         since, length = step - start, self.max_steps - start
         has_restarted, in_cycle = last_restart > 0, step - (last_restart or start)
@@ -99,7 +97,7 @@ class Schedule:
         return self._decay(step, self.max_steps)
 
     def _decay(self, step: int, length: int) -> float:
-        """After the warm-up, in a schedule of `length` steps."""
+        """Return the factor at a `step` after the warm-up, in a schedule of `length` steps."""
         if self.shape == "constant":
             return 1.0
         decay_start = self.warmup_steps
@@ -111,6 +109,7 @@ class Schedule:
         return self.min_lr_ratio + (1 - self.min_lr_ratio) * height
 
     def _around_restarts(self, step: int, last_restart: int) -> float:
+        """Return the multiplier for the re-warmup after a restart and the anneal before one."""
         if step < self.warm_start_steps:
             return 1.0
         restarts, done = self.restart_steps, self.restarts_done(step)

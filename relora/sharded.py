@@ -1,4 +1,4 @@
-"""Tensors that are split over the ranks. On a plain tensor, each function changes nothing."""
+"""Helpers for tensors that FSDP or tensor parallelism has sharded. Plain tensors work too."""
 
 import math
 from typing import Any
@@ -9,19 +9,19 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part, sharing the tensor's memory."""
+    """Return this rank's shard, which shares the tensor's memory."""
     tensor = tensor.detach()
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:
-    """All of it. Every rank must call this for the same tensors in the same order."""
+    """Gather the full tensor. Every rank must call this for the same tensors in the same order."""
     tensor = tensor.detach()
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def own_part(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """Of a whole `tensor`, the part that this rank holds of `like`."""
+    """Cut from the full `tensor` the shard that this rank holds of `like`."""
     if not isinstance(like, DTensor):
         return tensor
     return tensor[tuple(own_range(like, axis) for axis in range(min(2, like.ndim)))]
@@ -40,7 +40,7 @@ def own_range(like: torch.Tensor, axis: int) -> slice:
 
 
 def sharded_like(rows: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """Mark `rows` as this rank's part of a tensor that is split as `like` is."""
+    """Wrap `rows`, this rank's shard, in a DTensor that is sharded in the same way as `like`."""
     if not isinstance(like, DTensor):
         return rows
     return DTensor.from_local(
@@ -49,12 +49,12 @@ def sharded_like(rows: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 
 def assign(tensor: torch.Tensor, value: torch.Tensor) -> None:
-    """Copy a whole `value` into `tensor` in place."""
+    """Copy the full tensor `value` into `tensor`, which may be sharded, in place."""
     local(tensor).copy_(own_part(value, tensor))
 
 
 def row_split(shape: torch.Size, mesh: DeviceMesh | None) -> Any:
-    """A `like` with no data, for a weight that is no tensor, such as a quantized one."""
+    """Return an empty DTensor sharded by rows, to pass as `like` for e.g. a quantized weight."""
     if mesh is None:
         return None
     placements = [*(Replicate() for _ in range(mesh.ndim - 1)), Shard(0)]

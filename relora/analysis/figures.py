@@ -1,4 +1,4 @@
-"""The pictures. Runs with the same label, such as seeds, share a colour."""
+"""The plots. Runs with the same label, such as seeds, share a colour."""
 
 import io
 import math
@@ -49,7 +49,7 @@ def draw_curves(runs: Sequence[History], path: Path) -> None:
         if restarts:
             rate.plot(restarts, np.zeros(len(restarts)), "|", color=colour, markersize=7)
         settled += [value for value in losses[len(losses) // 5 :] if math.isfinite(value)]
-    if settled and max(settled) > min(settled):  # the first fall would flatten every difference
+    if settled and max(settled) > min(settled):  # zoom in: the early drop would hide differences
         margin = (max(settled) - min(settled)) / 10
         loss.set_ylim(min(settled) - margin, max(settled) + margin)
     loss.set(ylabel="training loss", title="Training; | marks a restart")
@@ -87,7 +87,7 @@ def draw_spectra(spectra: dict[str, Spectra], colours: dict[str, str], path: Pat
                 top = max(top, float(mean[0]))
         panel.set(title=kind, yscale="log")
         panel.grid(alpha=0.25)
-    panels[0].set_ylim(top / 1e4, top * 1.5)  # below that lies rounding
+    panels[0].set_ylim(top / 1e4, top * 1.5)  # smaller values are rounding noise
     for panel in panels[len(kinds) :]:
         panel.axis("off")
     _legend(panels[-1], lines, loc="center")
@@ -136,7 +136,7 @@ def _legend(owner: Axes | Figure, lines: dict[str, Line2D], **placing: Any) -> N
 
 
 def _save(figure: Figure, path: Path) -> None:
-    """Only a picture that carries our signature is replaced."""
+    """Save the figure. An existing file that we did not write is renamed, not overwritten."""
     picture = io.BytesIO()
     figure.savefig(
         picture, format=path.suffix[1:] or None, dpi=110, metadata={"Creator": _SIGNATURE}

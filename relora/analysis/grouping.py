@@ -11,7 +11,7 @@ from relora.formats.run_folder import CONFIG, is_run_folder
 
 
 def find_runs(folders: Sequence[Path]) -> list[Path]:
-    """A folder that only holds runs stands for all of them. Folders inside a run do not count."""
+    """Replace each folder that is not a run by the runs below it, except those inside a run."""
     found = []
     for folder in folders:
         below = [] if is_run_folder(folder) else sorted(folder.rglob(CONFIG))
@@ -21,7 +21,7 @@ def find_runs(folders: Sequence[Path]) -> list[Path]:
 
 
 def group_seeds(runs: Sequence[History]) -> list[History]:
-    """Gives one label to runs whose paths differ only in `seed_N`, or whose options in --seed."""
+    """Give one label to runs whose paths differ only in `seed_N`, or options only in --seed."""
     by_options = defaultdict(list)
     for run in runs:
         by_options[repr(asdict(run.config) | {"seed": 0, "output_dir": 0, "run_name": 0})].append(
@@ -38,6 +38,6 @@ def group_seeds(runs: Sequence[History]) -> list[History]:
 
 
 def _without_seed(run: History) -> str | None:
-    """None if the path does not name the run's seed."""
+    """Return the run's label with its seed removed, or None if the label has no seed in it."""
     label, count = re.subn(rf"(?i)[/_-]?seed[_-]?{run.config.seed}(?!\d)", "", run.label)
     return label.strip("/_-") or run.folder.resolve().parent.name if count else None

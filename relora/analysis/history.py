@@ -30,7 +30,7 @@ class History:
     rows: list[dict[str, Any]]
 
     def series(self, key: str) -> dict[int, float]:
-        """By step. A value that was not finite is NaN."""
+        """Return the metric `key` by step. A value that was not finite is NaN."""
         found = ((row["step"], row[key]) for row in self.rows if key in row)
         return {step: math.nan if value is None else value for step, value in found}
 
@@ -39,7 +39,7 @@ class History:
 
     @property
     def final_perplexity(self) -> float:
-        """After the last step. Infinite if the run has diverged, and NaN if it is unfinished."""
+        """The perplexity after the last step: inf if the run diverged, NaN if it is unfinished."""
         final = self.series("eval_perplexity").get(self.config.max_steps or 0)
         if final is not None:
             return math.inf if math.isnan(final) else final
@@ -50,7 +50,10 @@ class History:
         return math.inf if has_diverged else math.nan
 
     def rates(self) -> dict[int, float]:
-        """Of every step, as the log can miss a re-warmup; or as logged, if the schedule differs."""
+        """Return the learning rate by step, recomputed because the log can miss a short re-warmup.
+
+        If the schedule disagrees with the log, as in an edited trainer, return the logged rates.
+        """
         logged, config = self.series("lr"), self.config
         if not logged or not config.max_steps:
             return logged
@@ -69,7 +72,7 @@ class History:
 
     @property
     def restart_steps(self) -> list[int]:
-        """As the run logged them. Format 1 logged only their number, and had equal cycles."""
+        """The logged restart steps. Checkpoint format 1 logged only a count, of equal cycles."""
         config, logged = self.config, list(self.series("restart"))
         unlogged = int(next(reversed(self.series("restarts").values()), 0)) - len(logged)
         cycle = config.relora_steps or 0
@@ -78,7 +81,7 @@ class History:
 
 
 def last_peak_rate(config: Config) -> float:
-    """The adapters', or else that of the blocks' matrices."""
+    """Return the main phase's peak learning rate: the adapters', or else --learning_rate."""
     if method_named(config.method).adapters and config.lora_learning_rate is not None:
         return config.lora_learning_rate
     return config.learning_rate or 0.0
@@ -128,7 +131,7 @@ def comparison_table(runs: Sequence[History]) -> list[list[str]]:
 
 
 def seeds_table(runs: Sequence[History]) -> list[list[str]]:
-    """For the labels that several runs share."""
+    """Return the mean and the range of the perplexity, for each label that several runs share."""
     table = [["label", "runs", "mean perplexity", "least", "most"]]
     for label in dict.fromkeys(run.label for run in runs):
         values = [run.final_perplexity for run in runs if run.label == label]
@@ -146,9 +149,9 @@ def shown(perplexity: float) -> str:
 
 
 def mark_incomparable(runs: Sequence[History]) -> list[History]:
-    """A perplexity means nothing beside one of other tokens or other text.
+    """Add the eval set's number to each label, if the runs differ in tokenizer or eval data.
 
-    So where runs differ in those, each label names its held-out set, and no mean mixes two.
+    Their perplexities are then not comparable, and the labels keep them from being averaged.
     """
     sets: list[History] = []  # the first run on each
     marked = []
@@ -177,12 +180,12 @@ def _unlike_in(first: History, run: History) -> list[str]:
         return []
     causes = [f"--{name}" for name, value in options.items() if own_options.get(name) != value]
     if not (causes or run.config.eval_dataset) and data and own_data:
-        return ["the tokens that rows were held out of"]
+        return ["the data that their eval sets were split from"]
     return causes
 
 
 def _evaluation_of(run: History) -> tuple[Any, str | None, dict[str, Any]]:
-    """Its vocabulary and its data's fingerprint, where a checkpoint is left, and its options."""
+    """Return the run's vocabulary and data fingerprint (if still on disk) and its eval options."""
     names = [
         "eval_dataset",
         "eval_split",
@@ -212,6 +215,6 @@ def _read_rows(path: Path) -> list[dict[str, Any]]:
             rows.append(row | {"step": int(row["step"])})
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             if number < len(lines):
-                raise UserError(f"{path}, line {number}: not a row of metrics.") from None
-            warn(f"{path} ends in a half-written row, which is left out.")
+                raise UserError(f"{path}, line {number}: not a JSON object of metrics.") from None
+            warn(f"{path} ends in a half-written line, which is left out.")
     return rows

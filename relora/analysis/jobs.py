@@ -1,4 +1,4 @@
-"""Running the rows of a comparison as processes, side by side where there is room."""
+"""Running a comparison's variants (the rows of its table) as processes, in parallel if possible."""
 
 import math
 import os
@@ -22,7 +22,7 @@ from relora.util.terminal import say
 def start_row(
     command: list[str], flags: list[str], folder: Path, share: dict[str, str]
 ) -> subprocess.Popen:
-    """`share` is an environment that confines it to a GPU or some cores. It then keeps a log."""
+    """Start one run. If `share` limits it to a GPU or some cores, its output goes to a log file."""
     flags = [*flags, "--output_dir", str(folder), "--resume_from_checkpoint", "auto"]
     shown = shlex.join([*command[:-1], Path(command[-1]).name, *flags])
     with ExitStack() as files:
@@ -59,7 +59,7 @@ def _stop_rows(rows: list[subprocess.Popen], script: str) -> None:
 
 
 def _trainers_under(process: psutil.Process, script: str) -> list[psutil.Process]:
-    """Not their launcher, which would kill them a few seconds after a signal, saved or not."""
+    """Return the trainers, not their launcher, which on a signal would kill them as they save."""
     found = []
     for child in process.children():
         with suppress(psutil.Error):
@@ -74,7 +74,7 @@ def _has_diverged(folder: Path) -> bool:
 
 
 def device_shares(jobs: int | None, rows: int) -> list[dict[str, str]]:
-    """For each row that runs at a time, its GPU or its cores."""
+    """Return, for each parallel job, the environment variables that give it a GPU or cores."""
     gpus = [str(number) for number in range(torch.cuda.device_count())]
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(gpus)).split(",")[: len(gpus)]
     cores = torch.get_num_threads()
@@ -89,7 +89,7 @@ def device_shares(jobs: int | None, rows: int) -> list[dict[str, str]]:
 
 
 def run_rows(rows: dict[Path, list[str]], command: list[str], shares: list[dict[str, str]]) -> None:
-    """A row waits for the one whose warm start it takes. After a failure, no other starts.
+    """Train every row, each after the one whose warm start it uses. A failure stops new starts.
 
     `command` is the launcher and then the training script.
     """

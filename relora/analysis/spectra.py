@@ -31,12 +31,12 @@ Spectra = dict[str, list[torch.Tensor]]  # by kind of layer, one tensor for each
 
 
 def update_spectra(run: History) -> Spectra:
-    """Of final/ less the warm start; without one, less the base or the random init.
+    """Return the singular values of final/ minus the warm start (or the base or random init).
 
     Both models stay in their files, and one matrix at a time is read.
     """
     config, final = run.config, run.folder / "final"
-    if not final.is_dir() or config.max_steps not in run.series("eval_loss"):  # or is growing
+    if not final.is_dir() or config.max_steps not in run.series("eval_loss"):  # or was extended
         raise UserError("it has no final/ yet.")
     if config.method == "llamapro":
         raise UserError("its new blocks have no weights to start from.")
@@ -49,14 +49,14 @@ def update_spectra(run: History) -> Spectra:
             if not kind or weight.ndim != 2:
                 continue
             if name not in first or first[name].shape != weight.shape:
-                raise UserError(f"it began as another model, which has no such {name}.")
+                raise UserError(f"the model that it started from has no {name} of this shape.")
             if (update := copied(weight, dtype=torch.float32) - first[name]).any():
                 spectra[kind[1]].append(torch.linalg.svdvals(update))
     return dict(spectra)
 
 
 def update_ranks(run: History) -> dict[int, float]:
-    """By step, for the checkpoints that are left: the mean rank of the middle block's updates."""
+    """Return the mean rank of the middle block's updates, by the step of each kept checkpoint."""
     config = run.config
     ranks = {}
     checkpoints = numbered_checkpoints(run.folder)
@@ -78,7 +78,7 @@ def update_ranks(run: History) -> dict[int, float]:
                 if factors := live.updates.get(name.removesuffix(".weight")):
                     product = factors.scale * factors.B @ factors.A
                     update += product.T if live.config.get("fan_in_fan_out") else product
-                if update.any():  # below this tolerance lies the weights' own rounding
+                if update.any():  # singular values below `floor` are rounding noise
                     floor = 1e-6 * float(first[name].float().norm() + update.norm())
                     found.append(int(torch.linalg.matrix_rank(update, atol=floor)))
             ranks[step] = statistics.fmean(found or [0])

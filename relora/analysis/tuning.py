@@ -33,7 +33,7 @@ class RateSearch:
 
     @property
     def best(self) -> float:
-        """The lowest wins a tie, so that a search in which all have diverged goes down."""
+        """The best factor. The lowest wins a tie, so the search goes down if all runs diverged."""
         return min(sorted(self.perplexities), key=self.perplexities.__getitem__, default=1)
 
     def untried(self) -> list[float]:
@@ -54,7 +54,7 @@ class RateSearch:
 def tune(
     searches: dict[str, RateSearch], run: Callable[[dict[Path, list[str]]], None]
 ) -> set[Path]:
-    """`run` trains a round of trials, given as folders with flags. Returns all those folders."""
+    """Run the searches and return every folder tried. `run` trains a {folder: flags} round."""
     folders: set[Path] = set()
     while trials := [(search, f) for search in searches.values() for f in search.untried()]:
         rows = dict(search.scaled(search.folder, search.flags, f) for search, f in trials)

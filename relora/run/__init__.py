@@ -1,1 +1,1 @@
-"""A run from its checks to its exports: everything around the loop."""
+"""Everything around the training loop: options, loading, checkpoints, metrics and exports."""

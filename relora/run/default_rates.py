@@ -6,29 +6,29 @@ from relora.config import Config
 from relora.methods.table import method_named
 from relora.methods.targets import model_width
 
-# The peak rates at a width of 96, for the dense weights and for adapters. A wider model takes less,
-# in proportion. AdamW's row also serves its 8-bit and paged forms, Muon, and a fork's optimizers.
+# Peak learning rates at a hidden size of 96, for full weights and for adapters. A wider model's are
+# lower in inverse proportion. Optimizers that are not listed, except SGD, use AdamW's rates.
 _WIDTH = 96
 _RATES = {
     "adamw": {"dense": 4e-3, "adapters": 1e-2},
     "stateless": {"dense": 1.2e-2, "adapters": 4e-2},
 }
-# The share of the dense rate that pretrained weights take, unless the model is a toy.
+# Pretrained weights use this fraction of the dense rate, or more if the model is tiny.
 _FINETUNING_SHARES = {"adamw": 0.2, "stateless": 0.4}
-_SGD_RATE = 0.2  # its steps follow the gradient's size, and not the width
+_SGD_RATE = 0.2  # not scaled by the width, since SGD's steps scale with the gradient
 
 RATES = ("learning_rate", "lora_learning_rate", "embedding_learning_rate")
 
 
 def rates_to_measure(given: Config) -> list[str]:
-    """The rates that may still be lowered once the pretrained weights have loaded."""
+    """Return the rate options that may be lowered after measuring the loaded model's gradients."""
     if given.learning_rate is not None or given.model_config:
         return []
     return [name for name in RATES if getattr(given, name) is None]
 
 
 def default_rates(config: Config, model: PreTrainedModel) -> dict[str, float]:
-    """--learning_rate, and --lora_learning_rate where the adapters need another."""
+    """Return the default --learning_rate, and --lora_learning_rate if the adapters need one."""
     narrowness = min(1, _WIDTH / model_width(model))
 
     def rate(optimizer: str, kind: str, share: float = 1) -> float:

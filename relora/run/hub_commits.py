@@ -1,4 +1,4 @@
-"""A run holds on to the hub's commits that it began with, whatever is pushed later."""
+"""Pinning Hub models and datasets to the commits that a run began with."""
 
 import dataclasses
 
@@ -11,7 +11,7 @@ from relora.util.hub import at_revision, hub_commit
 
 
 def with_hub_commits(config: Config, accelerator: Accelerator) -> Config:
-    """Add the present commit of each name on the hub that has none yet. One process asks."""
+    """Pin each unpinned Hub name to its latest commit. Only the main process queries the Hub."""
     commits = on_main(accelerator, lambda: _commits(config))
     return dataclasses.replace(config, hub_commits=commits or None)
 
@@ -28,7 +28,7 @@ def _commits(config: Config) -> list[str]:
 
 
 def model_name(config: Config) -> str:
-    """With --model_revision, if it is on the hub."""
+    """Return the model's name, with --model_revision appended if the model is on the Hub."""
     return at_revision(str(config.model_name_or_path or config.model_config), config.model_revision)
 
 

@@ -1,4 +1,4 @@
-"""The one place where the options' defaults are resolved. The result never changes."""
+"""Computing the defaults that depend on the device, the model or the data."""
 
 import dataclasses
 import math
@@ -29,14 +29,14 @@ def resolve_options(
     steps_done: int,
     source: SavedModel | None,
 ) -> Config:
-    """Fill in what follows from the device, the model and the length of the data."""
+    """Return `given` with those defaults filled in, and with epochs and ratios turned to steps."""
     method, train_rows, on_cpu = method_named(given.method), len(data.train), plans_for_cpu(given)
     batch_size = given.global_batch_size(processes)
     steps_an_epoch = train_rows / batch_size
     max_steps = given.max_steps
     if max_steps is None:
         max_steps = math.ceil((given.num_train_epochs or 1) * train_rows / batch_size)
-        max_steps = max(max_steps, steps_done)  # an earlier release may have made more rows
+        max_steps = max(max_steps, steps_done)  # older releases may have had more sequences
     precision = given.mixed_precision or _default_precision(given.dtype, on_cpu)
 
     resolved: dict[str, Any] = {
@@ -52,7 +52,7 @@ def resolve_options(
     if processes == 1:
         resolved |= {"tensor_parallel_size": 1, "sequence_parallel_size": 1}
     elif given.sequence_parallel_size > 1:
-        resolved["attn_implementation"] = None  # it has an attention of its own
+        resolved["attn_implementation"] = None  # sequence parallelism brings its own attention
     if given.learning_rate is None:
         resolved |= default_rates(given, model)
     if given.output_router_logits and given.router_aux_loss_coef is None:
@@ -72,11 +72,12 @@ def resolve_options(
     if method.grow:
         resolved["llamapro_blocks"] = given.llamapro_blocks or default_block_count(model)
     for name in ("num_train_epochs", "warmup_ratio", "evals_per_epoch", "saves_per_epoch"):
-        resolved[name] = None  # it is in steps now
+        resolved[name] = None  # converted to steps above
     config = dataclasses.replace(given, **resolved)
     if not given.auto_find_batch_size or given.eval_only:
         return config
-    capacity = min(gather_object([device_capacity(config)]))  # ranks must make as many passes
+    # Plan for the smallest device, since all ranks must run the same number of micro-batches.
+    capacity = min(gather_object([device_capacity(config)]))
     estimate = Estimate(model, config, data.longest, steps_done, source)
     return estimate.with_largest_micro_batch(config, processes, capacity)
 
@@ -113,7 +114,7 @@ def _default_dtype(precision: str, on_cpu: bool) -> str:
 
 
 def _default_ema_steps(decay: float, on_cpu: bool) -> int:
-    """The average lies in CPU memory, so a GPU updates it only ten times within its horizon."""
+    """The average is in CPU memory, so a GPU run updates it only ten times per 1 / (1 - decay)."""
     return 1 if on_cpu else max(1, round(0.1 / (1 - decay)))
 
 

@@ -40,6 +40,8 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model"
 
 @dataclass(frozen=True)
 class Phase:
+    """The steps from `start` to `end` that use one method: the warm start, or the rest."""
+
     method: Method
     start: int
     end: int
@@ -51,9 +53,9 @@ class Plan:
     config: Config  # with every default resolved
     given: Config  # as the user gave it
     source: SavedModel | None  # the first weights to load; None for a random init
-    checkpoint: Checkpoint | None  # that the run resumes from, or another run's warm start
+    checkpoint: Checkpoint | None  # the one to resume from, or another run's warm start
     empty_model: PreTrainedModel  # on the meta device
-    base_files: BaseFiles  # of a random init, whose export keeps the keys of its config
+    base_files: BaseFiles  # the original config.json, whose keys a random init's export keeps
     tokenizer: PreTrainedTokenizerBase
     data: Data
     schedule: Schedule
@@ -78,7 +80,7 @@ class Plan:
 
     @property
     def widths(self) -> list[int]:
-        """The lengths to pad to: at most 16, since a GPU's attention plans anew for each shape."""
+        """The lengths to pad to: at most 16, as GPU attention is planned again for each shape."""
         if plans_for_cpu(self.config):
             return []
         step = 64 * math.ceil(self.data.longest / (16 * 64))
@@ -86,18 +88,18 @@ class Plan:
 
     @property
     def max_tokens(self) -> int | None:
-        """Of a micro-batch. With no --max_length, long examples go in smaller ones."""
+        """A micro-batch's token limit. Without --max_length, long examples get smaller batches."""
         if self.config.max_length:
             return None
         return self.config.per_device_train_batch_size * USUAL_LENGTH
 
     def phases_left(self, step: int) -> list[Phase]:
-        """The last is always among them, since it ends in the exports."""
+        """Return the unfinished phases. The last one is always included, since it exports."""
         return [phase for phase in self.phases if step < phase.end or phase == self.phases[-1]]
 
     def weights_at(self, checkpoint: Checkpoint | None) -> SavedModel | None:
         if checkpoint is None or checkpoint == self.checkpoint:
-            return self.source  # which knows where the base has moved
+            return self.source  # unlike the checkpoint, it has the base model's current path
         return checkpoint_model(checkpoint)
 
     def evaluates_at(self, step: int) -> bool:
@@ -107,7 +109,7 @@ class Plan:
         return is_asked_for and len(self.data.eval) > 0
 
     def batch(self, step: int, rank: int, world_size: int, size: int | None = None) -> StepBatch:
-        """With a `size`, it has that many rows, in one pass."""
+        """Return this rank's part of a step's batch, or of a single batch of `size` sequences."""
         config = self.config
         batch = step_batch(
             self.data.train,
@@ -121,7 +123,7 @@ class Plan:
             max_tokens=None if size else self.max_tokens,
         )
         parts = [self.own_tokens(micro_batch, rank) for micro_batch in batch.micro_batches]
-        # Ranks that split the layers each find the same loss, and the sum counts all of them.
+        # Tensor-parallel ranks compute the same loss, so the sum over ranks counts it repeatedly.
         return StepBatch(parts, batch.targets * config.tensor_parallel_size, batch.tokens)
 
     def own_tokens(self, micro_batch: dict[str, Tensor], rank: int) -> dict[str, Tensor]:
@@ -139,7 +141,10 @@ def make_plan(
     trained_before: TrainedRecords | None = None,
     by_position: bool = False,
 ) -> Plan:
-    """`trained_before` and `by_position` are as in `prepare_data`."""
+    """Read the model's config, prepare the tokenizer and the data, and resolve the defaults.
+
+    `trained_before` and `by_position` are as in `prepare_data`.
+    """
     model_files = _model_files(given, source)
     adapter = source.adapter if source else None
     changes = read_trained_config(adapter) if adapter else None
@@ -164,7 +169,7 @@ def make_plan(
         text_config.eos_token_id = tokenizer.eos_token_id
         text_config.pad_token_id = None  # or that token's embedding would never be trained
 
-    # What does not fit the model is refused now, since tokenising may take long.
+    # Check the options against the model now, since tokenizing may take a long time.
     model = build_empty_model(model_config, given.trust_remote_code)
     new_tokens = plan_new_tokens(model, tokenizer, added, source, checkpoint, given.vocab_multiple)
     grow_vocabulary(model, new_tokens.grown_to or 0)
@@ -196,7 +201,7 @@ def make_plan(
     )
     if not len(data.eval) and (given.eval_only or not checkpoint):
         raise UserError(
-            "the model was trained on every record of this evaluation, so its loss would mean "
+            "the model was trained on every record of the eval set, so its loss would mean "
             "nothing. Give other data as --eval_dataset."
         )
 
@@ -225,7 +230,7 @@ def _model_files(config: Config, source: SavedModel | None) -> Path:
 
 
 def _stop_ids(folders: list[Path | None], text_config: PreTrainedConfig) -> list[int]:
-    """The tokens at which the model's `generate` ends, by the first folder that says."""
+    """Return the token ids that end `generate`, from the first folder that lists any."""
     for folder in filter(None, folders):
         generation = folder / GENERATION_CONFIG
         if generation.is_file() and (stops := stop_ids(read_json(generation))):
@@ -234,7 +239,7 @@ def _stop_ids(folders: list[Path | None], text_config: PreTrainedConfig) -> list
 
 
 def _positions(config: Config, text_config: object) -> int | None:
-    """The longest row that the model was made for. Only rotary embeddings can go beyond it."""
+    """Return the model's context length. --max_length may exceed it only with rotary embeddings."""
     limit = getattr(text_config, "max_position_embeddings", None) or 0
     if limit <= 0:
         return None
@@ -248,7 +253,7 @@ def _positions(config: Config, text_config: object) -> int | None:
 def _tokenizer_folder(
     config: Config, source: SavedModel | None, checkpoint: Checkpoint | None, model_files: Path
 ) -> Path | None:
-    """None asks for a tokenizer trained on the data."""
+    """Return the folder to load the tokenizer from, or None to train one on the data."""
     if checkpoint and config.tokenizer in (None, checkpoint.manifest.options["tokenizer"]):
         return checkpoint.folder
     if config.tokenizer:

@@ -1,4 +1,4 @@
-"""Upload a model or an adapter to the hub. The scripts' --push_to_hub does the same."""
+"""Upload a model or an adapter to the Hub. The scripts' --push_to_hub does the same."""
 
 import argparse
 import json
@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub as hub  # it loads a part when that is used, so a plain merge stays small
+import huggingface_hub as hub  # its submodules load lazily, so a plain merge stays light
 
 from relora.formats.run_folder import MANIFEST
 from relora.formats.side_files import find_side_files, json_text
@@ -23,7 +23,7 @@ _LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN, with a token that may w
 
 
 def check_access(name: str, private: bool) -> str:
-    """Returns the repository's whole id, and changes nothing on the hub."""
+    """Check that we may upload to `name`, and return it as OWNER/NAME. Writes nothing."""
     from huggingface_hub.utils import validate_repo_id
 
     try:
@@ -45,13 +45,13 @@ def check_access(name: str, private: bool) -> str:
 
 
 def create_repository(name: str, private: bool) -> None:
-    """If it is new. Only this shows for sure that a token of limited scope may do so."""
+    """Create the repository if it is new. Only trying shows whether a fine-grained token may."""
     with _explained(f"cannot create {name}", _LOG_IN):
         hub.HfApi().create_repo(name, private=private, exist_ok=True)
 
 
 def upload(folder: Path, name: str, private: bool) -> None:
-    """In one commit, which also removes those files of an earlier model that would mix with it."""
+    """Upload `folder` in one commit, which also deletes the leftover files of an earlier model."""
     retry = ["python", "-m", "relora.run.publish", str(folder), "--hub_model_id", name]
     if not private:
         retry += ["--hub_private_repo", "false"]
@@ -73,13 +73,13 @@ def upload(folder: Path, name: str, private: bool) -> None:
 
 
 def is_local(name: str) -> bool:
-    """A relative path may have a hub id's form, and need not be a file: Megatron's is a prefix."""
+    """True if `name` is a path and not a Hub id. It need not be a file: Megatron's is a prefix."""
     match = re.fullmatch(r"(\w[\w.-]*)(/\w[\w.-]*)?", name)
     return match is None or Path(match[1]).exists()
 
 
 def add_hub_flags(parser: argparse.ArgumentParser, required: bool = False) -> None:
-    """For the scripts that do not have the trainer's options."""
+    """Add the Hub flags to a script that does not use the trainer's options."""
     parser.add_argument("--hub_model_id", metavar="OWNER/NAME", required=required)
     parser.add_argument(
         "--hub_private_repo",
@@ -93,14 +93,14 @@ def add_hub_flags(parser: argparse.ArgumentParser, required: bool = False) -> No
 
 
 def _check_visibility(repo: str, is_private: bool, wants_private: bool) -> None:
-    """That of an existing repository is its owner's to change, since it covers all its history."""
+    """We never change an existing repository's visibility, since that covers all its history."""
     if wants_private and not is_private:
         raise UserError(
             f"{repo} exists and is public. Pass --hub_private_repo false to publish there, "
             "or name another --hub_model_id."
         )
     if is_private and not wants_private:
-        warn(f"{repo} exists and stays private. Its settings on the hub can make it public.")
+        warn(f"{repo} exists and stays private. Its settings on the Hub can make it public.")
 
 
 def _check_may_create(repo: str, user: dict[str, Any]) -> None:
@@ -112,7 +112,7 @@ def _check_may_create(repo: str, user: dict[str, Any]) -> None:
 
 
 def _public_files(folder: Path) -> dict[str, Path | bytes]:
-    """The model's own files. Whatever else a user keeps in its folder stays at home."""
+    """Return the files to upload: the model's own, and nothing else that is in the folder."""
     names = {"README.md", *find_side_files([folder])}
     paths = [path for path in folder.iterdir() if path.name in names or is_model_file(path.name)]
     paths += folder.glob("additional_chat_templates/*.jinja")
@@ -152,7 +152,7 @@ def _explained(problem: str, advice: str) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except Exception as error:  # the hub's client raises its own types and its HTTP library's
+    except Exception as error:  # the Hub's client raises its own types and its HTTP library's
         raise UserError(f"{problem}: {_cause(error)}. {advice}") from error
 
 
@@ -168,7 +168,7 @@ def main(argv: list[str] | None = None) -> None:
         args = parser.parse_args(argv)
         if not holds_weights(args.folder) or (args.folder / MANIFEST).exists():
             raise UserError(
-                f"{args.folder} is no export. Pass a run's final/ or adapter/, "
+                f"{args.folder} is not an exported model. Pass a run's final/ or adapter/, "
                 "or a folder that merge_lora.py wrote."
             )
         upload(args.folder, args.hub_model_id, args.hub_private_repo == "true")

@@ -1,4 +1,4 @@
-"""What `accelerate launch` was asked for. It passes only some of that on, in the environment."""
+"""Reading the settings of `accelerate launch`, from the environment and from its command line."""
 
 import dataclasses
 import os
@@ -14,11 +14,11 @@ from relora.config import AUTOCAST_TYPES, Config
 from relora.distributed.processes import is_set
 from relora.util.errors import UserError, warn
 
-# As a command, or after `python -m`.
+# Matches the launcher, whether it was started as a command or with `python -m`.
 _PROGRAM = re.compile(r"(.*/)?accelerate(-launch)?|accelerate\.commands\.\w+")
 
-# An Accelerate FSDP config's options as its launcher passes them, and the values that describe
-# what happens here. None: any value.
+# The environment variables of an Accelerate FSDP config, each with the values that match how we
+# apply FSDP (None: any value). Other values get a warning.
 _FSDP_HONOURED: dict[str, tuple[str, ...] | None] = {
     "FSDP_VERSION": ("2",),
     "FSDP_AUTO_WRAP_POLICY": ("TRANSFORMER_BASED_WRAP",),
@@ -34,7 +34,7 @@ _FSDP_HONOURED: dict[str, tuple[str, ...] | None] = {
 
 
 def with_launcher_settings(config: Config, is_resumed: bool) -> Config:
-    """The script's own flags win. A resumed run keeps its batch, on any number of processes."""
+    """Apply the launcher's settings. The script's flags win, and a resume keeps its batch size."""
     _check_launcher(config)
     config = _with_launcher_parallelism(config)
     precision = config.mixed_precision or _launchers_precision()
@@ -79,13 +79,13 @@ def _check_launcher(config: Config) -> None:
     clipping = _launcher_flag("gradient_clipping")
     if clipping and float(clipping) != config.max_grad_norm:
         raise UserError(
-            f"the launcher's --gradient_clipping {clipping} reaches only DeepSpeed. "
+            f"the launcher's --gradient_clipping {clipping} applies only to DeepSpeed. "
             f"Give the script --max_grad_norm {clipping}."
         )
 
 
 def _with_launcher_parallelism(config: Config) -> Config:
-    """Its context and sequence parallelism both become ours. The other ranks are data-parallel."""
+    """Use the launcher's parallel sizes. Its CP and SP both become our sequence parallelism."""
 
     def size(kind: str) -> int:
         given = os.environ.get(f"PARALLELISM_CONFIG_{kind}_SIZE", "")
@@ -123,7 +123,7 @@ def _with_launcher_fsdp(config: Config) -> Config:
 
 
 def _launchers_precision() -> str | None:
-    """`accelerate launch` exports "no" also when nobody has asked for it."""
+    """Return the precision that the user chose, if any. The launcher also exports "no" if unset."""
     precision = os.environ.get("ACCELERATE_MIXED_PRECISION")
     if precision != "no":
         return precision
@@ -137,7 +137,10 @@ def _launchers_precision() -> str | None:
 
 
 def _accumulated_rows(config: Config) -> int | None:
-    """The rows in a step. `accelerate launch` exports its flag only to DeepSpeed."""
+    """Return the total batch size that the launcher's gradient accumulation implies, if any.
+
+    `accelerate launch` exports that flag only for DeepSpeed, so we also read its command line.
+    """
     exported = os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS")
     passes = _launcher_flag("gradient_accumulation_steps") or exported or "1"
     if passes in ("1", "auto"):
@@ -149,7 +152,7 @@ def _accumulated_rows(config: Config) -> int | None:
     rows = int(passes) * config.per_device_train_batch_size * processes
     if config.total_batch_size not in (None, rows):
         raise UserError(
-            f"{setting} makes a step of {rows} rows, and the run's own options one of "
+            f"{setting} gives {rows} sequences per step, but --total_batch_size is "
             f"{config.total_batch_size}. Leave out one of the two."
         )
     return rows

@@ -1,4 +1,4 @@
-"""A recipe and flags become a Config."""
+"""Parsing a recipe and command-line flags into a Config."""
 
 import argparse
 import dataclasses
@@ -21,13 +21,13 @@ from relora.util.errors import ArgumentParser, UserError, did_you_mean, warn
 
 _TYPES = get_type_hints(Config)
 _DEFAULTS = dataclasses.asdict(Config())
-# A resume checks models and data by their content, and may be longer.
+# These may change on resume: models and data are checked by content, and a run may be extended.
 _FOUND_ANEW = ["model_name_or_path", "model_config", "tokenizer", "dataset", "eval_dataset"]
 _FOUND_ANEW += ["cache_dir", "max_steps", "num_train_epochs"]
-# The defaults of these depend on the machine or the release, so a resume takes its run's.
+# The defaults of these depend on the machine or the release, so a resume reuses the saved values.
 _KEPT_UNLESS_GIVEN = ["mixed_precision", "dtype", "total_batch_size", "max_length", "relora_steps"]
 _KEPT_UNLESS_GIVEN += ["rounding", "ema_steps", "llamapro_blocks", "hub_commits", *RATES]
-# What an Axolotl file implies for these has changed since the runs of format 2.
+# Releases up to checkpoint format 2 derived other values for these from an Axolotl file.
 _IMPLIED_ANEW = {"momentum", "warmup_steps", "lora_embedding_learning_rate"}
 _IMPLIED_ANEW |= {"packing", "separate_documents", "drop_long_examples"}
 _TRANSLATED_ANEW = {"freeze_modules", "trainable_modules", "target_modules", "tuner_options"}
@@ -41,9 +41,10 @@ _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
 
 def parse_config(argv: Sequence[str] | None = None) -> Config:
-    """A flag wins, then the recipe, the launcher and a resumed run. No arguments mean the demo.
+    """Parse the command line. With no arguments, use the demo recipe.
 
-    What none of them gives has its default, or is None until `resolve_options`.
+    An option comes from the first of: a flag, the recipe, the launcher, the run being resumed.
+    Otherwise it has its default, or stays None until `resolve_options`.
     """
     argv = list(sys.argv[1:] if argv is None else argv) or ["--config", "demo"]
     namespace, unknown = _parser().parse_known_args(argv)
@@ -58,7 +59,7 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
         key: Setting(value, f"{recipe}, line {line}: {key}")
         for key, (line, value) in (read_settings(recipe) if recipe else {}).items()
     }
-    in_file.pop("rules_version", None)  # which a run of format 2 wrote into its config.yaml
+    in_file.pop("rules_version", None)  # checkpoint format 2 wrote this into config.yaml
     given = {key: Setting(value, f"--{key}") for key, value in flags.items()}
     settings = translate(in_file, given, _TYPES)
     values = {
@@ -97,7 +98,7 @@ def _with_paths(config: Config, recipe: Path | None) -> Config:
 
 
 def _implied_anew(in_file: Settings, flags: Settings, merged: Settings) -> set[str]:
-    """What ms-swift's and the authors' settings imply has changed since the runs of format 3."""
+    """Return the options that formats up to 3 derived differently from ms-swift or paper flags."""
     if is_axolotl(in_file):
         return set()
     given = in_file | flags
@@ -109,11 +110,11 @@ def _implied_anew(in_file: Settings, flags: Settings, merged: Settings) -> set[s
 
 
 def _read_anew(config: Config, in_file: Settings, flags: Settings, merged: Settings) -> set[str]:
-    """The options to which a release of format 1 or 2 may have given other values than today's."""
+    """Return the options that releases of checkpoint format 1 or 2 may have parsed differently."""
     names = set()
     if in_file:  # another tool's file could override these flags
         names |= {"quantize", "relora_warmup_steps"} & flags.keys()
-    if config.warmup_ratio == 0:  # which overrode the steps
+    if config.warmup_ratio == 0:  # back then, a ratio of 0 overrode --warmup_steps
         names.add("warmup_steps")
     if is_axolotl(in_file):
         stated = {setting.where for setting in [*in_file.values(), *flags.values()]}
@@ -124,10 +125,10 @@ def _read_anew(config: Config, in_file: Settings, flags: Settings, merged: Setti
 
 
 def _as_it_began(config: Config, resumed: dict[str, Any], names: set[str]) -> Config:
-    """A shipped recipe, or how settings are read, may have changed since the run began."""
+    """Keep the resumed run's values for `names`, since a recipe or our parsing may have changed."""
     saved = _DEFAULTS | resumed
     unset = [name for name in _KEPT_UNLESS_GIVEN if getattr(config, name) is None]
-    may_differ = {*_FOUND_ANEW, *unset, "warmup_ratio"}  # the run has that ratio in steps
+    may_differ = {*_FOUND_ANEW, *unset, "warmup_ratio"}  # saved as warmup_steps
     if config.warmup_ratio:
         may_differ.add("warmup_steps")
     kept = {
@@ -144,7 +145,7 @@ def _as_it_began(config: Config, resumed: dict[str, Any], names: set[str]) -> Co
 
 
 def _with_defaults_of_run(config: Config, resumed: dict[str, Any]) -> Config:
-    saved: dict[str, Any] = _DEFAULTS | {"ema_steps": 1} | resumed  # as format 1 averaged
+    saved: dict[str, Any] = _DEFAULTS | {"ema_steps": 1} | resumed  # format 1 always used 1
     names = set(_KEPT_UNLESS_GIVEN) - set(ignored_options(config))
     kept = {name: saved[name] for name in names if getattr(config, name) is None}
     return dataclasses.replace(config, **kept)
@@ -163,7 +164,7 @@ def _parser() -> argparse.ArgumentParser:
         "--config",
         action="append",
         metavar="RECIPE",
-        help="a shipped recipe's name, or a YAML file of ours or Axolotl's",
+        help="a shipped recipe's name, or a YAML file in our format or Axolotl's",
     )
     fields = {option.name: option for option in dataclasses.fields(Config)}
     for name in _COMMON:
@@ -190,7 +191,7 @@ def _add_flag(group: Any, option: dataclasses.Field) -> None:
 
 
 def _help_text(option: dataclasses.Field) -> str:
-    """An option whose default is computed describes that in its own words."""
+    """Append the default and the allowed range. A computed default is in the text already."""
     text, default = option.metadata["help"], option.default
     if default not in (None, dataclasses.MISSING) and default is not False:
         text += f" (default: {default})"
@@ -200,7 +201,7 @@ def _help_text(option: dataclasses.Field) -> str:
 
 
 def _other_flags(words: list[str]) -> dict[str, Any]:
-    """Those that are not ours, which may be another tool's. One with no value is true."""
+    """Parse unknown flags, which may be another tool's. A flag with no value means true."""
     own_lists = [name for name in _TYPES if _describe(name)[1]]
     values: dict[str, list[str]] = {}
     for word in words:

@@ -34,14 +34,17 @@ def is_shipped(recipe: Path) -> bool:
 
 
 def find_model_config(name: str, recipe: Path | None) -> str:
-    """A path that exists as typed wins over one beside the recipe, then over a shipped shape."""
+    """Look for --model_config as typed, then beside the recipe, then in recipes/models."""
     beside_recipe = [recipe.parent / name] if recipe else []
     places = [Path(name).expanduser(), *beside_recipe, _SHIPPED / "models" / f"{name}.json"]
     return next((str(path) for path in places if path.exists()), name)
 
 
 def read_settings(path: Path) -> dict[str, tuple[int, Any]]:
-    """Each key's line and value. Values stay text: YAML takes `no` for false, `1e-4` for text."""
+    """Return each key's line number and value.
+
+    Values stay strings, because YAML would read `no` as false and `1e-4` as a string anyway.
+    """
     if path.stat().st_size > _MAX_BYTES:
         raise UserError(f"{path} is over {_MAX_BYTES:,} bytes, too large for a recipe.")
     root, sizes = _compose(path), count()
@@ -71,7 +74,7 @@ def read_settings(path: Path) -> dict[str, tuple[int, Any]]:
 
 
 def flat(value: Any, where: str) -> str | list[str] | None:
-    """As a flag would have it: a mapping becomes a list of KEY=VALUE."""
+    """Convert a recipe's value to a flag's form: a mapping becomes a list of KEY=VALUE."""
     if not isinstance(value, dict | list):
         return value
     inner = value.values() if isinstance(value, dict) else value

@@ -1,4 +1,4 @@
-"""Options that are out of range, contradict each other or would be ignored."""
+"""Checking for options that are out of range, contradict each other or would be ignored."""
 
 import dataclasses
 from typing import Any, get_args, get_type_hints
@@ -31,11 +31,11 @@ def check_options(config: Config) -> None:
             "and --model_config (random init)."
         )
     if not (config.dataset or (config.eval_only and config.eval_dataset)):
-        raise UserError("--dataset is required: files, a folder, a hub id or python-stdlib.")
+        raise UserError("--dataset is required: files, a folder, a Hub id or python-stdlib.")
     check_data_options(config)
     model = str(config.model_name_or_path or config.model_config)
     if config.model_revision and at_revision(model, config.model_revision) == model:
-        warn(f"--model_revision is ignored: {model} is not on the hub.")
+        warn(f"--model_revision is ignored: {model} is not on the Hub.")
     if config.hub_model_id and (config.eval_only or not config.push_to_hub):
         warn("--hub_model_id is ignored: only a training run with --push_to_hub uploads.")
     for contradicts, message in _contradictions(config):
@@ -81,25 +81,25 @@ def check_length(config: Config, schedule: Schedule) -> None:
 
 
 def check_ranks_agree(config: Config, model: Any, processes: int) -> None:
-    """Refuse a run whose collectives would depend on the layers that each rank happens to use."""
+    """Refuse a distributed run whose ranks may use different layers, and so fail to sync."""
     if processes == 1:
         return
     if any(getattr(module, "layerdrop", 0) for module in model.get_decoder().modules()):
         raise UserError(
-            "this model has LayerDrop, so each process would skip other blocks. "
+            "this model has LayerDrop, so each process would skip different blocks. "
             "Use one process, or set its layerdrop to 0 in config.json."
         )
     if "stateless" not in config.optimizers:
         return
     if has_single_experts(list(model.state_dict())) and not config.fsdp:
         raise UserError(
-            "each process reaches other experts of this model, so the stateless optimizer cannot "
+            "each process uses different experts of this model, so the stateless optimizer cannot "
             "average their gradients as they arrive. Use one process, --fsdp or another optimizer."
         )
     has_dropout = any(entry.startswith("module_dropout=") for entry in config.tuner_options or [])
     if has_dropout and config.optim == "stateless":
         raise UserError(
-            "with module_dropout each process skips other adapters, so the stateless optimizer "
+            "with module_dropout each process skips different adapters, so the stateless optimizer "
             "cannot average their gradients as they arrive. Use one process, or another optimizer."
         )
 
@@ -149,7 +149,7 @@ def _contradictions(config: Config) -> list[tuple[object, str]]:
         ),
         (
             config.quantize and not method.adapters,
-            f"--quantize holds the weights under adapters, and --method {config.method} has none. "
+            f"--quantize needs adapters to train, and --method {config.method} has none. "
             "Use --method relora or lora.",
         ),
         (

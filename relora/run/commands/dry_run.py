@@ -1,4 +1,4 @@
-"""What a run decides as its model loads, for --dry_run. Nothing is downloaded or computed."""
+"""The part of --dry_run that previews model loading, with no download and no forward pass."""
 
 import copy
 from contextlib import suppress
@@ -22,17 +22,20 @@ def is_on_disk(source: SavedModel | None) -> bool:
 
 
 def rehearse_loading(plan: Plan) -> None:
-    """The weights are mapped, and of the matrices only the embedding and the head are read."""
+    """Run the checks that loading would, and print those that need a real run.
+
+    The weights are memory-mapped. The only matrices that are read are the embedding and the head.
+    """
     config, source = plan.config, plan.source
     step = plan.checkpoint.manifest.step if plan.checkpoint else 0
     phase = plan.phases_left(step)[0]
     resuming = step > phase.start
     saved = read_adapter(source, plan)
     changes_base = reason_to_merge(saved, plan, phase, source, resuming) or phase.method.grow
-    left = ["the trial passes (is the model causal, does text reach every adapter)"]
+    left = ["the trial forward passes (is the model causal, does text reach every adapter)"]
     if source and is_on_disk(source) and not changes_base:
         folder = model_folder(source.base, weights=False)
-        dtype = stored_dtype(folder)  # for all tensors, or a few in float32 would widen the rest
+        dtype = stored_dtype(folder)  # one dtype, or a few float32 tensors would upcast the rest
         loaded = load_model(folder, config.trust_remote_code, False, saved.model_config, dtype)
         choices = choose_what_trains(loaded, saved, plan, phase, source, resuming)
         for layers, rows in choices.trained_rows.items():

@@ -1,4 +1,4 @@
-"""--eval_only: the held-out loss, without the records that the model's run has trained on."""
+"""--eval_only: compute the eval loss, leaving out records that the model was trained on."""
 
 import dataclasses
 import json
@@ -26,7 +26,7 @@ from relora.util.terminal import say
 
 def evaluate_only(given: Config, accelerator: Accelerator) -> None:
     source, checkpoint = on_main(accelerator, lambda: find_start(given))
-    # A run's held-out rows are those of the commit that it has trained on.
+    # Use the dataset commits that the model's run trained on, so that the eval set is the same.
     run = find_run(checkpoint.folder if checkpoint else given.model_name_or_path)
     of_run = data_options(run, given) if run else {}
     given = dataclasses.replace(given, hub_commits=given.hub_commits or of_run.get("hub_commits"))
@@ -48,7 +48,7 @@ def evaluate_only(given: Config, accelerator: Accelerator) -> None:
 
 
 def _log(row: dict[str, Any], folder: Path) -> None:
-    if (folder / CONFIG).exists():  # a run's own record stays as it is
+    if (folder / CONFIG).exists():  # never add to a training run's metrics
         return
     if (folder / METRICS).exists() and not holds_own_metrics(folder, None):
         warn(f"{folder / METRICS} was not written by a run, so the result is not added to it.")
@@ -58,7 +58,7 @@ def _log(row: dict[str, Any], folder: Path) -> None:
 
 
 def _with_layout_of_run(config: Config, of_run: dict[str, Any]) -> Config:
-    """Held-out rows depend on the options that make rows, so those not given are the run's."""
+    """Default the data options to those of the model's run, since the eval set depends on them."""
     defaults = Config()
     not_given = [name for name in of_run if getattr(config, name) == getattr(defaults, name)]
     return dataclasses.replace(config, **{name: of_run[name] for name in not_given})

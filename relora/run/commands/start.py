@@ -46,15 +46,15 @@ def locked_folder(config: Config, accelerator: Accelerator) -> Iterator[None]:
 
 
 def plan_run(given: Config, accelerator: Accelerator) -> tuple[Plan, OutputFolder]:
-    """Find where to go on from, prepare the data and print the summary. Loads no weights."""
+    """Find any checkpoint, prepare the data and print the summary. Loads no weights."""
     plan = _checked_plan(given, accelerator)
     lines = [summarise(plan, accelerator.num_processes, accelerator.device.type)]
     lines += _token_lines(plan)
-    # A dry run downloads no base, and reads it whole only to check that of a checkpoint.
+    # A dry run never downloads the base model, and reads it only to check it against a checkpoint.
     reads_base = not given.dry_run or bool(plan.checkpoint and is_on_disk(plan.source))
     identity = on_main(accelerator, lambda: first_manifest(plan, reads_base))
     if plan.checkpoint:
-        lines.append(f"going on from: {plan.checkpoint.folder}, after step {identity.step}")
+        lines.append(f"resuming from: {plan.checkpoint.folder}, after step {identity.step}")
     else:
         on_main(accelerator, lambda: check_is_same_attempt(plan.config, rates_to_measure(given)))
         if not given.dry_run:
@@ -68,7 +68,7 @@ def plan_run(given: Config, accelerator: Accelerator) -> tuple[Plan, OutputFolde
 
 
 def print_plan(given: Config, accelerator: Accelerator) -> None:
-    """What a run says and refuses before its first step, with no change to its folder."""
+    """--dry_run: do a run's checks and print its summary, without changing the output folder."""
     on_main(accelerator, lambda: check_folder_is_not_foreign(given))
     on_main(accelerator, lambda: check_can_lock(Path(str(given.output_dir))))
     plan, folder = plan_run(given, accelerator)
@@ -81,7 +81,7 @@ def print_plan(given: Config, accelerator: Accelerator) -> None:
 
 
 def _check_weights(source: SavedModel | None) -> None:
-    """No export may hold NaN, and it is better to learn of one before the training than after."""
+    """Refuse weights with NaN now, since the export would refuse them after all the training."""
     if source:
         check_no_nan(model_folder(source.base))
     if source and source.adapter:
@@ -94,11 +94,11 @@ def _token_lines(plan: Plan) -> list[str]:
         rows = f"grows to {new.grown_to:,} rows" if new.grown_to else "has spare rows for them"
         lines.append(f"new tokens: {token_names(plan.tokenizer, new.ids)}; the embedding {rows}")
     if plan.config.chat_template == "own" and plan.data.end_token:
-        lines.append("chat template: the model's own, which stands for any named after a model")
+        lines.append("chat template: the model's own, also used for templates named after a model")
     has_other_template = plan.config.read_chat_template() and plan.data.end_token
     if has_other_template and (markers := missing_markers(plan.tokenizer, plan.config)):
         lines.append(
-            f"chat markers that are spelled in pieces: {' '.join(markers)}; "
+            f"chat markers that split into several tokens: {' '.join(markers)}; "
             "--add_template_tokens makes each a token"
         )
     return lines

@@ -1,4 +1,4 @@
-"""What a run is about to do, as it prints that before the first step."""
+"""The summary that a run prints before its first step."""
 
 import copy
 import math
@@ -54,9 +54,9 @@ def summarise(plan: Plan, world_size: int, device: str) -> str:
         lines.append(f"restarts: none scheduled, at --relora_steps {config.relora_steps}")
     batch, length = config.total_batch_size or 1, plan.data.longest
     passes = math.ceil(config.local_batch_size(world_size) / config.per_device_train_batch_size)
-    passes_text = f"{passes} pass(es)"
+    passes_text = f"{passes} micro-batch(es)"
     if config.auto_find_batch_size:
-        passes_text += f" of up to {config.per_device_train_batch_size} rows (auto)"
+        passes_text += f" of up to {config.per_device_train_batch_size} sequences (auto)"
     if device == "cpu" and not plans_for_cpu(config):
         device = "GPU"
     epochs = schedule.max_steps * batch / len(plan.data.train)
@@ -66,8 +66,9 @@ def summarise(plan: Plan, world_size: int, device: str) -> str:
             *lines,
             *_router_lines(plan, passes * world_size),
             *plan.data.summary(),
-            f"batch: {batch} rows of up to {length} tokens a step, in {passes_text} on each "
-            f"of {world_size} {device} process(es){' under FSDP' if config.fsdp else ''}",
+            f"batch: {batch} sequences of up to {length} tokens per step, "
+            f"in {passes_text} on each of {world_size} {device} process(es)"
+            f"{' under FSDP' if config.fsdp else ''}",
             *_split_lines(config),
             f"length: {schedule.max_steps:,} steps, {epochs:.2f} epochs, ~{tokens:,.0f} tokens",
             f"optimizer: {' and then '.join(config.optimizers)}, {_peak_rates(plan)}",
@@ -78,7 +79,7 @@ def summarise(plan: Plan, world_size: int, device: str) -> str:
 
 
 def _split_lines(config: Config) -> list[str]:
-    sizes = {"layer": config.tensor_parallel_size, "row": config.sequence_parallel_size}
+    sizes = {"layer": config.tensor_parallel_size, "sequence": config.sequence_parallel_size}
     return [f"each {part} is split over {n} processes" for part, n in sizes.items() if n > 1]
 
 
@@ -114,8 +115,8 @@ def _router_lines(plan: Plan, parts: int) -> list[str]:
     weight = router_weight(model)
     if weight and parts > 1:
         warn(
-            f"the experts' balancing loss is taken over each of a batch's {parts} micro-batches "
-            "apart, so --per_device_train_batch_size and the process count change the gradient."
+            f"the experts' balancing loss is computed separately on {parts} micro-batches "
+            "per step, so --per_device_train_batch_size and the process count change the gradient."
         )
     if not (weight or any("xpert" in type(module).__name__ for module in model.modules())):
         return []
@@ -123,7 +124,7 @@ def _router_lines(plan: Plan, parts: int) -> list[str]:
 
 
 def _kinds(names: list[str]) -> str:
-    """Each kind of layer once, and the blocks that they lie in."""
+    """List each kind of layer in `names` once, followed by the range of their blocks."""
     modules = [re.sub(r"\.(weight|bias)$", "", name) for name in names]
     kinds = list(
         dict.fromkeys(name.rpartition(".N.")[2] for name in without_layer_numbers(modules))

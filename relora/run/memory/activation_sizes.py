@@ -1,4 +1,4 @@
-"""The bytes that a pass holds for each token, worked out from the widths of a model's layers."""
+"""Activation memory per token, computed from the widths of a model's layers."""
 
 import re
 from collections.abc import Iterator
@@ -20,23 +20,23 @@ _CHANGES_LOGITS = re.compile("final_logit_softcapping|logits?_(scal|soft_cap).*|
 
 @dataclass(frozen=True)
 class BlockBytes:
-    saved: float  # for the backward pass
-    working: float  # beside that, while the block runs
+    saved: float  # kept for the backward pass
+    working: float  # needed in addition while the block runs
 
 
 @dataclass(frozen=True)
 class _Product:
-    """A matrix product, with the widths that one token meets."""
+    """A matrix multiplication, with its input and output widths for one token."""
 
     name: str
     inputs: float
     outputs: float
-    learns: bool  # and so saves its input
+    learns: bool  # has trainable parameters, so it saves its input for the backward pass
     is_adapted: bool
 
 
 def compute_bytes(config: Config) -> int:
-    """Of a number in a matrix product. Norms and the residual stream are always float32."""
+    """Return the bytes per number in a matmul. Norms and the residual stream stay in float32."""
     return 4 if config.mixed_precision == "no" else 2
 
 
@@ -61,7 +61,7 @@ def block_bytes(
     saved += sum(_adapter_bytes(product, config) for product in products if product.is_adapted)
 
     drops = getattr(text, "attention_dropout", 0) or getattr(text, "attn_pdrop", 0)
-    scores = 0  # a fused kernel never holds them; a CPU's has no dropout
+    scores = 0  # fused attention stores no scores, but on a CPU it does not support dropout
     if (config.attn_implementation or text._attn_implementation) == "eager" or (drops and on_cpu):
         scores = 4 * getattr(text, "num_attention_heads", 0) * length
     saved += scores * (3 if drops else 1)
@@ -104,7 +104,7 @@ def _mlp_intermediates(block: nn.Module, products: list[_Product], config: Confi
     if config.fast_paths and any(map(is_swiglu_mlp, block.modules())):
         return 1 if config.gradient_checkpointing else 0
     if any(type(module).__name__ == "NewGELUActivation" for module in block.modules()):
-        return 4  # it is written out in single operations
+        return 4  # it is not fused, so each elementary operation saves a tensor
     is_gated = any(re.search("gate|w3", product.name) for product in products)
     return 2 if is_gated else 1
 

@@ -21,7 +21,7 @@ Flags = dict[str, Any]
 
 
 def memory_table(plan: Plan) -> str:
-    """The peak of each way to launch the run, and then whether this launch fits."""
+    """Return a table of peak memory for each way to launch the run, and whether this one fits."""
     config, estimate, processes = plan.config, estimate_of(plan), PartialState().num_processes
     own = "one device" if processes == 1 else f"{'FSDP' if config.fsdp else 'DDP'} over {processes}"
     if config.model_parallel_size > 1:
@@ -41,7 +41,7 @@ def memory_table(plan: Plan) -> str:
 
 
 def warn_if_too_large(plan: Plan, accelerator: Accelerator) -> None:
-    """When a CPU's memory runs out, the system usually kills the process before it can say so."""
+    """Warn in advance, since the OS usually kills a process that runs out of RAM with no error."""
     config, processes = plan.config, accelerator.num_processes
     if config.dry_run or not (accelerator.device.type == "cpu" or config.device_memory):
         return
@@ -85,7 +85,7 @@ def _verdict(plan: Plan, estimate: Estimate, processes: int) -> list[str]:
 
 
 def _harmless_savings(plan: Plan) -> list[Flags]:
-    """Those that cost only time."""
+    """Return the memory-saving flags that cost only time."""
     checkpointing, merging = {"gradient_checkpointing": True}, {"merge_on_cpu": True}
     if not plan.empty_model.supports_gradient_checkpointing:
         return [merging]
@@ -93,7 +93,7 @@ def _harmless_savings(plan: Plan) -> list[Flags]:
 
 
 def _costly_savings(plan: Plan) -> list[Flags]:
-    """Those that change the result, and that this run can take. The least harmful come first."""
+    """Return the usable memory-saving flags that change the result, the least harmful first."""
     config, savings = plan.config, list[Flags]()
     if "gradient_batch_size" not in ignored_options(config):
         savings.append({"gradient_batch_size": 1})
@@ -117,7 +117,10 @@ def _costly_savings(plan: Plan) -> list[Flags]:
 def _fitting(
     estimate: Estimate, config: Config, processes: int, capacity: float, savings: list[Flags]
 ) -> Config | None:
-    """Take savings in order until some pass fits, drop the needless ones, and add rows again."""
+    """Return a config that fits, or None.
+
+    Add `savings` in order until the run fits, drop the needless ones, then grow the micro-batch.
+    """
 
     def taking(chosen: list[Flags]) -> Config:
         flags = {name: value for saving in chosen for name, value in saving.items()}
@@ -125,7 +128,7 @@ def _fitting(
 
     def suffice(chosen: list[Flags]) -> bool:
         sizes = [1]
-        if "stateless" in config.optimizers:  # it needs less for one pass than for several
+        if "stateless" in config.optimizers:  # it needs less memory without gradient accumulation
             sizes.append(config.total_batch_size or 1)
         trials = (taking([*chosen, {"per_device_train_batch_size": rows}]) for rows in sizes)
         return any(estimate.fits(trial, processes, capacity) for trial in trials)
@@ -145,7 +148,7 @@ def _flags(plan: Plan, found: Config) -> str:
     """What the user would add to the command to get `found`."""
     flags = {name: value for name, value in vars(found).items() if value != vars(plan.config)[name]}
     if "per_device_train_batch_size" in flags and not plan.given.total_batch_size:
-        flags["total_batch_size"] = found.total_batch_size  # which would shrink with the pass
+        flags["total_batch_size"] = found.total_batch_size  # or it would shrink too
     return " ".join(f"--{name} {value}".removesuffix(" True") for name, value in flags.items())
 
 
@@ -156,7 +159,7 @@ def _sharded(plan: Plan, processes: int) -> Config:
 
 
 def _split(plan: Plan, kind: str, size: int) -> Config | None:
-    """The run on `size` processes that split its layers or its rows. None if they cannot."""
+    """Return the config with `kind` (tensor or sequence) parallelism, or None if unsupported."""
     sizes: Flags = {"tensor_parallel_size": 1, "sequence_parallel_size": 1}
     sizes[f"{kind}_parallel_size"] = size
     config = dataclasses.replace(plan.config, fsdp=kind == "tensor", **sizes)

@@ -30,11 +30,13 @@ from relora.util.errors import explain_out_of_memory
 from relora.util.hub import read_json
 from relora.weights.experts import make_stacks, stack_names
 
-USABLE = 0.9  # of a device; the rest is for the allocator's gaps and the estimate's error
+USABLE = (
+    0.9  # fraction of a device's memory; the rest covers fragmentation and the estimate's error
+)
 
 
 class Estimate:
-    """Builds the models once, and then answers for any options that leave their layers the same."""
+    """Builds the models once, then estimates memory for any options that keep the same layers."""
 
     def __init__(
         self,
@@ -66,13 +68,13 @@ class Estimate:
         return self.peak(config, processes).total <= USABLE * capacity
 
     def with_largest_micro_batch(self, config: Config, processes: int, capacity: float) -> Config:
-        """Of one row if none fits, and of no more than a process has in a step."""
+        """Return `config` with the largest micro-batch that fits, from 1 to the local batch size."""
 
         def with_rows(rows: int) -> Config:
             return dataclasses.replace(config, per_device_train_batch_size=rows)
 
         sizes = range(1, config.local_batch_size(processes) + 1)
-        # Tried first, since the stateless optimizer needs less for one pass than for several.
+        # Try the largest first: the stateless optimizer needs less memory without accumulation.
         if self.fits(with_rows(sizes[-1]), processes, capacity):
             return with_rows(sizes[-1])
         rows = bisect_left(
@@ -84,12 +86,12 @@ class Estimate:
 def _starting_ranks(
     model: PreTrainedModel, config: Config, steps_done: int, source: SavedModel | None
 ) -> dict[str, int]:
-    """By adapted layer, the rank of the adapter that the run started from."""
+    """Return, for each adapted layer, the rank of the adapter that the run started from."""
     saved = read_json(source.adapter / "adapter_config.json") if source and source.adapter else {}
     if saved.get("peft_type") != "LORA" or not {"r", "lora_alpha"} <= saved.keys():
         return {}
     own_cycles = 0
-    if steps_done > config.warm_start_steps:  # a checkpoint has those too, and the live adapter
+    if steps_done > config.warm_start_steps:  # a checkpoint's rank includes this run's own cycles
         done = restart_schedule(config).restarts_done(steps_done)
         own_cycles = merges_left(config) - merges_left(config, done) + 1
     return {
@@ -99,7 +101,7 @@ def _starting_ranks(
 
 
 def device_capacity(config: Config) -> float:
-    """In bytes. All of the memory and not what is free, so that a resume finds the same."""
+    """Return the device's total bytes. Free memory varies, and a resume must get the same value."""
     if config.device_memory:
         return config.device_memory * GIB
     device = PartialState().device
@@ -114,7 +116,7 @@ def trainable_on_meta(
 ) -> tuple[PreTrainedModel, Selection]:
     """The model as `method` would train it, on the meta device."""
     model = copy.deepcopy(empty)
-    if method.grow and steps_done <= config.warm_start_steps:  # later, it is saved as grown
+    if method.grow and steps_done <= config.warm_start_steps:  # later checkpoints are grown already
         model = method.grow(LoadedModel(model), config).model
     selection = method.select(model, config)
     untie_adapted(model, selection.adapted)

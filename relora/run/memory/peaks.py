@@ -1,4 +1,4 @@
-"""The bytes that one phase of a run holds at each of its fullest moments."""
+"""The memory of one phase of a run, at each moment where it may peak."""
 
 import dataclasses
 import math
@@ -29,13 +29,13 @@ from relora.run.model.frozen_ranks import frozen_rank, merges_left
 from relora.weights.placement import quantized_layers, storage_types
 
 GIB = 2**30
-# Per parameter, with the scales of 4-bit blocks of 64.
+# Bytes per parameter. The 4-bit types include one scale for each block of 64.
 _BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1, "nf4": 0.5625, "fp4": 0.5625}
 _DOUBLE_QUANTIZED = {"nf4": 0.516, "fp4": 0.516}
-# Per trained parameter. The others hold two float32 moments.
+# Bytes of state per trained parameter. Other optimizers keep two float32 moments (8 bytes).
 _OPTIMIZER_BYTES = {"adamw_8bit": 2, "paged_adamw_8bit": 2, "sgd": 4}
-_CONTEXT = 0.5 * GIB  # CUDA's, or on a CPU Python and the libraries
-# Holes in a CPU's heap for each byte of activations, in float32 and under autocast.
+_CONTEXT = 0.5 * GIB  # the CUDA context, or on a CPU Python and its libraries
+# CPU heap fragmentation per byte of activations, in float32 (4) and under autocast (2).
 _HEAP_HOLES = {4: 0.8, 2: 1.5}  # fitted to benchmarks/memory.py
 
 
@@ -47,7 +47,7 @@ class Peak:
     weights: float
     gradients: float = 0
     optimizer: float = 0
-    activations: float = 0  # with the loss
+    activations: float = 0  # including the loss computation
     temporary: float = 0  # such as a matrix that is merged, or FSDP's gathered blocks
     overhead: float = _CONTEXT
 
@@ -96,7 +96,7 @@ def _tensor_parallel_parts(model: PreTrainedModel, size: int) -> dict[nn.Paramet
 
 
 class PhaseMemory:
-    """The warm start or the main phase, under one choice of options."""
+    """The memory of one phase (the warm start or the main phase) with one set of options."""
 
     def __init__(
         self,
@@ -155,12 +155,12 @@ class PhaseMemory:
 
         trained = sum(p.numel() / self.parts.get(p, 1) for p in self.bytes if p.requires_grad)
         gradients = 4 * trained / self.shards
-        buckets = gradients if self.processes > 1 and not config.fsdp else 0  # DDP's, which stay
+        buckets = gradients if self.processes > 1 and not config.fsdp else 0  # DDP never frees them
         if self.optim == "stateless":
             buckets = 0
             if not accumulates:  # one matrix has a gradient at a time, in the weight's own type
                 gradients = max(p.numel() * n for p, n in self.bytes.items() if p.requires_grad)
-        # A step's first pass makes the gradients only as it frees the activations.
+        # Without accumulation, the gradients appear only as the backward pass frees activations.
         in_pass = buckets + gradients if accumulates else buckets
         head_gradient = self.bytes[self.head] * self.head.numel() if self.head.requires_grad else 0
         state = optimizer_bytes(model, self.selection, config, self.optim) / self.shards
@@ -169,11 +169,11 @@ class PhaseMemory:
         saved, running = self._saved(tokens), self._running(tokens)
         held_out = self._evaluating(self._tokens(config.per_device_train_batch_size))
         updating = gathered + self._updating(accumulates)
-        if self.optim == "stateless":  # it updates during the pass
+        if self.optim == "stateless":  # it updates weights during the backward pass
             running += updating
         peaks = [
             Peak("the loss", weights, in_pass, state, saved + self._loss(tokens), gathered),
-            Peak("a pass", weights, in_pass + head_gradient, state, saved + running, gathered),
+            Peak("backward", weights, in_pass + head_gradient, state, saved + running, gathered),
             Peak("an update", weights, buckets + gradients, state, 0, updating),
             Peak("evaluation", weights, buckets, state, held_out, gathered),
             Peak("a restart", weights, buckets, state, 0, self._merging()),
@@ -185,7 +185,7 @@ class PhaseMemory:
         return peaks
 
     def _tokens(self, rows: int) -> int:
-        """Of a pass. With no --max_length, long examples go in smaller ones."""
+        """Tokens per micro-batch. Without --max_length, long examples get smaller micro-batches."""
         if self.config.max_length:
             return rows * self.length
         most = self.config.per_device_train_batch_size * USUAL_LENGTH
@@ -203,7 +203,7 @@ class PhaseMemory:
         return total / self.shards
 
     def _saved(self, tokens: int) -> float:
-        """What the forward pass leaves behind, with autocast's copies of the trained weights."""
+        """Bytes saved for the backward pass, including autocast's copies of the trained weights."""
         config = self.config
         casts = 0
         if compute_bytes(config) == 2 and self.shards == 1:
@@ -214,12 +214,12 @@ class PhaseMemory:
         if config.gradient_checkpointing:
             return casts + 4 * tokens * self.embedding.shape[1] * len(self.blocks)
         blocks = list(zip(self.blocks, self.per_token, strict=True))
-        if not learns(self.model.get_input_embeddings()):  # no gradient goes below the lowest
+        if not learns(self.model.get_input_embeddings()):  # frozen lower blocks save nothing
             blocks = list(dropwhile(lambda pair: not learns(pair[0]), blocks))
         return casts + tokens * sum(size.saved for _, size in blocks)
 
     def _running(self, tokens: int) -> float:
-        """One block in the backward pass, with a matrix that is decoded or has its update added."""
+        """Bytes for one block's backward pass, plus one dequantized or merged matrix."""
         held = max(size.working for size in self.per_token)
         if self.config.gradient_checkpointing:
             held += max(size.saved for size in self.per_token)
@@ -227,7 +227,7 @@ class PhaseMemory:
 
     def _loss(self, tokens: int, trains: bool = True) -> float:
         size, (vocabulary, hidden) = compute_bytes(self.config), self.head.shape
-        # The last norm's input and output, the predicting rows and their gradient.
+        # The last norm's input and output, the hidden states for the head, and their gradient.
         total = 16 * tokens * hidden
         if self.bytes[self.head] != size:  # it is cast
             total += size * self.head.numel()
@@ -244,7 +244,7 @@ class PhaseMemory:
         return max(working, self._loss(tokens, trains=False))
 
     def _updating(self, accumulates: bool) -> float:
-        """The embedding's gradient before it is added, or the optimizer's work on one matrix."""
+        """Bytes for a second embedding gradient, or for the optimizer's work on one matrix."""
         is_added = accumulates or self.embedding is self.head
         total = 0.0
         if is_added and self.embedding.requires_grad:
@@ -255,20 +255,20 @@ class PhaseMemory:
         return total
 
     def _merging(self) -> float:
-        """An exact matrix, its noise and its rounded copy. Fitting frozen factors takes more."""
+        """Bytes for a float32 matrix, its rounding noise and the result; more if quantized."""
         is_elsewhere = self.config.merge_on_cpu and not self.on_cpu
         if self.requantizes:
             return (8 if is_elsewhere else 16) * self.largest
         return 0 if is_elsewhere else 10 * self.largest
 
     def _exported(self) -> float:
-        """To evaluate final/, its head is on the device, and its other matrices come in turn."""
+        """Bytes to evaluate final/: its head stays on the device, and the rest load in turn."""
         if self.config.dtype == "float32":
             return 4 * sum(end.numel() for end in {self.embedding, self.head})
         return 2 * self.head.numel() + 6 * self.largest
 
     def _gathered(self) -> float:
-        """Under FSDP: the largest unit with its gradients, and the next one on its way."""
+        """Bytes that FSDP gathers: its largest unit with gradients, and the prefetched next one."""
         if self.shards == 1:
             return 0
         units = [set(block.parameters()) for block in blocks_of(self.model)]
