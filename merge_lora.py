@@ -39,15 +39,15 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     add("--adapter", nargs="+", action="extend", required=True, metavar="PATH", help=formats)
     add("--output_dir", type=Path, required=True, metavar="DIR")
     add("--base", metavar="MODEL", help="folder, Hub id or .nemo (default: the adapter's own)")
-    one_each = "a multiplier for each adapter's update (default: 1 each)"
-    add("--weights", nargs="+", action="extend", type=float, metavar="W", help=one_each)
+    weights_help = "a multiplier for each adapter's update (default: 1 each)"
+    add("--weights", nargs="+", action="extend", type=float, metavar="W", help=weights_help)
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: each tensor's own")
     add("--rounding", choices=ROUNDINGS, help="how to round to 16 bits (default: stochastic)")
     add("--max_shard_size", type=_bytes, default="5GB", metavar="SIZE", help="default: 5GB")
-    as_seen = (
+    quantize_help = (
         "quantize and dequantize the base first, as in QLoRA (default: as the adapter records)"
     )
-    add("--quantize", choices=["nf4", "fp4", "int8", "none"], help=as_seen)
+    add("--quantize", choices=["nf4", "fp4", "int8", "none"], help=quantize_help)
     add("--double_quantization", action="store_true", help="if training used double quantization")
     add("--verify", action="store_true", help="load the result and compare its logits with PEFT's")
     add("--to_peft", action="store_true", help="write a PEFT adapter instead of merging")

@@ -13,7 +13,7 @@ AUTOCAST_TYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 _POSITIVE, _NOT_NEGATIVE = "(0, inf)", "[0, inf)"
 # Upper limits far above any real use. They catch typos that would run for hours or overflow.
-_ROWS, _RANK, _FACTOR = "[1, 1e6]", "[1, 1e5]", "[0, 1e15]"
+_BATCH, _RANK, _FACTOR = "[1, 1e6]", "[1, 1e5]", "[0, 1e15]"
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class VariantOptions:
         "random", "how the first cycle's adapters are initialized"
     )
     gradient_batch_size: int = option(
-        8, "batch size for --lora_init lora_ga and --restart_init gradient", within=_ROWS
+        8, "batch size for --lora_init lora_ga and --restart_init gradient", within=_BATCH
     )
     tuner_options: list[str] | None = option(None, "a PEFT tuner's own options, as NAME=VALUE")
     galore_rank: int = option(128, "rank of GaLore's subspace, capped per layer", within=_POSITIVE)
@@ -256,7 +256,7 @@ class LengthOptions:
         None, "epochs to train for (default: 1, without --max_steps)", within="(0, 1e6]"
     )
     per_device_train_batch_size: int = option(
-        8, "sequences per micro-batch, or auto", harmless=True, within=_ROWS
+        8, "sequences per micro-batch, or auto", harmless=True, within=_BATCH
     )
     auto_find_batch_size: bool = option(
         False, "use the largest micro-batch that fits, at the same total batch size", harmless=True
@@ -270,7 +270,7 @@ class LengthOptions:
     total_batch_size: int | None = option(
         None,
         "sequences per optimizer step, over all processes (default: one micro-batch on each)",
-        within=_ROWS,
+        within=_BATCH,
     )
 
 
@@ -387,8 +387,8 @@ class Config(
         return max(1, processes // max(1, self.model_parallel_size))
 
     def global_batch_size(self, processes: int) -> int:
-        one_pass = self.per_device_train_batch_size * self.data_parallel_size(processes)
-        return self.total_batch_size or one_pass
+        without_accumulation = self.per_device_train_batch_size * self.data_parallel_size(processes)
+        return self.total_batch_size or without_accumulation
 
     def local_batch_size(self, processes: int) -> int:
         """The most sequences that one process gets in a step."""

@@ -19,7 +19,7 @@ from relora.util.errors import UserError
 
 IGNORED = -100
 # Batch keys that the model does not take. Sequence parallelism replaces "labels" by the other two.
-_NO_INPUTS = ("labels", "shifted_labels", "row_positions")
+_NOT_MODEL_INPUTS = ("labels", "shifted_labels", "row_positions")
 _ROUTER_WEIGHT_NAMES = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
 
 
@@ -45,11 +45,13 @@ def predict(
     positions = (shifted != IGNORED).nonzero().flatten()
     device = plain.device
     inputs: dict[str, Any] = {
-        name: _send(tensor, device) for name, tensor in batch.items() if name not in _NO_INPUTS
+        name: _send(tensor, device)
+        for name, tensor in batch.items()
+        if name not in _NOT_MODEL_INPUTS
     }
     if "position_ids" in batch:
-        in_rows = batch.get("row_positions", batch["position_ids"])
-        inputs |= example_boundaries(plain, in_rows, partial(_send, device=device))
+        position_ids = batch.get("row_positions", batch["position_ids"])
+        inputs |= example_boundaries(plain, position_ids, partial(_send, device=device))
     targets, positions = _send(shifted[positions], device), _send(positions, device)
     router = router_weight(plain)
     if router and plain.training:
@@ -59,11 +61,11 @@ def predict(
         output, loss = forward_without_logits(model, inputs, positions, targets)
     else:
         output = model(**inputs, use_cache=False)
-        every = output.logits.flatten(0, 1).float()
-        loss = functional.cross_entropy(every, _send(shifted, device), reduction="sum")
+        all_logits = output.logits.flatten(0, 1).float()
+        loss = functional.cross_entropy(all_logits, _send(shifted, device), reduction="sum")
     balance = getattr(output, "aux_loss", None)
     router_loss = router * balance if router and torch.is_tensor(balance) else None
-    return Prediction(loss, targets, every[positions] if with_logits else None, router_loss)
+    return Prediction(loss, targets, all_logits[positions] if with_logits else None, router_loss)
 
 
 def autocast(config: Config, device: torch.device) -> AbstractContextManager:

@@ -80,7 +80,7 @@ def build_optimizer(
         )
     if rest := _parameter_groups(model, [p for p in trained if p not in special], config):
         optimizers.append(OPTIMIZERS["adamw"](rest, config))
-    return _Together(optimizers) if len(optimizers) > 1 else optimizers[0]
+    return _Combined(optimizers) if len(optimizers) > 1 else optimizers[0]
 
 
 def _for_shards(name: str, groups: Groups, config: Config) -> torch.optim.Optimizer:
@@ -92,11 +92,11 @@ def _for_shards(name: str, groups: Groups, config: Config) -> torch.optim.Optimi
 
 def state_owners(optimizer: torch.optim.Optimizer) -> dict[nn.Parameter, int]:
     """Map each parameter whose optimizer state is kept on a single rank to that rank."""
-    parts = optimizer.parts if isinstance(optimizer, _Together) else [optimizer]
+    parts = optimizer.parts if isinstance(optimizer, _Combined) else [optimizer]
     return next((part.owners for part in parts if isinstance(part, OnOwners)), {})
 
 
-class _Together(torch.optim.Optimizer):
+class _Combined(torch.optim.Optimizer):
     """Several optimizers of disjoint parameters that act as one, with one shared `state`."""
 
     def __init__(self, optimizers: list[torch.optim.Optimizer]) -> None:

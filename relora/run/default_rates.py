@@ -29,15 +29,15 @@ def rates_to_measure(given: Config) -> list[str]:
 
 def default_rates(config: Config, model: PreTrainedModel) -> dict[str, float]:
     """Return the default --learning_rate, and --lora_learning_rate if the adapters need one."""
-    narrowness = min(1, _WIDTH / model_width(model))
+    width_factor = min(1, _WIDTH / model_width(model))
 
     def rate(optimizer: str, kind: str, share: float = 1) -> float:
         if optimizer == "sgd":
             return _SGD_RATE
-        return float(f"{_RATES.get(optimizer, _RATES['adamw'])[kind] * narrowness * share:.2g}")
+        return float(f"{_RATES.get(optimizer, _RATES['adamw'])[kind] * width_factor * share:.2g}")
 
     first = config.optimizers[0]
-    share = max(narrowness, _FINETUNING_SHARES.get(first, _FINETUNING_SHARES["adamw"]))
+    share = max(width_factor, _FINETUNING_SHARES.get(first, _FINETUNING_SHARES["adamw"]))
     dense = rate(first, "dense", 1 if config.model_config else share)
     if not method_named(config.method).adapters:
         return {"learning_rate": dense}

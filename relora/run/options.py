@@ -30,12 +30,12 @@ def resolve_options(
     source: SavedModel | None,
 ) -> Config:
     """Return `given` with those defaults filled in, and with epochs and ratios turned to steps."""
-    method, train_rows, on_cpu = method_named(given.method), len(data.train), plans_for_cpu(given)
+    method, sequences, on_cpu = method_named(given.method), len(data.train), plans_for_cpu(given)
     batch_size = given.global_batch_size(processes)
-    steps_an_epoch = train_rows / batch_size
+    steps_per_epoch = sequences / batch_size
     max_steps = given.max_steps
     if max_steps is None:
-        max_steps = math.ceil((given.num_train_epochs or 1) * train_rows / batch_size)
+        max_steps = math.ceil((given.num_train_epochs or 1) * sequences / batch_size)
         max_steps = max(max_steps, steps_done)  # older releases may have had more sequences
     precision = given.mixed_precision or _default_precision(given.dtype, on_cpu)
 
@@ -61,9 +61,9 @@ def resolve_options(
         steps = math.ceil(round(given.warmup_ratio * max_steps, 9))
         resolved["warmup_steps"] = min(steps, given.warmup_steps or steps)
     if given.evals_per_epoch:
-        resolved["eval_steps"] = math.ceil(steps_an_epoch / given.evals_per_epoch)
+        resolved["eval_steps"] = math.ceil(steps_per_epoch / given.evals_per_epoch)
     if given.saves_per_epoch:
-        resolved["save_steps"] = math.ceil(steps_an_epoch / given.saves_per_epoch)
+        resolved["save_steps"] = math.ceil(steps_per_epoch / given.saves_per_epoch)
     if given.relora_steps is None and "relora_steps" not in ignored_options(given):
         slow_steps = (given.relora_warmup_steps or 0) + given.relora_anneal_steps
         resolved["relora_steps"] = fitting_cycle(max_steps - given.warm_start_steps, slow_steps)

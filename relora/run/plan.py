@@ -150,7 +150,7 @@ def make_plan(
     changes = read_trained_config(adapter) if adapter else None
     model_config = read_model_config(model_files, given.trust_remote_code, changes)
     text_config = model_config.get_text_config()
-    positions = _positions(given, text_config)
+    positions = _context_length(given, text_config)
 
     folder = _tokenizer_folder(given, source, checkpoint, model_files)
     vocab_size = text_config.vocab_size
@@ -238,7 +238,7 @@ def _stop_ids(folders: list[Path | None], text_config: PreTrainedConfig) -> list
     return stop_ids(vars(text_config))
 
 
-def _positions(config: Config, text_config: object) -> int | None:
+def _context_length(config: Config, text_config: object) -> int | None:
     """Return the model's context length. --max_length may exceed it only with rotary embeddings."""
     limit = getattr(text_config, "max_position_embeddings", None) or 0
     if limit <= 0:

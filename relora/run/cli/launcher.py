@@ -43,7 +43,7 @@ def with_launcher_settings(config: Config, is_resumed: bool) -> Config:
     return dataclasses.replace(
         _with_launcher_fsdp(config),
         mixed_precision=precision,  # type: ignore[arg-type]
-        total_batch_size=config.total_batch_size if is_resumed else _accumulated_rows(config),
+        total_batch_size=config.total_batch_size if is_resumed else _total_batch_size(config),
     )
 
 
@@ -136,23 +136,23 @@ def _launchers_precision() -> str | None:
     return None
 
 
-def _accumulated_rows(config: Config) -> int | None:
+def _total_batch_size(config: Config) -> int | None:
     """Return the total batch size that the launcher's gradient accumulation implies, if any.
 
     `accelerate launch` exports that flag only for DeepSpeed, so we also read its command line.
     """
     exported = os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS")
-    passes = _launcher_flag("gradient_accumulation_steps") or exported or "1"
-    if passes in ("1", "auto"):
+    micro_batches = _launcher_flag("gradient_accumulation_steps") or exported or "1"
+    if micro_batches in ("1", "auto"):
         return config.total_batch_size
-    setting = f"the launcher's gradient accumulation of {passes}"
-    if not passes.isdecimal():
+    setting = f"the launcher's gradient accumulation of {micro_batches}"
+    if not micro_batches.isdecimal():
         raise UserError(f"{setting} must be a whole number, in digits alone.")
     processes = config.data_parallel_size(int(os.environ.get("WORLD_SIZE", 1)))
-    rows = int(passes) * config.per_device_train_batch_size * processes
-    if config.total_batch_size not in (None, rows):
+    total = int(micro_batches) * config.per_device_train_batch_size * processes
+    if config.total_batch_size not in (None, total):
         raise UserError(
-            f"{setting} gives {rows} sequences per step, but --total_batch_size is "
+            f"{setting} gives {total} sequences per step, but --total_batch_size is "
             f"{config.total_batch_size}. Leave out one of the two."
         )
-    return rows
+    return total

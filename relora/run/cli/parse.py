@@ -22,15 +22,15 @@ from relora.util.errors import ArgumentParser, UserError, did_you_mean, warn
 _TYPES = get_type_hints(Config)
 _DEFAULTS = dataclasses.asdict(Config())
 # These may change on resume: models and data are checked by content, and a run may be extended.
-_FOUND_ANEW = ["model_name_or_path", "model_config", "tokenizer", "dataset", "eval_dataset"]
-_FOUND_ANEW += ["cache_dir", "max_steps", "num_train_epochs"]
+_MAY_CHANGE_ON_RESUME = ["model_name_or_path", "model_config", "tokenizer", "dataset"]
+_MAY_CHANGE_ON_RESUME += ["eval_dataset", "cache_dir", "max_steps", "num_train_epochs"]
 # The defaults of these depend on the machine or the release, so a resume reuses the saved values.
 _KEPT_UNLESS_GIVEN = ["mixed_precision", "dtype", "total_batch_size", "max_length", "relora_steps"]
 _KEPT_UNLESS_GIVEN += ["rounding", "ema_steps", "llamapro_blocks", "hub_commits", *RATES]
 # Releases up to checkpoint format 2 derived other values for these from an Axolotl file.
-_IMPLIED_ANEW = {"momentum", "warmup_steps", "lora_embedding_learning_rate"}
-_IMPLIED_ANEW |= {"packing", "separate_documents", "drop_long_examples"}
-_TRANSLATED_ANEW = {"freeze_modules", "trainable_modules", "target_modules", "tuner_options"}
+_AXOLOTL_CHANGED = {"momentum", "warmup_steps", "lora_embedding_learning_rate"}
+_AXOLOTL_CHANGED |= {"packing", "separate_documents", "drop_long_examples"}
+_TRANSLATION_CHANGED = {"freeze_modules", "trainable_modules", "target_modules", "tuner_options"}
 # --help lists these first.
 _COMMON = ["model_name_or_path", "dataset", "eval_dataset", "output_dir", "method", "quantize"]
 _COMMON += ["lora_r", "relora_steps", "learning_rate", "max_steps", "num_train_epochs"]
@@ -77,14 +77,14 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
 
     resumed = manifest_to_resume(config.output_dir, config.resume_from_checkpoint)
     if resumed and recipe and is_shipped(recipe):
-        config = _as_it_began(config, resumed.options, _DEFAULTS.keys() - given_by_flags)
+        config = _with_saved_values(config, resumed.options, _DEFAULTS.keys() - given_by_flags)
     elif resumed and resumed.first_format <= 3:
-        read_anew = _implied_anew(in_file, given, settings)
+        changed = _changed_since_format_3(in_file, given, settings)
         if resumed.first_format <= 2:
-            read_anew |= _read_anew(config, in_file, given, settings)
-        lengths: dict[str, Any] = dict.fromkeys(read_anew & {"max_steps", "num_train_epochs"})
+            changed |= _changed_since_format_2(config, in_file, given, settings)
+        lengths: dict[str, Any] = dict.fromkeys(changed & {"max_steps", "num_train_epochs"})
         config = dataclasses.replace(config, **lengths)  # the run had our default of one epoch
-        config = _as_it_began(config, resumed.options, read_anew)
+        config = _with_saved_values(config, resumed.options, changed)
     config = with_launcher_settings(config, is_resumed=bool(resumed))
     return _with_defaults_of_run(config, resumed.options) if resumed else config
 
@@ -97,7 +97,7 @@ def _with_paths(config: Config, recipe: Path | None) -> Config:
     return dataclasses.replace(config, output_dir=output_dir, model_config=model_config)
 
 
-def _implied_anew(in_file: Settings, flags: Settings, merged: Settings) -> set[str]:
+def _changed_since_format_3(in_file: Settings, flags: Settings, merged: Settings) -> set[str]:
     """Return the options that formats up to 3 derived differently from ms-swift or paper flags."""
     if is_axolotl(in_file):
         return set()
@@ -106,10 +106,12 @@ def _implied_anew(in_file: Settings, flags: Settings, merged: Settings) -> set[s
     implied = {name for name, setting in merged.items() if setting.where not in stated}
     if "num_epochs" in given:
         implied.discard("num_train_epochs")
-    return implied | (_TRANSLATED_ANEW & merged.keys() - given.keys())
+    return implied | (_TRANSLATION_CHANGED & merged.keys() - given.keys())
 
 
-def _read_anew(config: Config, in_file: Settings, flags: Settings, merged: Settings) -> set[str]:
+def _changed_since_format_2(
+    config: Config, in_file: Settings, flags: Settings, merged: Settings
+) -> set[str]:
     """Return the options that releases of checkpoint format 1 or 2 may have parsed differently."""
     names = set()
     if in_file:  # another tool's file could override these flags
@@ -119,16 +121,16 @@ def _read_anew(config: Config, in_file: Settings, flags: Settings, merged: Setti
     if is_axolotl(in_file):
         stated = {setting.where for setting in [*in_file.values(), *flags.values()]}
         names |= {
-            name for name in _IMPLIED_ANEW & merged.keys() if merged[name].where not in stated
+            name for name in _AXOLOTL_CHANGED & merged.keys() if merged[name].where not in stated
         }
     return names
 
 
-def _as_it_began(config: Config, resumed: dict[str, Any], names: set[str]) -> Config:
+def _with_saved_values(config: Config, resumed: dict[str, Any], names: set[str]) -> Config:
     """Keep the resumed run's values for `names`, since a recipe or our parsing may have changed."""
     saved = _DEFAULTS | resumed
     unset = [name for name in _KEPT_UNLESS_GIVEN if getattr(config, name) is None]
-    may_differ = {*_FOUND_ANEW, *unset, "warmup_ratio"}  # saved as warmup_steps
+    may_differ = {*_MAY_CHANGE_ON_RESUME, *unset, "warmup_ratio"}  # saved as warmup_steps
     if config.warmup_ratio:
         may_differ.add("warmup_steps")
     kept = {

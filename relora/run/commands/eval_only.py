@@ -31,8 +31,8 @@ def evaluate_only(given: Config, accelerator: Accelerator) -> None:
     of_run = data_options(run, given) if run else {}
     given = dataclasses.replace(given, hub_commits=given.hub_commits or of_run.get("hub_commits"))
     given = with_hub_commits(given, accelerator)
-    holds_out = not (given.eval_dataset or given.eval_split)
-    if holds_out and given.dataset == of_run.get("dataset"):
+    splits_eval_set = not (given.eval_dataset or given.eval_split)
+    if splits_eval_set and given.dataset == of_run.get("dataset"):
         given = _with_layout_of_run(given, of_run)
     trained = trained_records(given, source, checkpoint)
     plan = make_plan(given, source, checkpoint, accelerator.num_processes, trained)
@@ -41,20 +41,20 @@ def evaluate_only(given: Config, accelerator: Accelerator) -> None:
     weights, _ = load_weights(plan, Phase(EVALUATION, 0, 0), source, False, accelerator)
     prepare_model(weights.model, plan, accelerator.device)
     step = checkpoint.manifest.step if checkpoint else 0
-    row = eval_metrics(step, *compute_eval_losses(weights.model, plan, accelerator))
-    say(plan.data.summary()[-1], json.dumps(row))
+    metrics = eval_metrics(step, *compute_eval_losses(weights.model, plan, accelerator))
+    say(plan.data.summary()[-1], json.dumps(metrics))
     if given.output_dir and accelerator.is_main_process:
-        _log(row, Path(given.output_dir))
+        _log(metrics, Path(given.output_dir))
 
 
-def _log(row: dict[str, Any], folder: Path) -> None:
+def _log(metrics: dict[str, Any], folder: Path) -> None:
     if (folder / CONFIG).exists():  # never add to a training run's metrics
         return
     if (folder / METRICS).exists() and not holds_own_metrics(folder, None):
         warn(f"{folder / METRICS} was not written by a run, so the result is not added to it.")
     else:
         folder.mkdir(parents=True, exist_ok=True)
-        append_metrics(folder / METRICS, row)
+        append_metrics(folder / METRICS, metrics)
 
 
 def _with_layout_of_run(config: Config, of_run: dict[str, Any]) -> Config:

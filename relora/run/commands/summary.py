@@ -53,10 +53,12 @@ def summarise(plan: Plan, world_size: int, device: str) -> str:
     elif method_named(config.method).restarts:
         lines.append(f"restarts: none scheduled, at --relora_steps {config.relora_steps}")
     batch, length = config.total_batch_size or 1, plan.data.longest
-    passes = math.ceil(config.local_batch_size(world_size) / config.per_device_train_batch_size)
-    passes_text = f"{passes} micro-batch(es)"
+    micro_batches = math.ceil(
+        config.local_batch_size(world_size) / config.per_device_train_batch_size
+    )
+    micro_batch_text = f"{micro_batches} micro-batch(es)"
     if config.auto_find_batch_size:
-        passes_text += f" of up to {config.per_device_train_batch_size} sequences (auto)"
+        micro_batch_text += f" of up to {config.per_device_train_batch_size} sequences (auto)"
     if device == "cpu" and not plans_for_cpu(config):
         device = "GPU"
     epochs = schedule.max_steps * batch / len(plan.data.train)
@@ -64,10 +66,10 @@ def summarise(plan: Plan, world_size: int, device: str) -> str:
     return "\n".join(
         [
             *lines,
-            *_router_lines(plan, passes * world_size),
+            *_router_lines(plan, micro_batches * world_size),
             *plan.data.summary(),
             f"batch: {batch} sequences of up to {length} tokens per step, "
-            f"in {passes_text} on each of {world_size} {device} process(es)"
+            f"in {micro_batch_text} on each of {world_size} {device} process(es)"
             f"{' under FSDP' if config.fsdp else ''}",
             *_split_lines(config),
             f"length: {schedule.max_steps:,} steps, {epochs:.2f} epochs, ~{tokens:,.0f} tokens",

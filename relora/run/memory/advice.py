@@ -71,20 +71,20 @@ def _verdict(plan: Plan, estimate: Estimate, processes: int) -> list[str]:
         return [line]
     if estimate.peak(config, processes).total <= capacity:
         line += f", which leaves less than {1 - USABLE:.0%} to spare"
-    harmless = _harmless_savings(plan)
-    if flags := fitted(config, processes, harmless):
+    lossless = _lossless_savings(plan)
+    if flags := fitted(config, processes, lossless):
         return [line, f"it fits with {flags}"]
     lines = [line]
-    if flags := fitted(config, processes, [*harmless, *_costly_savings(plan)]):
+    if flags := fitted(config, processes, [*lossless, *_costly_savings(plan)]):
         lines.append(f"it fits, at some cost in quality, with {flags}")
     can_shard = is_consistent(_sharded(plan, 2)) and not plans_for_cpu(config)
     for count in _SHARDS if can_shard else ():
-        if count >= processes and (flags := fitted(_sharded(plan, count), count, harmless)):
+        if count >= processes and (flags := fitted(_sharded(plan, count), count, lossless)):
             return [*lines, f"it fits on {count} such devices with {flags}"]
     return lines if lines[1:] else [line, "no flags make it fit: train a smaller model"]
 
 
-def _harmless_savings(plan: Plan) -> list[Flags]:
+def _lossless_savings(plan: Plan) -> list[Flags]:
     """Return the memory-saving flags that cost only time."""
     checkpointing, merging = {"gradient_checkpointing": True}, {"merge_on_cpu": True}
     if not plan.empty_model.supports_gradient_checkpointing:
@@ -130,7 +130,7 @@ def _fitting(
         sizes = [1]
         if "stateless" in config.optimizers:  # it needs less memory without gradient accumulation
             sizes.append(config.total_batch_size or 1)
-        trials = (taking([*chosen, {"per_device_train_batch_size": rows}]) for rows in sizes)
+        trials = (taking([*chosen, {"per_device_train_batch_size": size}]) for size in sizes)
         return any(estimate.fits(trial, processes, capacity) for trial in trials)
 
     starts = (savings[:count] for count in range(len(savings) + 1))

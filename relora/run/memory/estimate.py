@@ -70,17 +70,17 @@ class Estimate:
     def with_largest_micro_batch(self, config: Config, processes: int, capacity: float) -> Config:
         """Return `config` with the largest micro-batch that fits, from 1 to the local batch size."""
 
-        def with_rows(rows: int) -> Config:
-            return dataclasses.replace(config, per_device_train_batch_size=rows)
+        def with_size(size: int) -> Config:
+            return dataclasses.replace(config, per_device_train_batch_size=size)
 
         sizes = range(1, config.local_batch_size(processes) + 1)
         # Try the largest first: the stateless optimizer needs less memory without accumulation.
-        if self.fits(with_rows(sizes[-1]), processes, capacity):
-            return with_rows(sizes[-1])
-        rows = bisect_left(
-            sizes, True, key=lambda rows: not self.fits(with_rows(rows), processes, capacity)
+        if self.fits(with_size(sizes[-1]), processes, capacity):
+            return with_size(sizes[-1])
+        size = bisect_left(
+            sizes, True, key=lambda size: not self.fits(with_size(size), processes, capacity)
         )
-        return with_rows(max(1, rows))
+        return with_size(max(1, size))
 
 
 def _starting_ranks(

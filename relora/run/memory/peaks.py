@@ -143,12 +143,12 @@ class PhaseMemory:
 
     def peaks(self) -> list[Peak]:
         config, model = self.config, self.model
-        ranks, rows = (
+        ranks, sequences = (
             config.data_parallel_size(self.processes),
             config.local_batch_size(self.processes),
         )
-        tokens = self._tokens(min(rows, config.per_device_train_batch_size))
-        accumulates = tokens < rows * self.length
+        tokens = self._tokens(min(sequences, config.per_device_train_batch_size))
+        accumulates = tokens < sequences * self.length
         if "gradient_batch_size" not in ignored_options(config):
             sample = math.ceil(config.gradient_batch_size / ranks) * self.length
             tokens = max(tokens, sample)
@@ -161,36 +161,36 @@ class PhaseMemory:
             if not accumulates:  # one matrix has a gradient at a time, in the weight's own type
                 gradients = max(p.numel() * n for p, n in self.bytes.items() if p.requires_grad)
         # Without accumulation, the gradients appear only as the backward pass frees activations.
-        in_pass = buckets + gradients if accumulates else buckets
+        held = buckets + gradients if accumulates else buckets
         head_gradient = self.bytes[self.head] * self.head.numel() if self.head.requires_grad else 0
         state = optimizer_bytes(model, self.selection, config, self.optim) / self.shards
         state *= trained / count_trainable(model)
         weights, gathered = self._weights(), self._gathered()
         saved, running = self._saved(tokens), self._running(tokens)
-        held_out = self._evaluating(self._tokens(config.per_device_train_batch_size))
+        evaluating = self._evaluating(self._tokens(config.per_device_train_batch_size))
         updating = gathered + self._updating(accumulates)
         if self.optim == "stateless":  # it updates weights during the backward pass
             running += updating
         peaks = [
-            Peak("the loss", weights, in_pass, state, saved + self._loss(tokens), gathered),
-            Peak("backward", weights, in_pass + head_gradient, state, saved + running, gathered),
+            Peak("the loss", weights, held, state, saved + self._loss(tokens), gathered),
+            Peak("backward", weights, held + head_gradient, state, saved + running, gathered),
             Peak("an update", weights, buckets + gradients, state, 0, updating),
-            Peak("evaluation", weights, buckets, state, held_out, gathered),
+            Peak("evaluation", weights, buckets, state, evaluating, gathered),
             Peak("a restart", weights, buckets, state, 0, self._merging()),
-            Peak("the export", weights, buckets, 0, held_out, self._exported()),
+            Peak("the export", weights, buckets, 0, evaluating, self._exported()),
         ]
         if self.on_cpu and not is_short_of_memory(config):  # its heap keeps what is freed
             overhead = _CONTEXT + _HEAP_HOLES[compute_bytes(config)] * (saved + running)
             return [dataclasses.replace(peak, overhead=overhead) for peak in peaks]
         return peaks
 
-    def _tokens(self, rows: int) -> int:
+    def _tokens(self, sequences: int) -> int:
         """Tokens per micro-batch. Without --max_length, long examples get smaller micro-batches."""
         if self.config.max_length:
-            return rows * self.length
+            return sequences * self.length
         most = self.config.per_device_train_batch_size * USUAL_LENGTH
         most //= self.config.sequence_parallel_size
-        return max(self.length, min(rows * self.length, most))
+        return max(self.length, min(sequences * self.length, most))
 
     def _weights(self) -> float:
         config = self.config
