@@ -44,9 +44,7 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: each tensor's own")
     add("--rounding", choices=ROUNDINGS, help="how to round to 16 bits (default: stochastic)")
     add("--max_shard_size", type=_bytes, default="5GB", metavar="SIZE", help="default: 5GB")
-    quantize_help = (
-        "quantize and dequantize the base first, as in QLoRA (default: as the adapter records)"
-    )
+    quantize_help = "merge into the dequantized base, as for QLoRA (default: the adapter's setting)"
     add("--quantize", choices=["nf4", "fp4", "int8", "none"], help=quantize_help)
     add("--double_quantization", action="store_true", help="if training used double quantization")
     add("--verify", action="store_true", help="load the result and compare its logits with PEFT's")

@@ -34,7 +34,7 @@ class Schedule:
     relora_steps: int | None = None  # None: no restarts
     relora_warmup_steps: int = 0
     relora_anneal_steps: int = 0
-    new_schedule_after_warm_start: bool = False  # start the warm-up and the decay again there
+    new_schedule_after_warm_start: bool = False  # start the warm-up and the decay again after it
     span: str | None = None  # "phase" or "cycle": exactly the schedules of the paper's code
 
     @property

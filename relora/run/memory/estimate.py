@@ -68,7 +68,7 @@ class Estimate:
         return self.peak(config, processes).total <= USABLE * capacity
 
     def with_largest_micro_batch(self, config: Config, processes: int, capacity: float) -> Config:
-        """Return `config` with the largest micro-batch that fits, from 1 to the local batch size."""
+        """Return `config` with the largest micro-batch that fits (1 to the local batch size)."""
 
         def with_size(size: int) -> Config:
             return dataclasses.replace(config, per_device_train_batch_size=size)
