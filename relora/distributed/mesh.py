@@ -1,6 +1,7 @@
-"""How the model and the rows are spread over the processes.
+"""The device mesh: how the model and the sequences are spread over the processes.
 
-Neighbouring ranks split the layers. Groups of those split the rows, and the rest is data-parallel.
+Adjacent ranks form a tensor-parallel group. Adjacent groups split each sequence between them
+(sequence parallelism), and the remaining dimension is data-parallel.
 """
 
 import os
@@ -29,14 +30,14 @@ def check_layout(model: PreTrainedModel, config: Config) -> None:
 
 
 def sequence_group(config: Config) -> ProcessGroup:
-    """The ranks that have the other parts of this one's rows."""
+    """The process group of the ranks that hold the parts of the same sequences."""
     sizes = {"data": config.data_parallel_size(PartialState().num_processes)}
     sizes |= {"sequence": config.sequence_parallel_size, "tensor": config.tensor_parallel_size}
     return _mesh(sizes).get_group("sequence")
 
 
 def fsdp_sharding(model: PreTrainedModel, config: Config) -> Sharding:
-    """FSDP shards over the ranks that hold the same part of each layer."""
+    """Set up FSDP, which shards over the ranks that hold the same tensor-parallel part."""
     world, tensor = PartialState().num_processes, config.tensor_parallel_size
     span = int(os.environ.get("LOCAL_WORLD_SIZE", world)) if config.fsdp_within_node else world
     sizes = {"replicate": world // span} if span < world else {}
@@ -52,7 +53,7 @@ def fsdp_sharding(model: PreTrainedModel, config: Config) -> Sharding:
         inside = set(unit.modules())
         for name in [name for name in styles if model.get_submodule(name) in inside]:
             split_layer(model.get_submodule(name), styles.pop(name), every["tensor"])
-        # Resharding the root too means that between passes, the parameters are always the shards.
+        # Reshard the root too, so that parameters are always sharded outside forward and backward.
         policy = _gathering_types(unit, config, mesh.device_type)
         fully_shard(unit, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
 
@@ -60,7 +61,7 @@ def fsdp_sharding(model: PreTrainedModel, config: Config) -> Sharding:
 
 
 def _gathering_types(unit: nn.Module, config: Config, device_type: str) -> MixedPrecisionPolicy:
-    """Under bf16, blocks travel in that type. The embeddings and the residual stream stay wide."""
+    """Under bf16, all-gather blocks in bf16. Embeddings and the residual stream are not cast."""
     is_bf16 = (config.mixed_precision, config.dtype) == ("bf16", "bfloat16")
     is_narrow = is_bf16 and not isinstance(unit, PreTrainedModel)
     if device_type == "cpu":  # its layer norm cannot mix 16 and 32 bits

@@ -42,7 +42,8 @@ def launched(config: Config) -> Iterator[None]:
     _set_up_kernels(config)
     transformers.logging.disable_progress_bar()
     owns_group = not distributed.is_initialized()
-    # Told of FSDP, Accelerate would shard again, and transformers would load on one rank only.
+    # We apply FSDP ourselves. Hide these variables, or Accelerate shards the model twice and
+    # transformers loads it on one rank only.
     with ExitStack() as hidden:
         for name in ("USE_FSDP", "USE_PARALLELISM_CONFIG", "GRADIENT_ACCUMULATION_STEPS"):
             hidden.enter_context(_hidden(f"ACCELERATE_{name}"))
@@ -54,7 +55,7 @@ def launched(config: Config) -> Iterator[None]:
 
 
 def accelerator_options(config: Config) -> dict[str, Any]:
-    """Autocast and compiling follow our own flags, so Accelerate's are off."""
+    """Arguments for `Accelerator`. Its autocast and compiling are off, as we do both ourselves."""
     waiting = InitProcessGroupKwargs(timeout=timedelta(seconds=config.ddp_timeout))
     unused = {"mixed_precision": "no", "dynamo_backend": "no"}
     return {"cpu": runs_on_cpu(), "kwargs_handlers": [waiting], **unused}
@@ -68,7 +69,7 @@ def set_up_process(config: Config, accelerator: Accelerator) -> None:
             f"{count} processes were launched, but each believes that it is alone. "
             "Use a config from launch/, or torchrun."
         )
-    use_all_cores()  # beside a GPU too, for loading, saving and sampling
+    use_all_cores()  # even with a GPU, for loading, saving and sampling
     if config.fsdp and count == 1:
         warn("--fsdp has no effect on one process.")
     if config.model_parallel_size > 1 and count == 1:
@@ -97,7 +98,7 @@ def on_main(accelerator: Accelerator, action: Callable[[], _Result]) -> _Result:
 
 
 def wait_for_main(job: Accelerator | PartialState) -> None:
-    """Outside any collective, whose time limit a download or a large export would exceed."""
+    """Wait for the main process. Not a barrier, which would time out during a long download."""
     if job.num_processes > 1:
         store, key = distributed.group.WORLD.get_group_store(), f"relora/{next(_WAITS)}"  # type: ignore[union-attr]
         if job.is_main_process:
@@ -107,9 +108,10 @@ def wait_for_main(job: Accelerator | PartialState) -> None:
 
 
 def first_rank_decides(accelerator: Accelerator, place: int, wish: bool) -> bool:
-    """Every rank gets the `wish` of the one that came first. None waits for another or a device.
+    """Return, on every rank, the `wish` of the rank that made this call first.
 
-    A collective must lie between two calls with the same `place`.
+    No rank waits for another rank or for a device. There must be a collective between two calls
+    with the same `place`.
     """
     if accelerator.num_processes == 1:
         return wish
@@ -121,15 +123,15 @@ def first_rank_decides(accelerator: Accelerator, place: int, wish: bool) -> bool
 
 
 def sum_over_ranks(accelerator: Accelerator, *values: torch.Tensor | float) -> list[float]:
-    """One collective and one wait for the device, however many values there are."""
+    """Sum each value over all ranks, with one all-reduce and one device sync for all of them."""
     dtype = torch.float32 if accelerator.device.type == "mps" else torch.float64
-    zero = torch.zeros((), dtype=dtype, device=accelerator.device)  # a sum with it needs no copy
+    zero = torch.zeros((), dtype=dtype, device=accelerator.device)  # adding a float needs no copy
     parts = [zero + (whole(value) if torch.is_tensor(value) else value) for value in values]
     return accelerator.reduce(torch.stack(parts), "sum").tolist()
 
 
 def _set_up_kernels(config: Config) -> None:
-    """A dry run may be on a login node, with neither the GPU nor its libraries."""
+    """Check and set the kernel options. A dry run only warns, as a login node may have no GPU."""
     try:
         _set_up_kernels_here(config)
     except UserError as error:

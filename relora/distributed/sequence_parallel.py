@@ -1,7 +1,8 @@
-"""--sequence_parallel_size: each rank has a part of every row, as in DeepSpeed Ulysses.
+"""--sequence_parallel_size: each rank has a part of every sequence, as in DeepSpeed Ulysses.
 
-Only attention looks across tokens. Around it, the ranks trade their parts of the row for a share
-of the heads, and back. In all else they are data-parallel, each with its own tokens.
+Only attention looks across tokens. Before it, an all-to-all gives each rank whole sequences for a
+share of the heads, and another undoes that after it. Everywhere else the ranks are data-parallel,
+each with its own tokens.
 """
 
 from functools import partial
@@ -37,7 +38,10 @@ def check_can_split(model: Any, size: int, tensor_parallel_size: int) -> None:
 def part_of_sequences(
     batch: dict[str, torch.Tensor], part: int, parts: int
 ) -> dict[str, torch.Tensor]:
-    """A part's last token predicts the next part's first, so the labels come shifted."""
+    """Return the slice number `part` of each sequence, padded to divide into `parts`.
+
+    The labels are shifted first, since a part's last token predicts the next part's first.
+    """
     rows, width = batch["input_ids"].shape
     padding = -width % parts
     positions = pad(batch.get("position_ids", torch.arange(width).repeat(rows, 1)), (0, padding))
@@ -59,7 +63,7 @@ def _attention(
     group: ProcessGroup, module: Any, query: Any, key: Any, value: Any, mask: Any, **options: Any
 ) -> tuple[torch.Tensor, None]:
     width, window = options.get("max_length_q"), options.get("sliding_window")
-    if width in (None, query.shape[2]):  # a probe, whose row is not split
+    if width in (None, query.shape[2]):  # a start-up check, whose sequence is not split
         return packed.attention(module, query, key, value, mask, **options)
     if "sliding_window" not in options and getattr(module.config, "sliding_window", None):
         raise UserError("--sequence_parallel_size cannot apply this model's sliding window.")
@@ -68,7 +72,7 @@ def _attention(
     if window and window < width:
         mask = _window_mask(options["bounds_on_cpu"], width, window, query.device)
     output, _ = packed.attention(module, query, key, value, mask, **options)
-    return _trade(output, 1, 2, group), None  # whose axes are (rows, width, heads, size)
+    return _trade(output, 1, 2, group), None  # (batch, length, heads, head size)
 
 
 def _trade(x: torch.Tensor, split_axis: int, join_axis: int, group: ProcessGroup) -> torch.Tensor:

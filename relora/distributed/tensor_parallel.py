@@ -1,7 +1,8 @@
-"""--tensor_parallel_size: the blocks' linear layers are split as transformers' plan for them says.
+"""--tensor_parallel_size: the blocks' linear layers are split by transformers' `_tp_plan`.
 
-A parameter is a DTensor, so that restarts, optimizers and checkpoints know its split. While its
-layer runs, this rank's part stands in for it, so the layer's own code needs no change.
+Each parameter is a DTensor, so that restarts, optimizers and checkpoints know how it is split.
+While a layer runs, hooks swap in this rank's local tensors, so the layer's own code needs no
+change.
 """
 
 import re
@@ -18,7 +19,7 @@ from relora.util.errors import UserError
 _BY_OUTPUTS = ("colwise", "colwise_gather_output")
 _BY_INPUTS = ("rowwise", "rowwise_split_input")
 _PER_HEAD = "replicated_with_grad_allreduce"  # such as a norm that each rank applies to its heads
-# The ends and the experts stay whole, so what the plan says of them does not apply.
+# We do not split the embedding, the head, experts or routers, so their plan entries are ignored.
 _LEFT_WHOLE = re.compile(r"embed|lm_head|expert|router|\.gate$")
 
 
@@ -51,7 +52,7 @@ def layer_styles(model: PreTrainedModel, size: int) -> dict[str, str]:
 
 
 def split_axis(parameter_name: str, style: str) -> int | None:
-    """None for a parameter that every rank holds whole, such as A in a layer split by outputs."""
+    """The axis to shard, or None for a replicated parameter, such as A in a colwise layer."""
     if style in _BY_OUTPUTS and "lora_A" not in parameter_name:
         return 0
     if style in _BY_INPUTS and not ("lora_B" in parameter_name or parameter_name.endswith("bias")):
@@ -60,7 +61,7 @@ def split_axis(parameter_name: str, style: str) -> int | None:
 
 
 def split_layer(layer: nn.Module, style: str, mesh: DeviceMesh) -> None:
-    """`layer` may have an adapter."""
+    """Shard `layer` in place, with its adapter if it has one, and add the hooks that run it."""
     slots: list[tuple[Any, str]] = []  # a module's parameters, and a name among them
     for name, parameter in list(layer.named_parameters()):
         axis = split_axis(name, style)
@@ -83,7 +84,7 @@ def split_layer(layer: nn.Module, style: str, mesh: DeviceMesh) -> None:
     def leave(_: nn.Module, args: tuple, output: Any) -> Any:
         for parameters, leaf in slots:
             parameters[leaf] = set_aside.pop(0)
-        if output is None or style in ("colwise", _PER_HEAD):  # None, if the pass was cut short
+        if output is None or style in ("colwise", _PER_HEAD):  # None if forward() raised
             return output
         placement = Partial() if style in _BY_INPUTS else Shard(-1)
         return DTensor.from_local(output, mesh, [placement]).full_tensor()
@@ -93,7 +94,7 @@ def split_layer(layer: nn.Module, style: str, mesh: DeviceMesh) -> None:
 
 
 def _local(tensor: Any) -> Any:
-    """Each rank uses a whole tensor for a part of the result, so the gradients add up."""
+    """This rank's part of a DTensor. If it is replicated, the ranks' gradients are summed."""
     is_whole = tensor.placements[0].is_replicate()
     return tensor.to_local(grad_placements=[Partial()] if is_whole else None)
 

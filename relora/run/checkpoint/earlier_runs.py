@@ -22,11 +22,11 @@ _DATA_OPTIONS = {option.name for option in dataclasses.fields(DataOptions)} - {"
 class Run(NamedTuple):
     folder: Path  # of a checkpoint, or of the run
     options: dict[str, Any]
-    data_fingerprint: str | None = None  # which only a checkpoint has
+    data_fingerprint: str | None = None  # None unless `folder` is a checkpoint
 
 
 def find_run(model: str | Path | None) -> Run | None:
-    """For a checkpoint, a run's folder, or an export in one."""
+    """The run that wrote `model`, which is a checkpoint, a run's folder or an export. Or None."""
     if not model or not (folder := Path(model).expanduser().resolve()).is_dir():
         return None
     is_set_aside = folder.parent.name.startswith("superseded-")
@@ -45,7 +45,7 @@ def find_run(model: str | Path | None) -> Run | None:
 def trained_records(
     config: Config, source: SavedModel | None, checkpoint: Checkpoint | None
 ) -> TrainedRecords:
-    """Of the model that `config` starts or resumes from."""
+    """The records that the model that `config` starts or resumes from has been trained on."""
 
     def prepare(options: Config) -> Data:
         return make_plan(options, source, checkpoint, 1, by_position=True).data
@@ -59,7 +59,7 @@ def trained_records(
         is_resumed = bool(config.resume_from_checkpoint and checkpoint and not later)
         try:
             as_trained = _as_trained(config, run, is_resumed)
-            # Where the fingerprint differs, a new run has most likely been given edited files.
+            # For a new run, a different fingerprint most likely means that the files were edited.
             may_be_same = is_resumed or not run.data_fingerprint
             has_same_files = may_be_same and _has_older_files(as_trained, run)
             fingerprint = run.data_fingerprint
@@ -77,13 +77,13 @@ def trained_records(
 
     if checkpoint:
         return records_of(_run_of(checkpoint), [])
-    # Another tool's adapter may stand on a model of ours.
+    # Another tool's adapter may have a base model that this trainer wrote.
     base = source.base if source else None
     return records_of(find_run(config.model_name_or_path) or find_run(base), [])
 
 
 def data_options(run: Run, config: Config) -> dict[str, Any]:
-    """The run's data options. Files of `config` with the same names are its files, moved."""
+    """The run's data options. If `config` names the same file names, they count as moved there."""
     options = {name: value for name, value in run.options.items() if name in _DATA_OPTIONS}
     for name in ("dataset", "eval_dataset"):
         if _file_names(getattr(config, name)) == _file_names(options[name]):
@@ -96,7 +96,7 @@ def _run_of(checkpoint: Checkpoint) -> Run:
 
 
 def _as_trained(config: Config, run: Run, is_resumed: bool) -> Config:
-    """Options that read the run's data again."""
+    """A Config that loads the data that `run` was trained on."""
     options = data_options(run, config)
     if is_resumed and not config.eval_only:  # files may be renamed; other changes are refused later
         options = {name: getattr(config, name) for name in _DATA_OPTIONS}
@@ -115,7 +115,7 @@ def _as_trained(config: Config, run: Run, is_resumed: bool) -> Config:
 
 
 def _has_older_files(config: Config, run: Run) -> bool:
-    """Whether no data file has been written since the run last was."""
+    """Whether every data file was last modified before the run was saved."""
     saved = (run.folder / (MANIFEST if run.data_fingerprint else CONFIG)).stat().st_mtime
     return all(
         file.stat().st_mtime <= saved for name in config.dataset for file in files_below(name)

@@ -36,7 +36,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def check_can_lock(folder: Path) -> None:
-    """Refuse what `locked` would, and write nothing."""
+    """Raise the error that `locked` would raise, without writing anything."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise UserError(f"cannot write to {folder}. Choose another --output_dir.")
@@ -53,7 +53,7 @@ def check_can_lock(folder: Path) -> None:
 
 
 def _lock_file(folder: Path) -> Path:
-    is_taken = (folder / _LOCK).exists() and (folder / _LOCK).stat().st_size  # ours is empty
+    is_taken = (folder / _LOCK).exists() and (folder / _LOCK).stat().st_size  # we leave it empty
     return folder / (".relora.lock" if is_taken else _LOCK)
 
 

@@ -1,4 +1,4 @@
-"""A checkpoint of an earlier format goes on under today's rules, which may lay data out anew."""
+"""Resuming checkpoints of older formats, whose data may be turned into other sequences today."""
 
 import dataclasses
 from collections.abc import Callable
@@ -22,17 +22,17 @@ from relora.util.errors import warn
 
 _FIRST_WITH_TODAYS_ROWS = 4
 _ALWAYS_READ_ALIKE = (".jsonl", ".json", ".txt", ".parquet")
-# With any of these, a change in how chats are rendered can change which record is in which row.
+# If the data has any of these, rendering chats differently can move a record to another sequence.
 _SHIFT_ROWS = ("running text", "several responses", "cut", "dropped", "too long", "copies")
 
 
 def migrate(checkpoint: Checkpoint, plan: Plan, changed_options: list[str]) -> Manifest:
-    """Its manifest, less the differences from `plan` that are the release's and not the user's."""
+    """The checkpoint's manifest, updated where only the release makes it differ from `plan`."""
     saved, config = checkpoint.manifest, plan.config
     if checkpoint.format_version >= _FIRST_WITH_TODAYS_ROWS:
         return saved
     options = {"rounding": config.rounding} | saved.options
-    if plan.given.max_steps is None:  # an epoch may have other rows today
+    if plan.given.max_steps is None:  # an epoch may have another length today
         options["max_steps"] = config.max_steps
     fingerprint = saved.data_fingerprint
     has_other_rows = fingerprint != plan.data.fingerprint
@@ -58,10 +58,11 @@ def recover_trained_records(
     has_same_files: bool,
     earlier: TrainedRecords,
 ) -> TrainedRecords:
-    """Formats 1 to 3 did not list a run's records, so `prepare` splits its data as they did.
+    """Work out which records a run of format 1 to 3 trained on, since it saved no list of them.
 
-    `fingerprint` is that of the run's data, if a checkpoint is left to say it. `earlier` is of
-    the runs that this one continued. If the split cannot be found again, all counts as trained.
+    `prepare` splits the data as those formats did. `fingerprint` is that of the run's data, or None
+    if no checkpoint is left. `earlier` has the records of the runs that this one continued. If the
+    split cannot be reproduced, every record counts as trained on.
     """
     today = as_then = prepare(config)
     if today.fingerprint != fingerprint:
@@ -86,7 +87,7 @@ def recover_trained_records(
 
 
 def with_saved_targets(selection: Selection, model: nn.Module, checkpoint: Path) -> Selection:
-    """Format 1 adapted more layers of some models than the same options do today."""
+    """Add the layers that the checkpoint adapts. On some models, format 1 selected more layers."""
     plain = dict(model.named_parameters())
     new = [name for name in optimized_parameters(checkpoint) if name not in plain]
     owners = {parent for name in new for parent in _parents(name)}
@@ -97,7 +98,7 @@ def with_saved_targets(selection: Selection, model: nn.Module, checkpoint: Path)
 
 
 def with_saved_seeds(config: Config, tuner: dict[str, Any]) -> Config:
-    """In format 1, --seed did not decide what a tuner draws, such as FourierFT's frequencies."""
+    """Use the PEFT tuner's saved seeds (as for FourierFT), which format 1 did not tie to --seed."""
     seeds = [f"{name}={value}" for name, value in tuner.items() if SEED_OPTION.search(name)]
     return dataclasses.replace(config, tuner_options=[*(config.tuner_options or []), *seeds])
 
@@ -107,7 +108,7 @@ def _parents(name: str) -> list[str]:
 
 
 def _has_one_chat_a_row(data: Data, config: Config) -> bool:
-    """Then every k-th row is the same record, however a release renders it."""
+    """Whether each sequence is one chat, so that a split by position never depends on rendering."""
     parts = data.train_parts
     if config.packing or any(part.counts[tag] for part in parts for tag in _SHIFT_ROWS):
         return False
@@ -115,7 +116,10 @@ def _has_one_chat_a_row(data: Data, config: Config) -> bool:
 
 
 def _rules_matter(plan: Plan, format_version: int) -> bool:
-    """False for plain text that every release reads alike: other tokens then mean other files."""
+    """Whether an older release may have tokenized the same files differently.
+
+    False for plain text that every release reads alike. If its tokens differ, the files changed.
+    """
     config = plan.config
     tags = {tag for part in plan.data.train_parts + plan.data.eval_parts for tag in part.counts}
     if tags & {"chats", "marked"} or any(tag.startswith("split:") for tag in tags):

@@ -32,7 +32,7 @@ from relora.util.files import (
 )
 from relora.util.hub import holds_weights
 
-# Format 1 did not mark its temporary names, so what has one may be a user's.
+# Format 1's temporary names had no marker of ours, so a file with such a name may be the user's.
 _NAMES = "|".join([r"checkpoint-\d+", WARM_START, CONFIG, METRICS, *EXPORTS])
 _UNMARKED_LEFTOVER = re.compile(rf"\.({_NAMES})\.[0-9a-f]{{8}}\.partial")
 
@@ -69,7 +69,7 @@ def check_folder_is_not_foreign(config: Config) -> None:
 
 
 def check_folder_is_free(config: Config, checkpoint: Checkpoint | None) -> None:
-    """Refuse a folder with a run in it, unless this is that run going on."""
+    """Refuse a folder that already holds a run, unless that run is the one being resumed."""
     folder = Path(str(config.output_dir))
     found = [path for path in run_files(folder) if _is_a_result(path)]
     if not found or (checkpoint and is_own(config, checkpoint)):
@@ -86,7 +86,7 @@ def check_folder_is_free(config: Config, checkpoint: Checkpoint | None) -> None:
 
 
 def check_is_same_attempt(config: Config, unmeasured_rates: list[str]) -> None:
-    """With no checkpoint to compare with, `auto` may start again only what it had started."""
+    """When `auto` finds no checkpoint, refuse to start over if config.yaml has other options."""
     folder = Path(str(config.output_dir))
     options = own_files.written_options(folder)
     rates = {name: getattr(config, name) for name in unmeasured_rates}
@@ -98,7 +98,7 @@ def check_is_same_attempt(config: Config, unmeasured_rates: list[str]) -> None:
 
 
 def prepare_folder(config: Config, checkpoint: Checkpoint | None) -> None:
-    """Bring the folder to the state that it had at `checkpoint`, by setting things aside."""
+    """Return the folder to its state at `checkpoint`. Later files move to superseded-N/."""
     folder = Path(str(config.output_dir))
     for name in remove_leftovers(folder):
         warn(f"{folder / name} was only half written or deleted; its remains are removed.")
@@ -134,7 +134,7 @@ def preview_folder(config: Config, checkpoint: Checkpoint | None) -> None:
 def delete_old_checkpoints(
     folder: Path, limit: int | None, keep_best: bool, run_id: str | None = None
 ) -> None:
-    """Call this after a save: the newest checkpoint, which always stays, is then a good one."""
+    """Apply --save_total_limit. Call it only after a good save, since it keeps the newest."""
     checkpoints = own_files.own_checkpoints(folder, run_id) if limit else []
     best = min(checkpoints, key=partial(_eval_loss, folder), default=None) if keep_best else None
     for path in (old.folder for old in checkpoints[: -(limit or 1)] if old != best):
@@ -147,12 +147,12 @@ def delete_old_checkpoints(
 
 
 def _is_a_result(path: Path) -> bool:
-    """Not so a folder that only has the name of one."""
+    """False for a folder that is named like a checkpoint or an export but does not hold one."""
     return path.is_file() or holds_weights(path) or (path / MANIFEST).exists()
 
 
 def _unmarked_leftovers(folder: Path) -> dict[Path, str]:
-    """Each with the name that it was to get."""
+    """Format 1's temporary files, each with the name that it would have had when complete."""
     matches = (_UNMARKED_LEFTOVER.fullmatch(path.name) for path in sorted(folder.glob(".*")))
     return {folder / match[0]: match[1] for match in matches if match}
 
@@ -166,7 +166,7 @@ def _foreign_files(folder: Path, checkpoint: Checkpoint | None) -> list[Path]:
 
 
 def _later_work(config: Config, checkpoint: Checkpoint | None) -> list[Path]:
-    """The checkpoints after this one, and the exports that came of them."""
+    """The checkpoints after `checkpoint`, and the exports too if there are any such checkpoints."""
     folder = Path(str(config.output_dir))
     step = checkpoint.manifest.step if checkpoint else 0
     later = [path for number, path in numbered_checkpoints(folder).items() if number > step]
@@ -194,7 +194,7 @@ def _set_aside(folder: Path, paths: list[Path]) -> Path:
 
 def _eval_loss(folder: Path, checkpoint: Checkpoint) -> float:
     loss = checkpoint.manifest.eval_loss
-    if loss is None:  # an evaluation that a stop cut short is logged after the resume
+    if loss is None:  # if a stop interrupted the evaluation, the resumed run logged it
         rows = map(json.loads, (folder / METRICS).read_text("utf-8").splitlines())
         logged = {row["step"]: row["eval_loss"] for row in rows if "eval_loss" in row}
         loss = logged.get(checkpoint.manifest.step)

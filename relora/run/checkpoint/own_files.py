@@ -31,7 +31,7 @@ def options_as_text(options: dict[str, Any]) -> str:
 
 
 def written_options(folder: Path) -> dict[str, Any] | None:
-    """Those in config.yaml if a run wrote it: all options, in a form that no person types."""
+    """The options in config.yaml, or None unless the file is exactly as a run would write it."""
     with suppress(OSError, ValueError, RecursionError, yaml.YAMLError):
         text = (folder / CONFIG).read_text("utf-8")
         options = yaml.safe_load(text)
@@ -42,7 +42,7 @@ def written_options(folder: Path) -> dict[str, Any] | None:
 
 
 def holds_own_metrics(folder: Path, checkpoint: Checkpoint | None) -> bool:
-    """Whether metrics.jsonl is the checkpoint's own copy, and then only more of our rows."""
+    """Whether metrics.jsonl is the checkpoint's copy followed only by lines that a run logs."""
     with suppress(OSError):
         saved = (checkpoint.folder / METRICS).read_bytes() if checkpoint else b""
         found = (folder / METRICS).read_bytes()
@@ -56,7 +56,7 @@ def holds_own_metrics(folder: Path, checkpoint: Checkpoint | None) -> bool:
 
 
 def own_checkpoints(folder: Path, run_id: str | None) -> list[Checkpoint]:
-    """Oldest first, without copies and links. With no `run_id`, the newest one's counts."""
+    """The checkpoints of `run_id` (by default the newest's), oldest first. No copies or links."""
     found = []
     for step, path in numbered_checkpoints(folder).items():
         with suppress(UserError):
@@ -67,7 +67,7 @@ def own_checkpoints(folder: Path, run_id: str | None) -> list[Checkpoint]:
 
 
 def checkpoint_files(folder: Path) -> list[Path]:
-    """Its weights are known by the manifest's list alone, since reading them takes long."""
+    """The checkpoint's files that are unchanged. Weights are not hashed, since that is slow."""
     listed = read_json(folder / MANIFEST)["sha256"]
     weights = [folder / name for name in listed if name.endswith(".safetensors")]
     others = {name: digest for name, digest in listed.items() if folder / name not in weights}
@@ -75,7 +75,7 @@ def checkpoint_files(folder: Path) -> list[Path]:
 
 
 def export_files(target: Path, moved_to: Path) -> list[Path]:
-    """The files of the export `target`, which now lies in `moved_to`, that nobody has edited."""
+    """The unedited files of the export `target`, which has been moved to `moved_to`."""
     return unchanged_files(moved_to, _read_record(target.parent)["files"].get(target.name, {}))
 
 
@@ -105,5 +105,5 @@ def _origin(manifest: Manifest) -> list[Any]:
 def _read_record(folder: Path) -> dict[str, Any]:
     try:
         return {"files": {}} | read_json(folder / EXPORT_RECORD)
-    except UserError:  # format 1 kept none
+    except UserError:  # format 1 wrote no such file
         return {"files": {}}

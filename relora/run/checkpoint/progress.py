@@ -11,15 +11,15 @@ class Progress:
     step: int = 0  # the steps that are done
     tokens: int = 0
     restarts: int = 0
-    last_restart: int = 0  # the step that it followed, or 0 if there has been none
+    last_restart: int = 0  # the step after which the last restart happened, or 0 if none has
     loss: float | None = None  # this step's training loss, over all processes, if it is finite
     eval_loss: float | None = None  # of this step, once it has been measured
-    nonfinite_steps: int = 0  # skipped in a row
+    nonfinite_steps: int = 0  # consecutive steps that were not finite, or above --max_loss
     checkpoint: Checkpoint | None = None  # the newest
 
     @classmethod
     def at(cls, manifest: Manifest, checkpoint: Checkpoint | None) -> Self:
-        """`manifest` is the checkpoint's in today's format, or that of a new run."""
+        """The counters of `manifest`: a new run's, or the checkpoint's in the current format."""
         names = [field.name for field in fields(cls) if field.name != "checkpoint"]
         return cls(**{name: getattr(manifest, name) for name in names}, checkpoint=checkpoint)
 

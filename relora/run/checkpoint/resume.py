@@ -1,4 +1,4 @@
-"""Where a run starts: afresh, from its own checkpoint or from another run's warm start."""
+"""Where a run starts: at step 0, from its own checkpoint or from another run's warm start."""
 
 import dataclasses
 import uuid
@@ -43,7 +43,7 @@ def find_start(config: Config) -> tuple[SavedModel | None, Checkpoint | None]:
     if source.fingerprint and config.model_name_or_path:
         renamed = config.model_name_or_path != checkpoint.manifest.options["model_name_or_path"]
         if renamed or not ("revision" in base_entries(source.base) or Path(source.base).exists()):
-            # The base may have moved. One on the hub stays at its commit.
+            # The base may have moved. A base on the Hub stays at the commit that was saved.
             source = dataclasses.replace(source, base=_named_model(config).base)
     return source, checkpoint
 
@@ -53,9 +53,9 @@ def is_own(config: Config, checkpoint: Checkpoint) -> bool:
 
 
 def first_manifest(plan: Plan, reads_base: bool = True) -> Manifest:
-    """The run's state before its next step. Refuses a checkpoint of a different run.
+    """The manifest that the run starts with. Refuses a checkpoint of a different run.
 
-    Without `reads_base`, it lacks the base's fingerprint and type, and must not be saved.
+    With `reads_base=False` it lacks the base model's fingerprint and dtype, and must not be saved.
     """
     config, source, checkpoint = plan.config, plan.source, plan.checkpoint
     options = dataclasses.asdict(config)
@@ -80,7 +80,7 @@ def first_manifest(plan: Plan, reads_base: bool = True) -> Manifest:
     data_options = [name for name in [*COMPARED_BY_TOKENS, "tokenizer"] if name != "cache_dir"]
     causes = differences(checkpoint.manifest.options, options, data_options)
     saved = migrate(checkpoint, plan, causes)
-    if saved.restarts and not saved.last_restart:  # up to format 3, all were as scheduled
+    if saved.restarts and not saved.last_restart:  # up to format 3, restarts kept to the schedule
         last_restart = plan.schedule.last_restart(min(saved.step, plan.saved_max_steps - 1))
         saved = dataclasses.replace(saved, last_restart=last_restart)
     base = saved.base
@@ -110,7 +110,10 @@ def first_manifest(plan: Plan, reads_base: bool = True) -> Manifest:
 
 
 def run_differences(saved: dict[str, Any], config: Config) -> list[str]:
-    """The options that would change the run. Data and models are compared by content instead."""
+    """Describe each changed option that affects training. Data and model options are left out.
+
+    The data and the model are compared by their content elsewhere, so their paths may change.
+    """
     by_content = [*COMPARED_BY_TOKENS, *_MODEL_PATHS, "tokenizer", *ignored_options(config)]
     names = [
         option.name
@@ -149,7 +152,7 @@ def _check_warm_start(folder: Path, saved: Manifest, plan: Plan, other_data: lis
 
 
 def _check_same_run(folder: Path, saved: Manifest, config: Config, other_data: list[str]) -> None:
-    """A run may grow longer, and nothing else that shapes it may change."""
+    """Refuse to resume if anything that affects training has changed, except more --max_steps."""
     max_steps, planned = config.max_steps or 0, saved.options["max_steps"]
     options = saved.options | {"max_steps": max(max_steps, planned)}
     changed = _model_differences(config, saved) + other_data + run_differences(options, config)
@@ -173,7 +176,7 @@ def _named_model(config: Config) -> SavedModel:
 
 
 def _model_differences(config: Config, saved: Manifest) -> list[str]:
-    """Another path is fine if it leads to the same model."""
+    """How the model differs from the saved run's. Another path to the same model is accepted."""
     changed = differences(saved.options, dataclasses.asdict(config), _MODEL_PATHS)
     source = None
     if config.model_name_or_path:

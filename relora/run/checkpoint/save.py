@@ -1,4 +1,4 @@
-"""Writing a run's checkpoints and exports, each whole or not at all."""
+"""Writing a run's checkpoints and exports atomically: a folder is complete or does not exist."""
 
 import dataclasses
 import shutil
@@ -36,7 +36,7 @@ from relora.util.files import atomic_folder, atomic_write
 
 
 class OutputFolder:
-    """Every rank calls these methods, and the main one writes."""
+    """Writes to --output_dir. Every rank calls these methods, and only the main one writes."""
 
     def __init__(self, plan: Plan, accelerator: Accelerator, identity: Manifest) -> None:
         """`identity` has what all the run's manifests share: its options, data, base and id."""
@@ -46,7 +46,7 @@ class OutputFolder:
         on_main(
             accelerator, lambda: self._side_files.update(collect_side_files(plan, identity.base))
         )
-        # Now, so that a save is quick and does not depend on the token cache.
+        # Computed now, so that a save is quick and does not depend on the token cache.
         is_main = accelerator.is_main_process
         self._trained_records = plan.data.trained_records().to_bytes() if is_main else b""
 
@@ -56,7 +56,7 @@ class OutputFolder:
 
     @property
     def changes_config(self) -> bool:
-        """Whether the run's model has another config than its base. The main process knows."""
+        """Whether the model's config differs from its base's. Valid on the main process only."""
         return TRAINED_CONFIG in self._side_files
 
     def manifest(self, progress: Progress) -> Manifest:
@@ -68,7 +68,7 @@ class OutputFolder:
         return on_main(self._accelerator, lambda: own_files.is_finished(self.path, manifest))
 
     def prepare(self, config: Config) -> Plan:
-        """Record the final options, and set aside any work after the step that the run resumes."""
+        """Record the final options, and move aside what was saved after the resumed step."""
         plan = self._plan = dataclasses.replace(self._plan, config=config)
         self.identity = dataclasses.replace(self.identity, options=dataclasses.asdict(plan.config))
         on_main(self._accelerator, lambda: prepare_folder(plan.config, plan.checkpoint))
@@ -76,7 +76,7 @@ class OutputFolder:
 
     @explain_out_of_memory("saving a checkpoint")
     def save(self, state: TrainState, as_warm_start: bool = False) -> Checkpoint:
-        """Write a checkpoint, and retire those beyond --save_total_limit."""
+        """Write a checkpoint, and delete old ones beyond --save_total_limit."""
         config, progress = self._plan.config, state.progress
         self._refuse_broken_weights(state, progress.step)
         manifest = dataclasses.replace(self.manifest(progress), scaler=state.scaler.state_dict())
@@ -94,15 +94,15 @@ class OutputFolder:
         return Checkpoint(target, manifest)
 
     def save_trained_records(self, checkpoint: Path | None = None) -> None:
-        """Into a checkpoint, or into the run's folder, where it stands for the exports."""
+        """List the trained records in `checkpoint`, or else in the run's folder for exports."""
         if self._accelerator.is_main_process:
             atomic_write((checkpoint or self.path) / TRAINED_RECORDS, self._trained_records)
 
     @contextmanager
     def writing(self, target: Path, manifest: Manifest | None = None) -> Iterator[Path | None]:
-        """A folder that becomes `target` once it is whole; None on the other ranks.
+        """Yield a temporary folder that is renamed to `target` at the end; None on other ranks.
 
-        With a `manifest` it is a checkpoint, and otherwise an export.
+        With a `manifest` the folder is a checkpoint, and otherwise an export.
         """
         if self._accelerator.is_main_process:
             replaceable = partial(own_files.export_files, target)
@@ -121,7 +121,7 @@ class OutputFolder:
         wait_for_main(self._accelerator)
 
     def _refuse_broken_weights(self, state: TrainState, step: int) -> None:
-        """No run could go on from weights that are not finite."""
+        """Exit if a trained weight is NaN or infinite, since no run could resume from it."""
         trained = (local(p) for p in state.weights.model.parameters() if p.requires_grad)
         broken = sum(rows.isfinite().logical_not().sum() for rows in trained)
         if sum_over_ranks(self._accelerator, broken)[0]:

@@ -37,12 +37,12 @@ _TRAINED_TOKENS = "trained_tokens.json"
 _DENSE_HISTORY = "dense_history"
 _FROZEN_FACTORS = "frozen_factors"
 _RESCALED = "rescaled_adapters"
-_GROUP = "param_groups."  # before a group's number, where a parameter's name would stand
+_GROUP = "param_groups."  # optimizer keys are PARAMETER/KEY, or param_groups.NUMBER/KEY
 
 
 @dataclass
 class TrainState:
-    """What one phase trains, and a checkpoint holds."""
+    """The model, optimizer and counters of one phase of training. A checkpoint saves these."""
 
     model: nn.Module  # as the loop calls it, under DDP if there are several processes
     weights: ExactWeights  # `.model` is the model itself, and `.wrapper` its PeftModel
@@ -52,10 +52,10 @@ class TrainState:
     progress: Progress
     first_step: int  # of the phase
     average: MovingAverage | None = None
-    extra: dict[str, torch.Tensor] = field(default_factory=dict)  # a fork's own; it is saved too
+    extra: dict[str, torch.Tensor] = field(default_factory=dict)  # for your own code; saved too
 
     def accumulating(self, accelerator: Accelerator, is_last: bool) -> AbstractContextManager:
-        """For one pass of a step. The ranks exchange their gradients only in the last."""
+        """The context for one micro-batch. Ranks sync their gradients only in a step's last one."""
         if isinstance(self.optimizer, Stateless):
             return (
                 self.optimizer.last_micro_batch()
@@ -65,7 +65,7 @@ class TrainState:
         return nullcontext() if is_last else accelerator.no_sync(self.model)
 
     def after_update(self, step: int) -> None:
-        """AdaLoRA's pruning, which needs the gradients, and the moving average."""
+        """Run AdaLoRA's pruning, which needs the gradients, and update the moving average."""
         if (wrapper := self.weights.wrapper) and is_adalora(wrapper):
             wrapper.base_model.update_and_allocate(step - self.first_step)
         if self.average:
@@ -75,7 +75,7 @@ class TrainState:
 def write_checkpoint(
     state: TrainState, base: str | None, folder: Path | None, target: Path
 ) -> None:
-    """Into `folder`, which will become `target`. Under FSDP, the other ranks pass None."""
+    """Write `state` to `folder`, later renamed to `target`. Under FSDP, other ranks pass None."""
     weights = state.weights
     has_adapters = weights.wrapper is not None
     if not weights.keep_cycles:
@@ -117,7 +117,11 @@ def write_checkpoint(
 
 
 def restore_training_state(state: TrainState, checkpoint: Checkpoint, phase: Phase) -> None:
-    """All but the weights. A new phase takes the optimizer's state only if it trains alike."""
+    """Load everything in a checkpoint except the weights.
+
+    The phase after a warm start takes over the optimizer's state only if its method keeps that
+    state and it uses the same optimizer.
+    """
     folder, saved, weights = checkpoint.folder, checkpoint.manifest, state.weights
     same_phase = saved.step > phase.start
     warm_start_optim = saved.options.get("warm_start_optim") or saved.options["optim"]
@@ -141,13 +145,13 @@ def optimized_parameters(folder: Path) -> set[str]:
 
 
 def read_trained_tokens(checkpoint: SavedModel) -> dict[str, list[int]] | None:
-    """For each layer, the tokens whose rows are trained. Their values are in the model."""
+    """For each layer, the ids of the tokens whose rows are trained. The model has the values."""
     path = (checkpoint.adapter or Path(checkpoint.base)) / _TRAINED_TOKENS
     return read_json(path) if path.is_file() else None
 
 
 def read_cycle_ranks(folder: Path) -> dict[str, list[int]]:
-    """How each module's merged factors divide into cycles. In format 1, each has rank r."""
+    """The rank of each cycle in each module's merged factors. Format 1 has none: all are r."""
     return read_json(folder / _CYCLE_RANKS) if (folder / _CYCLE_RANKS).is_file() else {}
 
 
@@ -156,7 +160,7 @@ def read_reserved_ranks(folder: Path) -> dict[str, int]:
 
 
 def read_dense_history(folder: Path) -> dict[str, torch.Tensor]:
-    """MODULE.weight, .A and .B for each module whose cycles have outgrown its full rank."""
+    """MODULE.weight, .A and .B for each module whose cycles add up to more than its full rank."""
     return _read_named(folder, _DENSE_HISTORY)
 
 
@@ -168,7 +172,10 @@ def read_frozen_factors(folder: Path) -> dict[str, tuple[torch.Tensor, torch.Ten
 
 
 def _write_rescaled(weights: ExactWeights, folder: Path | None) -> None:
-    """The adapter has each B converted to the first scale, and converting it back would round."""
+    """Save each B whose scale has changed, with that scale.
+
+    The saved adapter has B converted to the first scale, and converting it back would round.
+    """
     tensors, live = {}, named_factors(weights.model)
     for module, scale in weights.changed_scales().items():
         tensors[f"{module}.B"] = live[f"{module}.B"]
@@ -185,7 +192,10 @@ def _load_rescaled(weights: ExactWeights, folder: Path) -> None:
 
 
 def _write_dense_history(weights: ExactWeights, folder: Path | None) -> None:
-    """The adapter has their sum and their live factors folded together, and a resume needs both."""
+    """Save the merged weight and the current A and B of each module in `weights.dense`.
+
+    The saved adapter combines them, and a resume needs them separately.
+    """
     live = {n: f for n, f in named_factors(weights.model).items() if n[:-2] in weights.dense}
     sums = {f"{m}.weight": weights.layout[f"{m}.weight"] for m in sorted(weights.dense)}
     specs = {name: (torch.float32, tuple(t.shape)) for name, t in (live | sums).items()}
@@ -201,7 +211,7 @@ def _write_optimizer(state: TrainState, folder: Path | None) -> None:
             moments = announced(moments, owners[parameter])
         for key, value in moments.items():
             saved[f"{name}/{key}"] = value
-    for number, group in enumerate(state.optimizer.param_groups):  # some optimizers learn there
+    for number, group in enumerate(state.optimizer.param_groups):  # may hold optimizer state
         for key in group.keys() - {"params"}:
             saved[f"{_GROUP}{number}/{key}"] = group[key]
     saved = dict(sorted(saved.items()))  # under FSDP, every rank must gather in the same order
@@ -227,7 +237,7 @@ def _read_named(folder: Path, stem: str) -> dict[str, torch.Tensor]:
 
 
 def _load_optimizer(state: TrainState, folder: Path, same_phase: bool) -> None:
-    """State is matched by parameter name, so the number of processes may differ."""
+    """Load the optimizer's state by parameter name, so the number of processes may differ."""
     optimizer: Any = state.optimizer
     parameters, owners = dict(state.weights.model.named_parameters()), state_owners(optimizer)
     saved = read_json(folder / _SCALARS) | _read_named(folder, "optimizer")
@@ -245,7 +255,7 @@ def _load_optimizer(state: TrainState, folder: Path, same_phase: bool) -> None:
         if parameter in owners and owners[parameter] != distributed.get_rank():
             continue
         moments = optimizer.state[parameter]
-        if not moments and getattr(optimizer, "is_paged", False):  # only it can allocate that
+        if not moments and getattr(optimizer, "is_paged", False):  # it allocates paged memory
             optimizer.init_state(optimizer.param_groups[0], parameter, 0, 0)
         is_sharded = isinstance(parameter, DTensor) and parameter not in owners
         if not torch.is_tensor(value):

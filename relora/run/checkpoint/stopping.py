@@ -26,28 +26,28 @@ _SECONDS_BEFORE_PAUSE = 3  # `accelerate launch` kills a single process 5 second
 
 
 class Stopped(Exception):
-    """Raised on every rank before the same forward pass. The weights are a finished step's."""
+    """Raised on every rank before the same forward pass. The weights are as of the last step."""
 
 
 @dataclass
 class StopRequests:
     accelerator: Accelerator
     launcher: psutil.Process | None
-    signals: list[int] = field(default_factory=list)  # that this rank has received
+    signals: list[int] = field(default_factory=list)  # those that this rank has received
 
     def check(self, pass_number: int) -> None:
-        """Call this before each forward pass of a step or of an evaluation."""
-        if self.launcher and self.launcher.pid != os.getppid():  # a signal has ended it alone
+        """Raise Stopped if a stop was requested. Call it before each forward pass."""
+        if self.launcher and self.launcher.pid != os.getppid():  # only the launcher was killed
             self.signals.append(signal.SIGTERM)
         try:
             stops = first_rank_decides(self.accelerator, pass_number, bool(self.signals))
-        except distributed.DistError:  # the launcher has died, and with it the ranks' store
+        except distributed.DistError:  # the launcher, which hosts the ranks' store, has died
             stops = True
         if stops:
             raise Stopped
 
     def share(self, signals_on_all_ranks: float) -> None:
-        """A signal to one rank stops them all, also if that rank never comes first."""
+        """Request a stop if any rank got a signal. `check` only hears the first rank to call it."""
         if signals_on_all_ranks:
             self.signals.append(signal.SIGTERM)
 
@@ -58,7 +58,7 @@ class StopRequests:
 
 
 class Stoppable(nn.Module):
-    """A model to evaluate, which checks for a stop before each batch. It wraps as DDP does."""
+    """Wraps a model, as DDP does, to check for a stop request before each eval batch."""
 
     def __init__(self, module: nn.Module, stop: StopRequests) -> None:
         super().__init__()
@@ -71,7 +71,7 @@ class Stoppable(nn.Module):
 
 @contextmanager
 def stop_requests(accelerator: Accelerator) -> Iterator[StopRequests]:
-    """Inside this block a signal is only noted. A second Ctrl-C interrupts at once."""
+    """Record stop signals instead of exiting on them. A second Ctrl-C interrupts at once."""
     stop = StopRequests(accelerator, launcher_process())
 
     def note(number: int, _frame: object) -> None:
@@ -85,7 +85,7 @@ def stop_requests(accelerator: Accelerator) -> Iterator[StopRequests]:
     with ExitStack() as restore:
         if threading.current_thread() is threading.main_thread():
             restore.enter_context(handling_stop_signals(note))
-            # The launcher of several processes holds their store, so it must keep running.
+            # With several processes the launcher hosts their store, so it must not be paused.
             if stop.launcher and "LOCAL_RANK" not in os.environ:
                 restore.enter_context(_pausing_after_signal(stop.launcher))
         yield stop
@@ -102,7 +102,7 @@ def handling_stop_signals(handler: Any) -> Iterator[None]:
 
 
 def _stop_signals() -> list[int]:
-    """Those that terminals and schedulers send."""
+    """The signals that terminals and job schedulers send to stop a process."""
     numbers: list[int] = [signal.SIGINT, signal.SIGTERM]
     if sys.platform != "win32":
         numbers += [signal.SIGUSR1, signal.SIGUSR2]
@@ -144,12 +144,12 @@ def _pausing_after_signal(launcher: psutil.Process) -> Iterator[None]:
 
 
 def count_bad_step(state: TrainState, loss: float, grad_norm: float) -> None:
-    """Steps in a row that were skipped, or above --max_loss."""
+    """Count consecutive steps with a non-finite loss or gradient, or a loss above --max_loss."""
     progress = state.progress
     if math.isfinite(loss + grad_norm):
         is_too_high = loss > (state.config.max_loss or math.inf)
         progress.nonfinite_steps = progress.nonfinite_steps + 1 if is_too_high else 0
-    elif not (math.isfinite(loss) and state.scaler.get_scale() > 1):  # fp16 is finding its range
+    elif not (math.isfinite(loss) and state.scaler.get_scale() > 1):  # else fp16 lowers its scale
         progress.nonfinite_steps += 1
 
 

@@ -25,7 +25,7 @@ from relora.util.hub import model_folder, read_json
 
 
 def collect_side_files(plan: Plan, base: str | None) -> dict[str, bytes]:
-    """Read once, before the first step, since the folders that they are from may not last."""
+    """Read the tokenizer and config files once, at the start, as their sources may be deleted."""
     source = plan.source
     names = [base, source.base, source.adapter] if source else []
     folders = [folder for name in dict.fromkeys(names) if (folder := folder_of(name))]
@@ -38,7 +38,7 @@ def collect_side_files(plan: Plan, base: str | None) -> dict[str, bytes]:
         files = find_side_files([*folders, own])
         files.pop(TRAINED_CONFIG, None)
         files |= _generation_config(plan, files.get(GENERATION_CONFIG))
-        with suppress(UserError):  # the base is gone or has grown, so no adapter will stand on it
+        with suppress(UserError):  # the base is gone or has grown, so no adapter will refer to it
             files |= _trained_config(plan, folders) if folder_of(base) else {}
         copy_side_files({name: file for name, file in files.items() if file != own / name}, own)
         paths = filter(Path.is_file, own.rglob("*"))
@@ -49,7 +49,7 @@ def collect_side_files(plan: Plan, base: str | None) -> dict[str, bytes]:
 
 
 def write_side_files(files: dict[str, bytes], plan: Plan, folder: Path) -> None:
-    """After the weights and their config."""
+    """Write `files` to `folder`. Call this after the weights and config.json are written."""
     models = [place for place in (folder, folder / DENSE_BASE) if (place / "config.json").is_file()]
     for name, content in files.items():
         if name != TRAINED_CONFIG or not models:
@@ -63,25 +63,25 @@ def write_side_files(files: dict[str, bytes], plan: Plan, folder: Path) -> None:
 
 
 def folder_of(model: str | Path | None) -> Path | None:
-    """None if it is gone, which a run with dense checkpoints survives."""
+    """The model's folder, or None if it is gone. A run with dense checkpoints does not need it."""
     with suppress(UserError):
         return model_folder(str(model), weights=False) if model else None
     return None
 
 
 def _generation_config(plan: Plan, inherited: Path | str | None) -> dict[str, str]:
-    """One that stops where the run's documents and responses end; nothing if `inherited` does."""
+    """A generation config that stops at the run's end tokens, or {} if `inherited` already does."""
     tokenizer, source = plan.tokenizer, plan.source
     if inherited:
         settings = read_json(Path(inherited))
     else:
         settings = GenerationConfig.from_model_config(plan.empty_model.config).to_diff_dict()
     stops = stop_ids(settings)
-    if source and source.adapter:  # the config beside it may name another end token
+    if source and source.adapter:  # the adapter's config may name another end token
         own = stop_ids(read_trained_config(source.adapter))
         if own != stop_ids(read_trained_config(model_folder(source.base, weights=False))):
             stops = list(dict.fromkeys([*stops, *own]))
-    if plan.config.tokenizer:  # in which the model's stop ids may be ordinary words
+    if plan.config.tokenizer:  # the model's stop ids may be ordinary words in another tokenizer
         stops = [token for token in stops if token in tokenizer.added_tokens_decoder]
     for token in filter(None, [tokenizer.eos_token, plan.data.end_token]):
         if (number := tokenizer.convert_tokens_to_ids(token)) not in stops:
@@ -92,7 +92,7 @@ def _generation_config(plan: Plan, inherited: Path | str | None) -> dict[str, st
 
 
 def _trained_config(plan: Plan, folders: list[Path]) -> dict[str, str]:
-    """The base's config.json as the run has it, or nothing if that is the same."""
+    """The base's config.json with the run's changes, or {} if there are none."""
     base, *later = folders
     trained = original = changed_config(read_json(base / "config.json"), read_trained_config(base))
     for folder in later:
@@ -113,7 +113,10 @@ def _at_trained_length(config: dict[str, Any], plan: Plan) -> dict[str, Any]:
 
 
 def _check_tokenizer(plan: Plan, folder: Path) -> None:
-    """Beside the config of some architectures, transformers applies their own tokenizer's rules."""
+    """Refuse a --tokenizer that gives other token ids once it is saved beside the model.
+
+    For some architectures, transformers applies the rules of the architecture's own tokenizer.
+    """
     config = plan.empty_model.config
     config.to_json_file(folder / "config.json")
     if not tokenises_alike(plan.tokenizer, folder, plan.config.trust_remote_code):

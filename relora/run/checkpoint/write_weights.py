@@ -54,9 +54,11 @@ def write_model(
     rounding: str = "nearest",
     before: Mapping[str, torch.Tensor] | None = None,
 ) -> Totals:
-    """`layout` has a meta tensor for each name. The files, and `in_float32`, use names on disk.
+    """Write a plain transformers model, and return the measured rounding error.
 
-    So does `before`, the base's tensors, from which the cost of rounding is measured.
+    `layout` has a meta tensor for each name that `tensor_named` accepts. `before` has the base
+    model's tensors, against which rounding is measured. `before` and `in_float32` use the tensors'
+    names on disk.
     """
 
     def on_disk(source: Callable[[str], torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -77,7 +79,7 @@ def write_model(
         yield from ((key, tensor, []) for key, tensor in base_files.unused.items())
 
     if not folder:
-        deque(on_disk(tensor_named), maxlen=0)  # this rank's part in gathering them
+        deque(on_disk(tensor_named), maxlen=0)  # every rank must take part in the all-gathers
         return Totals()
     architecture = next(c for c in type(model).__mro__ if not c.__name__.startswith("FSDP"))
     sensitive = names_kept_in_float32(architecture, model.config, dtype)
@@ -95,7 +97,7 @@ def write_model(
     totals = write_plain_model(folder, config, specs, tasks(), rounding)
     for own_code in (architecture, type(model.config)) if model._auto_class else ():
         custom_object_save(own_code, folder)
-    if model.can_generate():  # save_pretrained would refuse what many hub models ship
+    if model.can_generate():  # save_pretrained would refuse what many Hub models ship
         model.generation_config.to_json_file(folder / "generation_config.json")
     return totals
 
@@ -103,7 +105,7 @@ def write_model(
 def write_random_model(
     empty: PreTrainedModel, base_files: BaseFiles, seed: int, folder: Path
 ) -> None:
-    """The weights of `random_model`, with one block in memory at a time."""
+    """Write the weights that `random_model` would create, with one block in memory at a time."""
     model = copy.deepcopy(empty)
     paths = {module: name for name, module in model.named_modules()}
     layout, parts = plain_layout(model), initialise_in_parts(model, seed)
@@ -131,13 +133,13 @@ def write_random_model(
 def write_adapter(
     weights: ExactWeights, base: str, folder: Path | None, to_resume: bool = True
 ) -> None:
-    """For LoRA, the finished cycles and the live factors as one adapter."""
+    """Write one PEFT adapter. For LoRA it holds the finished cycles and the current A and B."""
     adapter = Adapter(updates=_lora_updates(weights, to_resume))
     if weights.keep_cycles:
         trained = {name: weights.tensor(name, False).cpu() for name in sorted(weights.trained())}
         adapter.tensors = weights.replaced | trained
         adapter.token_rows = _token_rows(weights, adapter)
-        # PEFT trains a copy of a saved module, so both ends of a tie must be saved.
+        # PEFT trains a copy of a saved module, so both of two tied weights must be saved.
         ties = {name: source for name, source in weights.tied.items() if source in adapter.tensors}
         adapter.tensors |= {name: adapter.tensors[source] for name, source in ties.items()}
     adapter.config = peft_options(adapter, base, weights.layout)
@@ -150,7 +152,10 @@ def write_adapter(
 
 
 def peft_options(adapter: Adapter, base: str, all_names: Iterable[str]) -> dict[str, Any]:
-    """What makes PEFT load the tensors that were trained in full. It finds loose ones by name."""
+    """The adapter_config.json entries that make PEFT load the fully trained tensors.
+
+    A module that is saved whole goes in `modules_to_save`. PEFT finds other tensors by name.
+    """
     owners = {name.rpartition(".")[0] for name in adapter.tensors} - adapter.updates.keys()
     unsaved = set(all_names) - adapter.tensors.keys()
     whole = [owner for owner in owners if not any(n.startswith(f"{owner}.") for n in unsaved)]
@@ -185,9 +190,10 @@ def _lora_updates(weights: ExactWeights, to_resume: bool) -> dict[str, Update]:
 
 
 def _token_rows(weights: ExactWeights, adapter: Adapter) -> dict[str, dict[int, torch.Tensor]]:
-    """Each layer's trained tokens and rows. Where PEFT cannot take them, the matrix is saved.
+    """The trained rows by layer and token id. If PEFT cannot load them, add the matrix instead.
 
-    Only its LoRA has the option, and only for a layer that the adapter changes in no other way.
+    PEFT loads single rows only with LoRA, and only in a layer that the adapter changes in no other
+    way. Otherwise the whole matrix goes into `adapter.tensors`.
     """
     found = {}
     changed = {*adapter.updates, *(name.rpartition(".")[0] for name in adapter.tensors)}
@@ -197,7 +203,7 @@ def _token_rows(weights: ExactWeights, adapter: Adapter) -> dict[str, dict[int, 
             found[owner] = dict(zip(rows.ids, whole(rows.weight), strict=True))
         else:
             adapter.tensors[f"{owner}.weight"] = weights.tensor(f"{owner}.weight", False).cpu()
-            adapter.updates.pop(owner, None)  # an inherited one, which that matrix includes
+            adapter.updates.pop(owner, None)  # the matrix already includes this update
     return found
 
 
@@ -229,7 +235,7 @@ def write_tensors(
         folder.mkdir(exist_ok=True)
         write_shards(folder, specs, (tensor.cpu() for tensor in tensors), stem=stem)
     else:
-        deque(tensors, maxlen=0)  # producing them is this rank's part in gathering them
+        deque(tensors, maxlen=0)  # every rank must take part in the all-gathers
 
 
 def _layer_of(name: str) -> str:

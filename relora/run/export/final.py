@@ -47,13 +47,13 @@ def export(
     accelerator: Accelerator,
     monitor: Monitor,
 ) -> None:
-    """Write final/, adapter/ and ema/. The optimizer in `state` is used up."""
+    """Write final/, adapter/ and ema/. This clears the state of `state.optimizer`."""
     config, run = plan.config, output.path
     weights, progress = state.weights, state.progress
     manifest = output.manifest(progress)
     auto_class = auto_class_for(weights.model.config).__name__
     modes = [kwargs for kwargs, _ in plan.data.thinking_modes]
-    state.optimizer.state.clear()  # room for measuring the exports
+    state.optimizer.state.clear()  # frees memory for evaluating the exports
 
     output.save_trained_records()
     with output.writing(run / "final") as folder:
@@ -110,7 +110,7 @@ def _read_metrics(config: Config) -> list[dict[str, Any]]:
 
 
 def _warn_if_never_restarted(config: Config) -> None:
-    """Known only at the end, since a fork may restart at other steps than the scheduled ones."""
+    """Warn if ReLoRA never restarted. Checked at the end, as a fork may restart off schedule."""
     has_restarted = any(row.get("restarts") for row in _read_metrics(config))
     if method_named(config.method).restarts and not has_restarted:
         warn(
@@ -161,9 +161,10 @@ def _write_final(
     folder: Path | None,
     accelerator: Accelerator,
 ) -> tuple[str, dict[str, float]]:
-    """The exact sum of all cycles, rounded once; or the model as trained, if that is much better.
+    """Write final/: the exact base plus all cycles, rounded once to the export's dtype.
 
-    Returns a note for the card, and the held-out losses that may differ from the logged one.
+    After a quantized run, the base as quantized is used instead if its eval loss is clearly lower.
+    Returns a note for the model card, and the eval losses that may differ from the logged one.
     """
     config, dtype = plan.config, _export_dtype(plan.config, manifest)
     is_exact = dtype == torch.float32 and config.dtype == "float32" and not config.quantize
@@ -205,11 +206,11 @@ def _write_export(
 ) -> Totals:
     dtype, stored = _export_dtype(config, manifest), {}
     if folder and manifest.base and dtype != torch.float32:
-        with suppress(UserError):  # a dense run does not need its base to be there still
+        with suppress(UserError):  # a run with dense checkpoints may have lost its base
             stored = map_weights(model_folder(manifest.base))
     # A 16-bit model may keep its sensitive tensors, such as a router's bias, in float32.
     wide = {n for n, t in stored.items() if t.dtype == torch.float32 and not config.export_dtype}
-    before = {} if method_named(config.method).grow else stored  # its blocks have moved
+    before = {} if method_named(config.method).grow else stored  # growing renumbers blocks
     rounding = config.rounding or "nearest"
     model, layout = weights.model, weights.layout
     return write_model(
@@ -218,7 +219,7 @@ def _write_export(
 
 
 def _write_closest(saved: Any, config: Config, folder: Path, device: torch.device) -> str:
-    """From the last checkpoint, as merge_lora.py --to_peft --rank does."""
+    """Write the closest adapter of --adapter_rank to `saved`, like merge_lora.py --to_peft."""
     base = pretrained_base(saved) if saved.is_dense else saved.base
     live = read_peft(saved.adapter, mapped=True) if saved.adapter else None
     rank = config.adapter_rank or 0

@@ -1,4 +1,4 @@
-"""The model card of an export, in the hub's format. It holds no path beyond a file's name."""
+"""The model card of an export, in the Hub's format. Local paths are cut to their last part."""
 
 import dataclasses
 import re
@@ -44,9 +44,10 @@ def write_card(
     template_kwargs: list[dict[str, bool | str]],
     has_own_config: bool = False,
 ) -> None:
-    """`library` is transformers for a plain model, and peft for an adapter.
+    """Write the export's README.md.
 
-    `losses` are those of final/, as metrics.jsonl names them.
+    `library` is "transformers" for a plain model, and "peft" for an adapter. `losses` are those of
+    final/, under their names in metrics.jsonl.
     """
     named = base_entries(manifest.base)
     origin, revision = named["base_model_name_or_path"], named.get("revision")
@@ -107,7 +108,7 @@ def write_card(
 
 
 def write_merged_card(folder: Path, origin: str, create: bool) -> None:
-    """A short one, which tells the hub and later runs the base. An edited card stays."""
+    """Write a short card that names the base, for the Hub and later runs. Keep an edited one."""
     path = folder / "README.md"
     is_unedited = path.is_file() and path.read_bytes() == _merged_card(str(folder))
     if is_unedited or (create and not path.exists()):
@@ -123,7 +124,7 @@ def _merged_card(origin: str) -> bytes:
 
 
 def _pretrained_base(origin: str | None) -> tuple[str | None, bool, bool]:
-    """Its name, whether that is a hub id, and whether `origin` is what a run has made of it."""
+    """The pretrained base's name, whether that is a Hub id, and whether a run made `origin`."""
     if origin is None:
         return None, False, False
     if not is_local(origin):
@@ -141,7 +142,7 @@ def _pretrained_base(origin: str | None) -> tuple[str | None, bool, bool]:
 
 
 def _licence(origin: str | None) -> dict[str, Any]:
-    """`origin` has its commit, if it is on the hub."""
+    """The licence entries of the base's model card. A Hub id in `origin` includes its commit."""
     base, is_on_hub, is_later_stage = _pretrained_base(origin)
     names = [origin, base] if is_on_hub and is_later_stage else [origin]  # a checkpoint has no card
     for name in filter(None, names):
@@ -161,7 +162,10 @@ def _public_name(name: str) -> str:
 
 
 def _option_value(name: str, value: Any) -> Any:
-    """Only data is sure to be where it was named. Another path, once gone, passes for an id."""
+    """An option's value for the card, with paths cut to their last part.
+
+    Only data options keep a Hub id. Any other path may be gone by now, and then looks like an id.
+    """
     if isinstance(value, list):
         return [_option_value(name, item) for item in value]
     if not isinstance(value, str) or "{{" in value or name.endswith("_tokens"):
@@ -170,7 +174,7 @@ def _option_value(name: str, value: Any) -> Any:
 
 
 def _last_part(path: str) -> str:
-    """Less the query of an address, which may hold a key."""
+    """The last part of a path or URL, without the URL's query, which may hold a secret key."""
     return Path(path.partition("?")[0] if "://" in path else path).name
 
 
@@ -180,6 +184,6 @@ def _as_yaml(values: dict[str, Any]) -> str:
 
 
 def _fenced(text: str) -> str:
-    """A fence longer than any in the text, so that a user's words stay words."""
+    """`text` as a YAML code block, with a fence longer than any run of backticks inside it."""
     fence = max(["``", *re.findall("`+", text)], key=len) + "`"
     return f"{fence}yaml\n{text}{fence}\n"

@@ -16,7 +16,7 @@ _TEXT_TOKENS, _CHAT_TOKENS = 80, 256  # a response needs room to end
 
 @explain_out_of_memory("sampling from the model")
 def sample(folder: Path, plan: Plan, device: torch.device) -> str:
-    """The prompt and its continuation as the model sees them, and how that ended."""
+    """Generate from --sample_prompt. Returns the text with special tokens, and how it ended."""
     config, tokenizer = plan.config, plan.tokenizer
     if config.fsdp or config.quantize:  # the whole model may not fit the device
         device = torch.device("cpu")

@@ -1,4 +1,4 @@
-"""The held-out loss: of the model in training, and of an export from its files."""
+"""Computing the eval loss, of the model being trained or of an export loaded from its files."""
 
 import itertools
 import math
@@ -38,7 +38,7 @@ def compute_eval_loss(
     rows: AnySequences | None = None,
 ) -> float:
     """The loss per predicted token, over all ranks' batches."""
-    if not len(plan.data.eval):  # see migration.py
+    if not len(plan.data.eval):  # an old checkpoint's eval set may be lost; see old_formats.py
         return math.nan
     batches = eval_batches(
         rows or plan.data.eval,
@@ -63,7 +63,7 @@ def compute_eval_loss(
 def compute_eval_losses(
     model: nn.Module, plan: Plan, accelerator: Accelerator
 ) -> tuple[float, dict[str, float]]:
-    """Over all the evaluation data, and by source if there are several."""
+    """The loss over the whole eval set, and the loss of each source if there are several."""
     if not (sources := plan.data.eval_sources):
         return compute_eval_loss(model, plan, accelerator), {}
     losses = {
@@ -83,7 +83,11 @@ def export_losses(
 def loss_if_different(
     folder: Path, live: Any, plan: Plan, accelerator: Accelerator
 ) -> float | None:
-    """None if there is much held-out data, and on a sample the export predicts as `live` does."""
+    """The eval loss of the export in `folder`, or None if there is no need to compute it.
+
+    That is so with no eval set, or with a large one on whose first batches the export's loss
+    matches that of `live`, the model being trained. A quantized run is always measured in full.
+    """
     if not len(plan.data.eval):
         return None
     model = _streamed_model(folder, live, plan, accelerator.device)
@@ -97,7 +101,10 @@ def loss_if_different(
 
 @torch.no_grad()
 def _streamed_model(folder: Path, live: Any, plan: Plan, device: torch.device) -> nn.Module:
-    """A device that held the model quantized or sharded cannot hold all its blocks at once."""
+    """Load an export so that each block's weights are on the device only while they are used.
+
+    The device may only have had room for the model quantized or sharded.
+    """
     config = plan.config
     loaded = load_model(folder, config.trust_remote_code, read_experts=False)
     model = loaded.model.requires_grad_(False)
@@ -128,7 +135,10 @@ def _streamed_model(folder: Path, live: Any, plan: Plan, device: torch.device) -
 
 
 def _narrow_ends(model: Any, dtype: torch.dtype) -> set[torch.Tensor]:
-    """Let the embedding and the head stay in `dtype`. In float32 they might make the run's peak."""
+    """Keep the embedding and the head in `dtype`, as float32 copies could raise peak memory.
+
+    Returns their weights, or an empty set if they must be float32.
+    """
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if dtype == torch.float32 or type(head) is not nn.Linear or head.weight.dtype != dtype:
         return set()
@@ -138,7 +148,7 @@ def _narrow_ends(model: Any, dtype: torch.dtype) -> set[torch.Tensor]:
 
 
 class _Read(nn.Module):
-    """Stands for a weight that stays in its file, and is on the device only while it is used."""
+    """A parametrization that copies a weight from its file to the device each time it is used."""
 
     def __init__(self, stored: Any, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What a run reports about itself. Every rank calls these methods, and the main one writes."""
+"""Logging a run's progress. Every rank calls these methods, and only the main one writes."""
 
 import sys
 import time
@@ -32,7 +32,7 @@ _PROBE_BATCHES = 4
 
 
 class Monitor:
-    """metrics.jsonl comes first, and the terminal and the trackers mirror it."""
+    """Writes each metrics line to metrics.jsonl, and then to the trackers and the terminal."""
 
     def __init__(
         self, plan: Plan, progress: Progress, run_id: str, accelerator: Accelerator
@@ -66,7 +66,7 @@ class Monitor:
             mirror.close(has_finished=error_type is None)
 
     def log(self, row: dict[str, Any]) -> None:
-        """A row has `step` first, and then numbers or tensors of one number."""
+        """Log one line. `step` must be its first key, and values are numbers or scalar tensors."""
         if self._accelerator.is_main_process:
             row = {k: v.item() if hasattr(v, "item") else v for k, v in row.items()}
             append_metrics(self._folder / METRICS, row)
@@ -85,7 +85,7 @@ class Monitor:
     def log_step(
         self, row: dict[str, Any], progress: Progress, model: PreTrainedModel, skipped: bool
     ) -> None:
-        """`row` with the run's counters, its speed since the previous row and its memory."""
+        """Log `row`, adding the run's counters, its speed since the last call and its memory."""
         config, device = self._plan.config, self._accelerator.device
         speed = (progress.tokens - self._logged_tokens) / self._seconds
         self._seconds, self._logged_tokens = 0.0, progress.tokens
@@ -119,7 +119,7 @@ class Monitor:
 
     @contextmanager
     def logging_restart(self, model: PreTrainedModel, progress: Progress) -> Iterator[None]:
-        """On a quantized base a late restart can move the loss, so both sides are measured."""
+        """Log a restart. On a quantized base it can move the loss, so log that before and after."""
         step = progress.step
         row: dict[str, Any] = {"step": step, "restart": progress.restarts + 1}
         probe = model, self._plan, self._accelerator, _PROBE_BATCHES
@@ -133,7 +133,7 @@ class Monitor:
         self.log(row)
 
     def _show(self, row: dict[str, Any]) -> None:
-        """A terminal has the bar, and a log file gets a line."""
+        """Update the progress bar, or print a line if the output is not a terminal."""
         status = f"loss {row['loss']:.4f}, {row['tokens_per_second']:,.0f} tokens/s"
         self._bar.set_postfix_str(status)
         if self._bar.disable:

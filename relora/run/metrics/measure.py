@@ -1,4 +1,4 @@
-"""The rows of metrics.jsonl, and the measurements in them."""
+"""The lines of metrics.jsonl, and the measurements in them."""
 
 import json
 import math
@@ -18,13 +18,13 @@ from relora.weights.experts import QuantizedStack
 from relora.weights.frozen_factors import FrozenFactors
 from relora.weights.precision import QuantizedLinear
 
-# The first name that matches counts.
+# The first key that is part of the GPU's name is used, so longer keys come first.
 _PEAK_TERAFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989}
 _PEAK_TERAFLOPS |= {"A100": 312, "L40S": 362}
 
 
 def append_metrics(path: Path, row: dict[str, Any]) -> None:
-    """JSON has no NaN or infinity, so those become null."""
+    """Append one line to the file. JSON has no NaN or infinity, so those become null."""
     finite = {key: value if math.isfinite(value) else None for key, value in row.items()}
     with explain_full_disk(path), path.open("a", encoding="utf-8") as file:
         file.write(json.dumps(finite) + "\n")
@@ -38,7 +38,7 @@ def eval_metrics(
 
 
 def peak_memory(device: torch.device) -> int:
-    """In bytes: what PyTorch has allocated on a GPU, or else the process's resident set."""
+    """Peak bytes: those that PyTorch allocated on a CUDA GPU, or else the resident set size."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "win32":
@@ -50,7 +50,7 @@ def peak_memory(device: torch.device) -> int:
 
 
 def peak_flops(device: torch.device, precision: str | None) -> float | None:
-    """A GPU's dense 16-bit peak by its maker's data sheet; None where that is not known."""
+    """The GPU's peak dense 16-bit FLOP/s from its data sheet, or None if that is not known."""
     if device.type != "cuda" or precision == "no":
         return None
     name = torch.cuda.get_device_name(device)
@@ -58,9 +58,10 @@ def peak_flops(device: torch.device, precision: str | None) -> float | None:
 
 
 def flops_per_token(model: PreTrainedModel, length: int) -> float:
-    """What training must compute: a frozen matrix has no gradient, so it costs 4 and not 6.
+    """The FLOPs of training on one token: 6 per trained weight, and 4 per frozen weight.
 
-    Recomputation is not counted, and experts count by the share that a token visits.
+    A frozen weight needs no gradient. Recomputation is not counted, and only the experts that a
+    token visits are.
     """
     config = model.config.get_text_config()
     experts_visited = getattr(config, "num_experts_per_tok", 1)

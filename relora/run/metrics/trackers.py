@@ -33,7 +33,7 @@ class _Wandb(WandBTracker):
         self.run.define_metric("*", step_metric="step")
 
     def log(self, values: dict[str, Any], step: int) -> None:
-        """wandb drops a row below its own highest step, as after a resume, so ours is a value."""
+        """Log the step as a value. wandb drops steps below its highest, as after a resume."""
         self.run.log(values | {"step": step})
 
     def finish(self) -> None:
@@ -41,7 +41,7 @@ class _Wandb(WandBTracker):
 
 
 class Mirror:
-    """Feeds a tracker from a thread of its own, so that the run goes on if it fails or hangs."""
+    """Logs to a tracker in a separate thread, so that training continues if it fails or hangs."""
 
     def __init__(self, tracker: GeneralTracker) -> None:
         self.rows: queue.SimpleQueue[Any] = queue.SimpleQueue()

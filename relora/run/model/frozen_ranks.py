@@ -1,4 +1,4 @@
-"""The rank that each quantized layer reserves for its frozen factors."""
+"""The rank that each quantized layer reserves for its frozen factors, the merged A and B."""
 
 import math
 from typing import Any
@@ -15,12 +15,13 @@ from relora.schedule import Schedule
 from relora.util.errors import warn
 from relora.weights.frozen_factors import max_frozen_rank
 
-# The bound is at least this many cycles, which in 16 bits take half the adapter's training memory.
+# A layer's limit is never below this many cycles. In 16 bits, they take half the memory that
+# training the adapter does.
 _MIN_CYCLES = 4
 
 
 def frozen_rank(layer: Any, config: Config, held: int, merges: int) -> int:
-    """The rank that the layer starts with, plus that of the `merges` to come, up to the bound."""
+    """The rank `held` at the start plus that of the `merges` to come, capped at a limit."""
     rank = live_rank(layer)
     # An evaluation must measure the adapter as it is, whatever its rank.
     at_least = held if config.eval_only else _MIN_CYCLES * (rank or config.lora_r)
@@ -28,7 +29,7 @@ def frozen_rank(layer: Any, config: Config, held: int, merges: int) -> int:
 
 
 def merges_left(config: Config, restarts_done: int | None = None) -> int:
-    """One for each restart, and one for each init that subtracts its B @ A from the weight.
+    """Count the merges to come: one per restart, and one per init that subtracts its B @ A.
 
     `restarts_done` is None if the adapters have yet to be initialised.
     """
@@ -39,7 +40,7 @@ def merges_left(config: Config, restarts_done: int | None = None) -> int:
 
 
 def warn_if_approximated(saved: Adapter, reserved: dict[str, int]) -> None:
-    """For the adapter that a run starts from. `reserved` has each layer's `frozen_rank`."""
+    """Warn if the starting adapter's rank exceeds what a layer has `reserved` for it."""
     ranks = {m: min(len(u.A), full_rank(u.A, u.B, u.experts)) for m, u in saved.updates.items()}
     if too_large := [rank for module, rank in ranks.items() if rank > reserved.get(module, rank)]:
         rank = max(too_large)

@@ -82,11 +82,11 @@ from relora.weights.token_rows import token_rows
 
 @dataclass
 class Choices:
-    """What is settled from the mapped weights, before any is copied to the device."""
+    """What is decided while the weights are memory-mapped, before any is copied to the device."""
 
     loaded: LoadedModel
-    saved: Adapter  # what is left to apply of the adapter that the model loads with
-    replaced: dict[str, torch.Tensor]  # that adapter's whole tensors
+    saved: Adapter  # the part of the starting or resumed adapter that is yet to be applied
+    replaced: dict[str, torch.Tensor]  # the model's tensors that this adapter replaces whole
     inherited_rows: Rows
     selection: Selection
     trained_rows: TrainedRows
@@ -96,7 +96,11 @@ class Choices:
 def load_weights(
     plan: Plan, phase: Phase, source: SavedModel | None, resuming: bool, accelerator: Accelerator
 ) -> tuple[ExactWeights, Selection]:
-    """When `resuming`, `source` is a checkpoint of this phase, and ends with its live adapters."""
+    """Load the model, add its adapters, put it on the device and merge the saved cycles.
+
+    When `resuming`, `source` is a checkpoint of this phase, whose adapter ends with the A and B
+    that were being trained.
+    """
     config, method, device = plan.config, phase.method, accelerator.device
     saved = read_adapter(source, plan)
     must_merge = bool(reason_to_merge(saved, plan, phase, source, resuming))
@@ -135,7 +139,7 @@ def load_weights(
     if not resuming:
         warn_if_approximated(saved, reserved)
     elif saved.peft_folder and plan.saved_max_steps == config.max_steps:
-        reserved |= read_reserved_ranks(saved.peft_folder)  # a fork may have left the schedule
+        reserved |= read_reserved_ranks(saved.peft_folder)  # a fork may restart off schedule
     weights.reserved_ranks = reserved
     place(weights, storage, device, sharding, loaded.unread_experts, reserved)
     for own_rows in set(token_rows(model).values()):
@@ -156,7 +160,7 @@ def load_weights(
 def reason_to_merge(
     saved: Adapter, plan: Plan, phase: Phase, source: SavedModel | None, resuming: bool
 ) -> str | None:
-    """Why the adapter that the run starts from must go into its base first, if it must."""
+    """Why the starting adapter must be merged into its base before training, or None."""
     obstacle = why_no_cycle(saved, plan, phase) if saved.peft_folder and not resuming else None
     if obstacle and _can_keep_cycles(phase, source) and not plan.config.adapter_rank:
         raise cannot_start(saved, f"no one adapter/ could hold both it and this run: {obstacle}")
@@ -172,7 +176,7 @@ def choose_what_trains(
     resuming: bool,
     must_merge: bool = False,
 ) -> Choices:
-    """Give the model its final shape, and say what was chosen. A dry run does this too."""
+    """Give the model its final shape, and select what is trained. A dry run calls this too."""
     config, method = plan.config, phase.method
     grow_vocabulary(loaded.model, plan.new_tokens.saved_rows)
     check_rows_fit(loaded.model, saved)
@@ -183,10 +187,10 @@ def choose_what_trains(
         loaded = method.grow(loaded, config)
 
     model, replaced = loaded.model, replace_tensors(loaded, saved)
-    if source is plan.source:  # and not the warm start, which has trained them
+    if source is plan.source:  # a warm start has already trained the new tokens
         start_new_tokens(model, plan)
     if config.router_aux_loss_coef is not None:
-        # For training alone: the exports keep the base's own setting.
+        # This applies to training only. The exports keep the base model's own setting.
         exported = loaded.base_files.config_of(model)
         set_router_weight(model, config.router_aux_loss_coef)
         loaded.base_files = replace(
@@ -213,7 +217,7 @@ def say_if_untied(model: PreTrainedModel, plan: Plan) -> None:
 
 
 def _base_is_permanent(source: SavedModel | None) -> bool:
-    """A checkpoint's own weights may be retired, so no later checkpoint can refer to them."""
+    """False for a random init, or weights in a checkpoint, which --save_total_limit may delete."""
     return source is not None and not source.is_dense
 
 
@@ -235,7 +239,7 @@ def _load_base(
         )
     if not config.fsdp:
         return LoadedModel(random_model(plan.empty_model, config.seed), plan.base_files)
-    folder = _initial_folder(plan)  # no rank may hold the whole model, so it goes through a file
+    folder = _initial_folder(plan)  # go through files, so that no rank holds the whole model
     on_main(
         accelerator,
         lambda: write_random_model(plan.empty_model, plan.base_files, config.seed, folder),
@@ -250,7 +254,7 @@ def _initial_folder(plan: Plan) -> Path:
 def _reserved_rank(
     weights: ExactWeights, saved: Adapter, plan: Plan, resuming: bool, module: str
 ) -> int:
-    """For the frozen factors of a quantized layer: those it loads with, and those to come."""
+    """The rank for a quantized layer's frozen factors: those loaded, plus the merges to come."""
     layer = weights.model.get_submodule(module)
     held = len(saved.updates[module].A) if module in saved.updates else 0
     if module in weights.frozen:
@@ -262,7 +266,7 @@ def _reserved_rank(
 
 
 def _replay(weights: ExactWeights, saved: Adapter, resuming: bool) -> None:
-    """Merge the saved cycles. When resuming, the last is no cycle yet, but the live adapter."""
+    """Merge the saved cycles. When resuming, the last A and B go into the trainable adapter."""
     live, restored = lora_layers(weights.model), dict(weights.frozen)
     ranks = read_cycle_ranks(saved.peft_folder) if resuming and saved.peft_folder else {}
     dense = read_dense_history(saved.peft_folder) if resuming and saved.peft_folder else {}
@@ -279,7 +283,7 @@ def _replay(weights: ExactWeights, saved: Adapter, resuming: bool) -> None:
             assign(live_a, a[past:])
             assign(live_b, b[:, past:])
             a, b = a[:past], b[:, :past]
-        # A layer with saved frozen factors gets its codes from those, below.
+        # A layer with saved frozen factors is quantized again from those, below.
         merge = weights.add_to_exact if module in restored else weights.merge
         merge(module, a, b, ranks.get(module))
     for module, (a, b) in restored.items():
@@ -287,7 +291,7 @@ def _replay(weights: ExactWeights, saved: Adapter, resuming: bool) -> None:
 
 
 def _start_magnitudes(weights: ExactWeights, saved: Adapter, uses_fp16: bool) -> None:
-    """DoRA's: the saved ones, or else the weight's own norms, which leave it as it is."""
+    """Set DoRA's magnitudes to the saved ones, or to the weight's norms, which change nothing."""
     with_zero_rows = []
     for module, layer in lora_layers(weights.model).items():
         if (norms := magnitude(layer)) is None:

@@ -1,4 +1,4 @@
-"""The rows of single tokens as a model loads: the new, the inherited and those to train."""
+"""Single tokens' rows in the embedding and the head: new, loaded from an adapter, or to train."""
 
 import torch
 from transformers import PreTrainedModel
@@ -25,12 +25,12 @@ def start_new_tokens(model: PreTrainedModel, plan: Plan) -> None:
 def saved_in_full(
     model: PreTrainedModel, plan: Plan, replaced: dict[str, torch.Tensor], trained: TrainedRows
 ) -> dict[str, torch.Tensor]:
-    """The tensors with new tokens for which an adapter cannot hold the rows alone."""
+    """The tensors with new tokens that an adapter must save whole, and not as single rows."""
     if not plan.new_tokens.ids:
         return {}
     ties = tied_weights(model)
     as_rows = {f"{layer}.weight" for layers in trained for layer in layers} - replaced.keys()
-    if tied_weights(plan.empty_model) and not ties:  # PEFT would give both ends the same rows
+    if tied_weights(plan.empty_model) and not ties:  # PEFT would tie their rows again
         as_rows -= {f"{layer}.weight" for layer in end_layers(model)}
     found = {}
     for prefix, layer in token_layers(model).items():
@@ -41,7 +41,7 @@ def saved_in_full(
 
 
 def with_tied_head(model: PreTrainedModel, rows: Rows) -> Rows:
-    """In PEFT, a tied head follows the embedding's rows, unless it has other tokens of its own."""
+    """Give a tied head the embedding's rows, as PEFT does. Untie them if their tokens differ."""
     if not rows:
         return rows
     head, embedding = end_layers(model)
@@ -62,7 +62,7 @@ def rows_to_train(
     inherited: Rows,
     recorded: dict[str, list[int]] | None,
 ) -> TrainedRows:
-    """The first values of the new, the needed and the inherited rows."""
+    """The initial rows to train: of new tokens, needed special tokens and the loaded adapter's."""
     new = plan.new_tokens.ids
     matrices = frozen_matrices(model, selection, bool(tied_weights(plan.empty_model)) and not new)
     needed = recorded
@@ -74,7 +74,7 @@ def rows_to_train(
         for token in [*new, *needed.get(owner, [])]:
             if token not in rows:
                 rows[token] = copied(model.get_parameter(f"{owner}.weight").detach()[token]).float()
-        if update := saved.updates.get(owner):  # PEFT adds it on top of the trained rows
+        if update := saved.updates.get(owner):  # PEFT adds B @ A on top of the trained rows
             a, b = update.A.float(), update.B.float()
             left, right = (a.T, b.T) if is_transposed(model.get_submodule(owner)) else (b, a)
             rows = {token: row + update.scale * left[token] @ right for token, row in rows.items()}
@@ -84,7 +84,7 @@ def rows_to_train(
 
 
 def replace_rows(weights: ExactWeights, inherited: Rows, kept_apart: set[str]) -> None:
-    """Inherited rows that do not go on as a parameter of their own go into their matrix."""
+    """Write the loaded adapter's rows into their matrix, except in the layers `kept_apart`."""
     for layer in sorted(inherited.keys() - kept_apart):
         matrix = weights.model.get_parameter(f"{layer}.weight")
         matrix.data = copied(matrix.data, dtype=torch.float32)

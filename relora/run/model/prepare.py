@@ -1,4 +1,4 @@
-"""What a loaded model still needs before it trains: speed options, DDP's, and a first gradient."""
+"""Preparing a loaded model to train: speed options, DDP's options and the adapters' first init."""
 
 import inspect
 from contextlib import nullcontext
@@ -40,14 +40,14 @@ from relora.weights.exact import ExactWeights
 def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> list[nn.Parameter]:
     """Turn on activation checkpointing, the fast paths and the compiler, as the options ask.
 
-    Returns the trained parameters that text reaches, in the order of their gradients.
+    Returns the trained parameters that get a gradient from text, in the order that they get it.
     """
     config = plan.config
     if config.attn_implementation:
         set_attention(model, config.attn_implementation)
     if config.use_liger_kernel:
         apply_liger(model)
-    # Probes are sharpest in float32, which flash attention and FSDP's 16-bit blocks cannot do.
+    # The checks are most precise in float32, but flash attention and FSDP's blocks need 16 bits.
     is_narrow = config.fsdp or "flash" in str(config.attn_implementation)
     probing = partial(autocast, config, device) if is_narrow else nullcontext
     with probing():
@@ -73,9 +73,9 @@ def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> l
         enable = getattr(
             model, "activation_checkpointing_enable", model.gradient_checkpointing_enable
         )
-        if config.activation_offloading and device.type not in ("cpu", "mps"):  # those share it
+        if config.activation_offloading and device.type not in ("cpu", "mps"):  # no separate RAM
             enable = partial(enable, offload=True)
-        enable({"use_reentrant": False})  # the other form loses gradients behind frozen embeddings
+        enable({"use_reentrant": False})  # reentrant gives no gradients if embeddings are frozen
     if config.fast_paths:
         with probing():
             skip_logits_if_possible(model, device)
@@ -91,7 +91,7 @@ def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> l
 
 
 def _reduce_unused_experts(model: PreTrainedModel) -> None:
-    """Each rank's tokens reach other experts, and FSDP would reduce only the gradients it has."""
+    """Make FSDP reduce unused experts too, since each rank's tokens go to different experts."""
     for block in blocks_of(model):
         if isinstance(block, FSDPModule) and has_single_experts(list(block.state_dict())):
             block.set_reduce_scatter_unused_params(True)
@@ -99,7 +99,10 @@ def _reduce_unused_experts(model: PreTrainedModel) -> None:
 
 @torch.no_grad()
 def _check_sequence_parallel(model: PreTrainedModel, plan: Plan) -> None:
-    """A layer that mixes tokens in another way than by attention would see only its rank's."""
+    """Refuse a model whose logits change when a sequence is split across ranks.
+
+    That happens if a layer other than attention mixes tokens, since it sees only its rank's tokens.
+    """
     job, ids = PartialState(), torch.arange(3, 3 + 4 * plan.config.sequence_parallel_size)[None]
     batch = {"input_ids": ids, "labels": ids}
     whole = predict(model.eval(), batch, with_logits=True).logits
@@ -125,14 +128,14 @@ def ddp_options(
 
 class _DDPOptions(DistributedDataParallelKwargs):
     def to_kwargs(self) -> dict[str, Any]:
-        """With no broadcast of buffers in each pass, under the name that this torch has for it."""
+        """Turn off the broadcast of buffers in each forward pass. Its name depends on torch."""
         names = inspect.signature(DistributedDataParallel).parameters
         name = "forward_sync_buffers" if "forward_sync_buffers" in names else "broadcast_buffers"
         return super().to_kwargs() | {name: False}
 
 
 def loss_on_sample(model: PreTrainedModel, plan: Plan, step: int) -> torch.Tensor:
-    """This rank's share of --gradient_batch_size rows, for adapters that start from a gradient."""
+    """The loss on this rank's share of --gradient_batch_size sequences, for gradient inits."""
     config, job = plan.config, PartialState()
     if job.num_processes > 1 and has_single_experts(list(lora_layers(model))):
         raise UserError(
@@ -148,7 +151,7 @@ def loss_on_sample(model: PreTrainedModel, plan: Plan, step: int) -> torch.Tenso
 
 
 def start_first_cycle(weights: ExactWeights, plan: Plan, step: int) -> None:
-    """--lora_init decides how the first adapters start, or else --restart_init does."""
+    """Initialise the first adapters by --lora_init, or by --restart_init if that is `random`."""
     config, model = plan.config, weights.model
     loss = partial(loss_on_sample, model, plan, step)
 
@@ -166,9 +169,10 @@ def start_first_cycle(weights: ExactWeights, plan: Plan, step: int) -> None:
 def try_largest_micro_batch(
     model: PreTrainedModel, selection: Selection, plan: Plan, phase: Phase
 ) -> None:
-    """Where rows differ in length, run out of memory now, and not hours later.
+    """Run the largest micro-batch now, so that the run does not run out of memory hours later.
 
-    The pass is on repeated tokens, beside as much memory as the optimizer's state will take.
+    It is skipped if sequences are about equally long. The micro-batch is made of repeated tokens,
+    and runs while as much memory is allocated as the optimizer's state will take.
     """
     config, job = plan.config, PartialState()
     longest = max(part.longest for part in plan.data.train_parts)
@@ -184,7 +188,7 @@ def try_largest_micro_batch(
     size = optimizer_bytes(model, selection, config, phase.optim)
     frees_gradients = phase.optim == "stateless"
     if frees_gradients and any(rows < local_batch_size for rows, _ in shapes):
-        size += 4 * count_trainable(model)  # its sums over a step's micro-batches
+        size += 4 * count_trainable(model)  # the gradients that it sums over micro-batches
     room_for_optimizer = torch.empty(size // shards, dtype=torch.uint8, device=job.device)
     tokens = torch.from_numpy(plan.data.train[0].input_ids)
     for rows, length in sorted(shapes):

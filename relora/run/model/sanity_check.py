@@ -1,4 +1,4 @@
-"""One tiny pass before training, which finds the models that this loop would train wrongly."""
+"""A tiny forward and backward pass that detects models that this loop would train wrongly."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,9 +17,10 @@ _LENGTH = 8
 
 @explain_out_of_memory("training")
 def probe(model: Any, config: Config, device: torch.device) -> list[nn.Parameter]:
-    """Returns the trained parameters that text reaches, in the order of their gradients.
+    """Refuse a model that fails on text, is not causal or has nothing that would be trained.
 
-    The tokens are fixed, so every rank finds the same order.
+    Returns the trained parameters that get a gradient, in the order that they get it. The tokens
+    are fixed, so every rank finds the same order.
     """
     kind = model.config.model_type
     ids = torch.arange(3, 3 + _LENGTH, device=device)[None]
@@ -46,9 +47,10 @@ def probe(model: Any, config: Config, device: torch.device) -> list[nn.Parameter
 
 
 def keeps_examples_apart(model: Any) -> bool:
-    """Whether a packed example's output is free of the example before it.
+    """Whether a packed example's output is independent of the example before it.
 
-    The gradient shows that exactly. Two outputs would differ where rounding picks other experts.
+    The gradient shows that exactly. Comparing two outputs would not, since rounding can make a
+    router pick other experts.
     """
     device, half = next(model.parameters()).device, _LENGTH // 2
     ids = torch.arange(3, 3 + _LENGTH, device=device)[None]
@@ -71,7 +73,7 @@ def _influence_of_tokens(model: Any) -> Iterator[list[torch.Tensor]]:
     sizes = []
 
     def note(gradient: torch.Tensor) -> None:
-        rows = gradient.flatten(0, -2)[-_LENGTH:]  # after any prompt
+        rows = gradient.flatten(0, -2)[-_LENGTH:]  # skip any virtual prompt tokens
         if len(rows) == _LENGTH:
             sizes.append(rows.float().norm(dim=1))
 
@@ -88,7 +90,7 @@ def _influence_of_tokens(model: Any) -> Iterator[list[torch.Tensor]]:
 def discarding_gradients(
     model: nn.Module, summarise: Callable[[Any], Any] = lambda gradient: None
 ) -> Iterator[dict[nn.Parameter, Any]]:
-    """Frees each gradient as it arrives, since all may not fit at once. Yields their summaries."""
+    """Free each gradient as it arrives, since all may not fit. Yields a dict of their summaries."""
     reached = {}
 
     def discard(parameter: nn.Parameter) -> None:
@@ -118,7 +120,8 @@ def _check_reach(model: Any, config: Config, unreached: list[str]) -> None:
         )
     adapters = [name.partition(".lora_")[0] for name in missed if ".lora_" in name]
     kinds = ", ".join(without_layer_numbers(adapters))
-    # Such an init takes the adapter's start off the weight, which the model may read directly.
+    # These inits subtract the initial B @ A from the weight. A model that reads the weight
+    # directly skips the adapter, which would add it back.
     is_offset = config.lora_init != "random" or config.restart_init == "orthogonal"
     if is_offset and {f"{name}.base_layer" for name in adapters} & {*text_modules(model)}:
         raise UserError(

@@ -1,4 +1,4 @@
-"""The adapter that a model loads with: one that a run starts from, or its own checkpoint's."""
+"""Loading a saved adapter: one that a run starts from, or the one in its own checkpoint."""
 
 import torch
 from transformers import PreTrainedModel
@@ -36,7 +36,7 @@ def read_adapter(source: SavedModel | None, plan: Plan) -> Adapter:
 
 
 def why_no_cycle(saved: Adapter, plan: Plan, phase: Phase) -> str | None:
-    """Why the adapter cannot stand beside the new run's factors, as the first of its cycles."""
+    """Why the saved adapter cannot count as the new run's first cycle, or None if it can."""
     config, method, layers = plan.config, phase.method, dict(plan.empty_model.named_modules())
     if saved.not_plain:
         return f"it has {saved.not_plain}"
@@ -78,11 +78,11 @@ def merged_by_peft(model: PreTrainedModel, saved: Adapter) -> PreTrainedModel:
 
 
 def replace_tensors(loaded: LoadedModel, saved: Adapter) -> dict[str, torch.Tensor]:
-    """Put in the adapter's whole tensors and its LoRA biases, and return them."""
+    """Put the adapter's fully saved tensors and LoRA biases into the model, and return them."""
     model = loaded.model
     current = model.state_dict()
     shapes = {name: tuple(tensor.shape) for name, tensor in current.items()}
-    # A tuner's own tensors come from the checkpoint's exact copy of its state.
+    # Skip the tensors of a tuner other than LoRA. They are loaded from its state in the checkpoint.
     tensors = {k: v for k, v in saved.tensors.items() if k in shapes or not saved.not_plain}
     for name, tensor in tensors.items():
         if shapes.get(name) != tuple(tensor.shape):

@@ -22,10 +22,10 @@ _MOST_SHOWN = 20
 
 @dataclass(frozen=True)
 class NewTokens:
-    ids: list[int]  # whose rows are trained
-    unstarted: list[int]  # those of them for which the first weights to load have no rows yet
-    grown_to: int | None  # the embedding's rows, if the base has fewer
-    saved_rows: int  # the embedding's rows in the first weights to load
+    ids: list[int]  # the tokens whose rows are trained
+    unstarted: list[int]  # those of `ids` whose rows have yet to be initialised
+    grown_to: int | None  # the embedding's size, if that is larger than the base model's
+    saved_rows: int  # the embedding's size in the weights that the run starts from
 
 
 def plan_new_tokens(
@@ -36,7 +36,7 @@ def plan_new_tokens(
     checkpoint: Checkpoint | None,
     multiple: int,
 ) -> NewTokens:
-    """`model` is that of the base's config, and `added` are the ids that the tokenizer gained."""
+    """Plan the embedding's growth. `model` has the base's shape; `added` are the new token ids."""
     base_rows = saved_rows = vocabulary_size(model)
     needed_rows = math.ceil(len(tokenizer) / multiple) * multiple
     if source and source.adapter and needed_rows > base_rows:
@@ -65,7 +65,7 @@ def token_names(tokenizer: PreTrainedTokenizerBase, ids: Iterable[int]) -> str:
 
 
 def _rows_of_adapter(model: PreTrainedModel, folder: Path) -> int:
-    """It may hold a longer matrix, or the rows that follow the base's last."""
+    """The embedding's size with the adapter, which may hold a longer matrix or extra rows."""
     adapter, size = read_peft(folder, mapped=True), vocabulary_size(model)
     for layer in token_layers(model):
         size = max(size, len(adapter.tensors.get(f"{layer}.weight", ())))
