@@ -23,13 +23,13 @@ _IGNORED = -100
 
 def check_can_split(model: Any, size: int, tensor_parallel_size: int) -> None:
     text = model.config.get_text_config()
-    refusal = f"--sequence_parallel_size {size} cannot split the rows of a {text.model_type} model"
+    refusal = f"--sequence_parallel_size {size} cannot be used with a {text.model_type} model"
     kinds = set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     if kinds or model.config._attn_implementation != "sdpa" or not model.is_backend_compatible():
         raise UserError(f"{refusal}: its layers are not all plain attention.")
     rope = str(getattr(text, "rope_parameters", None))
     if any(kind in rope for kind in ("dynamic", "longrope", "llama_4_scaling")):
-        raise UserError(f"{refusal}: its rotary embeddings depend on the length of the row.")
+        raise UserError(f"{refusal}: its rotary embeddings depend on the sequence length.")
     heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
     if heads % (size * tensor_parallel_size):
         raise UserError(f"{refusal}: its {heads} key heads do not divide among the processes.")

@@ -103,7 +103,7 @@ def _as_trained(config: Config, run: Run, is_resumed: bool) -> Config:
     others = {*options["dataset"], *options["eval_dataset"]} - {STDLIB, *config.dataset}
     for name in sorted(others - set(config.eval_dataset)):
         if options["streaming"] or not find_paths(name):
-            raise UserError(f"{name} is streamed or on the hub, and is not read again for this.")
+            raise UserError(f"{name} is streamed or on the Hub, so it is not read again.")
     return Config(
         **options,
         method="full",

@@ -44,8 +44,8 @@ def migrate(checkpoint: Checkpoint, plan: Plan, changed_options: list[str]) -> M
                 "again. Judge it with --eval_only --eval_dataset"
             )
         warn(
-            f"{checkpoint.folder} is from a release that made other rows of this data. The run "
-            f"goes on with today's, and {held_out}."
+            f"{checkpoint.folder} is from a release that split this data into other sequences. "
+            f"The run continues with this release's sequences, and {held_out}."
         )
         fingerprint = plan.data.fingerprint
     return dataclasses.replace(saved, options=options, data_fingerprint=fingerprint)

@@ -53,7 +53,7 @@ def check_folder_is_not_foreign(config: Config) -> None:
     hides_hub_id = not folder.exists() and folder.resolve() in names
     if holds_weights(folder) or hides_hub_id:
         raise UserError(
-            f"{folder} names a model, and would from now on mean this run's checkpoint instead. "
+            f"{folder} names a model, and that name would then load this run's checkpoint. "
             "Choose another --output_dir."
         )
     is_run = own_files.written_options(folder) is not None
@@ -143,7 +143,7 @@ def delete_old_checkpoints(
             atomic_remove(path)
         else:
             remove_files(path, own)
-            warn(f"{path} is retired. The files in it that this run did not write are still there.")
+            warn(f"{path} was deleted, except for the files in it that this run did not write.")
 
 
 def _is_a_result(path: Path) -> bool:

@@ -121,6 +121,6 @@ def _check_tokenizer(plan: Plan, folder: Path) -> None:
     config.to_json_file(folder / "config.json")
     if not tokenises_alike(plan.tokenizer, folder, plan.config.trust_remote_code):
         raise UserError(
-            f"beside a {config.model_type} model, transformers splits text otherwise with "
-            f"{plan.config.tokenizer} than the run would. Name a tokenizer of that family."
+            f"loaded with a {config.model_type} model, the tokenizer {plan.config.tokenizer} gives "
+            "other token ids than it does in this run. Choose a --tokenizer of that model family."
         )

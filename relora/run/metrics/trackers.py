@@ -78,7 +78,7 @@ class Mirror:
 
     def _report(self, cause: str) -> None:
         if not self._has_failed:
-            warn(f"{self._tracker.name} has failed ({cause}). metrics.jsonl has every row.")
+            warn(f"{self._tracker.name} has failed ({cause}). metrics.jsonl is complete.")
         self._has_failed = True
 
 

@@ -163,7 +163,7 @@ def reason_to_merge(
     """Why the starting adapter must be merged into its base before training, or None."""
     obstacle = why_no_cycle(saved, plan, phase) if saved.peft_folder and not resuming else None
     if obstacle and _can_keep_cycles(phase, source) and not plan.config.adapter_rank:
-        raise cannot_start(saved, f"no one adapter/ could hold both it and this run: {obstacle}")
+        raise cannot_start(saved, f"one adapter/ cannot hold both it and this run: {obstacle}")
     return obstacle
 
 

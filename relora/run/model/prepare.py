@@ -140,7 +140,7 @@ def loss_on_sample(model: PreTrainedModel, plan: Plan, step: int) -> torch.Tenso
     if job.num_processes > 1 and has_single_experts(list(lora_layers(model))):
         raise UserError(
             "adapters on single experts cannot start from the gradient on several processes, "
-            "since each reaches other experts. Leave the experts out of --target_modules."
+            "since each uses different experts. Leave the experts out of --target_modules."
         )
     batch = plan.batch(step, job.process_index, job.num_processes, config.gradient_batch_size)
     seed_dropout(config.seed, step, job.process_index, "sample")

@@ -110,7 +110,7 @@ def _check_reach(model: Any, config: Config, unreached: list[str]) -> None:
         return
     if len(missed) == sum(parameter.requires_grad for parameter in model.parameters()):
         raise UserError(
-            f"text reaches nothing that this run trains, such as {missed[0]}. "
+            f"nothing that this run trains, such as {missed[0]}, gets a gradient from text. "
             "Choose other modules to train."
         )
     if any(name.endswith("_rows.weight") for name in missed):
@@ -125,7 +125,7 @@ def _check_reach(model: Any, config: Config, unreached: list[str]) -> None:
     is_offset = config.lora_init != "random" or config.restart_init == "orthogonal"
     if is_offset and {f"{name}.base_layer" for name in adapters} & {*text_modules(model)}:
         raise UserError(
-            f"text does not reach the adapters of {kinds}, so they can only start at random. "
+            f"the adapters of {kinds} get no gradient from text, so they can only start at random. "
             "Leave them out of --target_modules."
         )
     if adapters:
