@@ -54,19 +54,19 @@ def fsdp_sharding(model: PreTrainedModel, config: Config) -> Sharding:
         for name in [name for name in styles if model.get_submodule(name) in inside]:
             split_layer(model.get_submodule(name), styles.pop(name), every["tensor"])
         # Reshard the root too, so that parameters are always sharded outside forward and backward.
-        policy = _gathering_types(unit, config, mesh.device_type)
+        policy = _precision_policy(unit, config, mesh.device_type)
         fully_shard(unit, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
 
     return Sharding(mesh, shard)
 
 
-def _gathering_types(unit: nn.Module, config: Config, device_type: str) -> MixedPrecisionPolicy:
+def _precision_policy(unit: nn.Module, config: Config, device_type: str) -> MixedPrecisionPolicy:
     """Under bf16, all-gather blocks in bf16. Embeddings and the residual stream are not cast."""
     is_bf16 = (config.mixed_precision, config.dtype) == ("bf16", "bfloat16")
-    is_narrow = is_bf16 and not isinstance(unit, PreTrainedModel)
+    is_cast = is_bf16 and not isinstance(unit, PreTrainedModel)
     if device_type == "cpu":  # its layer norm cannot mix 16 and 32 bits
-        is_narrow = is_narrow and not any(isinstance(m, nn.LayerNorm) for m in unit.modules())
-    types: Any = (torch.bfloat16, torch.float32) if is_narrow else (None, None)
+        is_cast = is_cast and not any(isinstance(m, nn.LayerNorm) for m in unit.modules())
+    types: Any = (torch.bfloat16, torch.float32) if is_cast else (None, None)
     return MixedPrecisionPolicy(types[0], types[1], cast_forward_inputs=False)
 
 

@@ -42,9 +42,11 @@ def part_of_sequences(
 
     The labels are shifted first, since a part's last token predicts the next part's first.
     """
-    rows, width = batch["input_ids"].shape
+    batch_size, width = batch["input_ids"].shape
     padding = -width % parts
-    positions = pad(batch.get("position_ids", torch.arange(width).repeat(rows, 1)), (0, padding))
+    positions = pad(
+        batch.get("position_ids", torch.arange(width).repeat(batch_size, 1)), (0, padding)
+    )
     whole = {
         "input_ids": pad(batch["input_ids"], (0, padding)),
         "shifted_labels": pad(batch["labels"][:, 1:], (0, padding + 1), value=_IGNORED),
@@ -67,15 +69,17 @@ def _attention(
         return packed.attention(module, query, key, value, mask, **options)
     if "sliding_window" not in options and getattr(module.config, "sliding_window", None):
         raise UserError("--sequence_parallel_size cannot apply this model's sliding window.")
-    query, key, value = (_trade(part, 1, 2, group) for part in (query, key, value))
+    query, key, value = (_all_to_all(part, 1, 2, group) for part in (query, key, value))
     mask = None
     if window and window < width:
         mask = _window_mask(options["bounds_on_cpu"], width, window, query.device)
     output, _ = packed.attention(module, query, key, value, mask, **options)
-    return _trade(output, 1, 2, group), None  # (batch, length, heads, head size)
+    return _all_to_all(output, 1, 2, group), None  # (batch, length, heads, head size)
 
 
-def _trade(x: torch.Tensor, split_axis: int, join_axis: int, group: ProcessGroup) -> torch.Tensor:
+def _all_to_all(
+    x: torch.Tensor, split_axis: int, join_axis: int, group: ProcessGroup
+) -> torch.Tensor:
     sent = torch.stack(x.chunk(distributed.get_world_size(group), split_axis))
     received = all_to_all_single(torch.empty_like(sent), sent, group=group)
     return torch.cat(received.unbind(), join_axis)

@@ -20,32 +20,32 @@ from relora.run.checkpoint.state import optimized_parameters
 from relora.run.plan import Plan
 from relora.util.errors import warn
 
-_FIRST_WITH_TODAYS_ROWS = 4
+_FIRST_WITH_TODAYS_SEQUENCES = 4
 _ALWAYS_READ_ALIKE = (".jsonl", ".json", ".txt", ".parquet")
 # If the data has any of these, rendering chats differently can move a record to another sequence.
-_SHIFT_ROWS = ("running text", "several responses", "cut", "dropped", "too long", "copies")
+_SHIFTING_TAGS = ("running text", "several responses", "cut", "dropped", "too long", "copies")
 
 
 def migrate(checkpoint: Checkpoint, plan: Plan, changed_options: list[str]) -> Manifest:
     """The checkpoint's manifest, updated where only the release makes it differ from `plan`."""
     saved, config = checkpoint.manifest, plan.config
-    if checkpoint.format_version >= _FIRST_WITH_TODAYS_ROWS:
+    if checkpoint.format_version >= _FIRST_WITH_TODAYS_SEQUENCES:
         return saved
     options = {"rounding": config.rounding} | saved.options
     if plan.given.max_steps is None:  # an epoch may have another length today
         options["max_steps"] = config.max_steps
     fingerprint = saved.data_fingerprint
-    has_other_rows = fingerprint != plan.data.fingerprint
-    if has_other_rows and not changed_options and _rules_matter(plan, checkpoint.format_version):
-        held_out = "keeps its held-out records"
+    is_changed = fingerprint != plan.data.fingerprint
+    if is_changed and not changed_options and _release_matters(plan, checkpoint.format_version):
+        outcome = "keeps its held-out records"
         if not len(plan.data.eval):
-            held_out = (
+            outcome = (
                 "reports no further held-out loss, since its held-out records cannot be found "
                 "again. Judge it with --eval_only --eval_dataset"
             )
         warn(
             f"{checkpoint.folder} is from a release that split this data into other sequences. "
-            f"The run continues with this release's sequences, and {held_out}."
+            f"The run continues with this release's sequences, and {outcome}."
         )
         fingerprint = plan.data.fingerprint
     return dataclasses.replace(saved, options=options, data_fingerprint=fingerprint)
@@ -70,19 +70,21 @@ def recover_trained_records(
         ignored = [*config.ignore_fields, "split", *METADATA]
         as_then = prepare(dataclasses.replace(config, ignore_fields=ignored))
     has_chats = any(part.counts["chats"] for part in as_then.train_parts)
-    has_same_rows = as_then.fingerprint == fingerprint or (
+    has_same_sequences = as_then.fingerprint == fingerprint or (
         fingerprint is None and has_same_files and not has_chats
     )
-    has_same_records = has_same_rows or (has_same_files and _has_one_chat_a_row(as_then, config))
+    has_same_records = has_same_sequences or (
+        has_same_files and _has_one_chat_per_sequence(as_then, config)
+    )
 
-    trained, held_out = as_then.trained_records(), distinct(as_then.eval_parts, "record")
+    trained, eval_records = as_then.trained_records(), distinct(as_then.eval_parts, "record")
     hashes = np.union1d(trained.hashes, earlier.hashes)
     if not (has_same_records or config.eval_dataset or config.eval_split):
-        hashes = np.union1d(hashes, held_out)
-    keeps_rows = has_same_rows and as_then.fingerprint == today.fingerprint
-    keeps_rows = keeps_rows and not np.isin(held_out, earlier.hashes).any()
+        hashes = np.union1d(hashes, eval_records)
+    keeps_sequences = has_same_sequences and as_then.fingerprint == today.fingerprint
+    keeps_sequences = keeps_sequences and not np.isin(eval_records, earlier.hashes).any()
     sentences = np.union1d(trained.sentences, earlier.sentences)
-    by_position = trained.by_position if keeps_rows else ()
+    by_position = trained.by_position if keeps_sequences else ()
     return TrainedRecords(hashes, sentences, today.fingerprint, by_position)
 
 
@@ -107,15 +109,15 @@ def _parents(name: str) -> list[str]:
     return [name[:place] for place, character in enumerate(name) if character == "."]
 
 
-def _has_one_chat_a_row(data: Data, config: Config) -> bool:
+def _has_one_chat_per_sequence(data: Data, config: Config) -> bool:
     """Whether each sequence is one chat, so that a split by position never depends on rendering."""
     parts = data.train_parts
-    if config.packing or any(part.counts[tag] for part in parts for tag in _SHIFT_ROWS):
+    if config.packing or any(part.counts[tag] for part in parts for tag in _SHIFTING_TAGS):
         return False
     return all(part.counts["chats"] for part in parts)
 
 
-def _rules_matter(plan: Plan, format_version: int) -> bool:
+def _release_matters(plan: Plan, format_version: int) -> bool:
     """Whether an older release may have tokenized the same files differently.
 
     False for plain text that every release reads alike. If its tokens differ, the files changed.

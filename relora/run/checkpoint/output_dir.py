@@ -115,9 +115,9 @@ def prepare_folder(config: Config, checkpoint: Checkpoint | None) -> None:
                 shutil.copy(path, aside)
         step = checkpoint.manifest.step if checkpoint else 0
         warn(f"what was saved after step {step} has been moved to {aside}.")
-    rows = (checkpoint.folder / METRICS).read_text("utf-8") if checkpoint else ""
+    metrics = (checkpoint.folder / METRICS).read_text("utf-8") if checkpoint else ""
     atomic_write(folder / CONFIG, own_files.options_as_text(dataclasses.asdict(config)))
-    atomic_write(folder / METRICS, rows)
+    atomic_write(folder / METRICS, metrics)
 
 
 def preview_folder(config: Config, checkpoint: Checkpoint | None) -> None:
@@ -195,7 +195,7 @@ def _set_aside(folder: Path, paths: list[Path]) -> Path:
 def _eval_loss(folder: Path, checkpoint: Checkpoint) -> float:
     loss = checkpoint.manifest.eval_loss
     if loss is None:  # if a stop interrupted the evaluation, the resumed run logged it
-        rows = map(json.loads, (folder / METRICS).read_text("utf-8").splitlines())
-        logged = {row["step"]: row["eval_loss"] for row in rows if "eval_loss" in row}
+        lines = map(json.loads, (folder / METRICS).read_text("utf-8").splitlines())
+        logged = {line["step"]: line["eval_loss"] for line in lines if "eval_loss" in line}
         loss = logged.get(checkpoint.manifest.step)
     return float("inf") if loss is None else loss

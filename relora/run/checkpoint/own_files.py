@@ -23,7 +23,7 @@ from relora.util.errors import UserError
 from relora.util.files import atomic_write
 from relora.util.hub import read_json
 
-_SHAPE_AN_EXPORT = ["export_dtype", "rounding", "adapter_rank"]
+_EXPORT_OPTIONS = ["export_dtype", "rounding", "adapter_rank"]
 
 
 def options_as_text(options: dict[str, Any]) -> str:
@@ -46,12 +46,12 @@ def holds_own_metrics(folder: Path, checkpoint: Checkpoint | None) -> bool:
     with suppress(OSError):
         saved = (checkpoint.folder / METRICS).read_bytes() if checkpoint else b""
         found = (folder / METRICS).read_bytes()
-        *rows, last = found.removeprefix(saved).split(b"\n")
-        is_row = re.compile(rb'\{"step": \d+, "').match
-        if rows and not saved and b'"eval_loss"' not in rows[0]:  # a run begins by evaluating
+        *lines, last = found.removeprefix(saved).split(b"\n")
+        is_metrics_line = re.compile(rb'\{"step": \d+, "').match
+        if lines and not saved and b'"eval_loss"' not in lines[0]:  # a run begins by evaluating
             return False
         has_ending = b'{"step": '.startswith(last[:9])
-        return found.startswith(saved) and all(map(is_row, rows)) and has_ending
+        return found.startswith(saved) and all(map(is_metrics_line, lines)) and has_ending
     return False
 
 
@@ -99,7 +99,7 @@ def is_finished(folder: Path, manifest: Manifest) -> bool:
 
 
 def _origin(manifest: Manifest) -> list[Any]:
-    return [manifest.run_id, manifest.step, *(manifest.options[name] for name in _SHAPE_AN_EXPORT)]
+    return [manifest.run_id, manifest.step, *(manifest.options[name] for name in _EXPORT_OPTIONS)]
 
 
 def _read_record(folder: Path) -> dict[str, Any]:

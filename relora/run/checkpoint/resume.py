@@ -27,7 +27,7 @@ from relora.util.errors import UserError, did_you_mean, warn
 from relora.util.hub import base_entries, model_folder
 
 _MODEL_PATHS = ["model_name_or_path", "model_config"]
-_SHAPE_A_WARM_START = [
+_WARM_START_OPTIONS = [
     *("seed", "total_batch_size", "max_steps", "optim", "warm_start_optim", "learning_rate"),
     *("lr_scheduler_type", "warmup_steps", "min_lr_ratio", "weight_decay", "max_grad_norm"),
     "embedding_learning_rate",
@@ -146,7 +146,7 @@ def _check_warm_start(folder: Path, saved: Manifest, plan: Plan, other_data: lis
             f"{folder} was trained on every record that this run could be evaluated on. "
             "Give other data as --eval_dataset."
         )
-    names = [name for name in _SHAPE_A_WARM_START if name not in rates_to_measure(plan.given)]
+    names = [name for name in _WARM_START_OPTIONS if name not in rates_to_measure(plan.given)]
     if unlike := other_data + differences(saved.options, vars(config), names):
         warn(f"this run differs from the warm start that it takes: {'; '.join(unlike)}.")
 

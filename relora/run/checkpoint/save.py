@@ -123,7 +123,7 @@ class OutputFolder:
     def _refuse_broken_weights(self, state: TrainState, step: int) -> None:
         """Exit if a trained weight is NaN or infinite, since no run could resume from it."""
         trained = (local(p) for p in state.weights.model.parameters() if p.requires_grad)
-        broken = sum(rows.isfinite().logical_not().sum() for rows in trained)
+        broken = sum(shard.isfinite().logical_not().sum() for shard in trained)
         if sum_over_ranks(self._accelerator, broken)[0]:
             cause = f"the weights are not finite at step {step}, so they were not saved"
             exit_diverged(cause, state, self._accelerator)

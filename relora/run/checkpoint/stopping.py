@@ -35,12 +35,12 @@ class StopRequests:
     launcher: psutil.Process | None
     signals: list[int] = field(default_factory=list)  # those that this rank has received
 
-    def check(self, pass_number: int) -> None:
+    def check(self, micro_batch_number: int) -> None:
         """Raise Stopped if a stop was requested. Call it before each forward pass."""
         if self.launcher and self.launcher.pid != os.getppid():  # only the launcher was killed
             self.signals.append(signal.SIGTERM)
         try:
-            stops = first_rank_decides(self.accelerator, pass_number, bool(self.signals))
+            stops = first_rank_decides(self.accelerator, micro_batch_number, bool(self.signals))
         except distributed.DistError:  # the launcher, which hosts the ranks' store, has died
             stops = True
         if stops:
@@ -62,10 +62,10 @@ class Stoppable(nn.Module):
 
     def __init__(self, module: nn.Module, stop: StopRequests) -> None:
         super().__init__()
-        self.module, self._stop, self._passes = module, stop, itertools.count(1)
+        self.module, self._stop, self._batch_numbers = module, stop, itertools.count(1)
 
     def forward(self, **inputs: Any) -> Any:
-        self._stop.check(next(self._passes))
+        self._stop.check(next(self._batch_numbers))
         return self.module(**inputs)
 
 

@@ -83,9 +83,9 @@ def export(
             if folder or config.fsdp:
                 _write_export(weights, state.average.tensor, config, manifest, folder)
         averaged = export_losses(run / "ema", weights.model, plan, accelerator)
-        row = eval_metrics(progress.step, *averaged)
-        monitor.log({key.replace("eval_", "ema_", 1): value for key, value in row.items()})
-        monitor.say(f"moving average, in {run / 'ema'}: perplexity {row['eval_perplexity']:.2f}")
+        line = eval_metrics(progress.step, *averaged)
+        monitor.log({key.replace("eval_", "ema_", 1): value for key, value in line.items()})
+        monitor.say(f"moving average, in {run / 'ema'}: perplexity {line['eval_perplexity']:.2f}")
     if accelerator.is_main_process:
         record_finish(run, manifest)
 
@@ -111,7 +111,7 @@ def _read_metrics(config: Config) -> list[dict[str, Any]]:
 
 def _warn_if_never_restarted(config: Config) -> None:
     """Warn if ReLoRA never restarted. Checked at the end, as a fork may restart off schedule."""
-    has_restarted = any(row.get("restarts") for row in _read_metrics(config))
+    has_restarted = any(line.get("restarts") for line in _read_metrics(config))
     if method_named(config.method).restarts and not has_restarted:
         warn(
             f"the run ended at step {config.max_steps}, before its first restart "
@@ -120,8 +120,8 @@ def _warn_if_never_restarted(config: Config) -> None:
 
 
 def _warn_if_worse(config: Config) -> None:
-    rows = _read_metrics(config)
-    losses = [row["eval_loss"] for row in rows if "eval_loss" in row]
+    logged = _read_metrics(config)
+    losses = [line["eval_loss"] for line in logged if "eval_loss" in line]
     before, after = (math.inf if loss is None else loss for loss in (losses[0], losses[-1]))
     if after > before:
         warn(
@@ -132,12 +132,12 @@ def _warn_if_worse(config: Config) -> None:
 
 def _print_result(plan: Plan, device: torch.device, is_new: bool) -> None:
     config, run = plan.config, Path(str(plan.config.output_dir))
-    rows = _read_metrics(config)
-    values = [row["eval_perplexity"] or torch.nan for row in rows if "eval_loss" in row]
+    logged = _read_metrics(config)
+    values = [line["eval_perplexity"] or torch.nan for line in logged if "eval_loss" in line]
     say("" if is_new else "\nThe run is finished, and nothing is changed.")
     if len(plan.data.eval):
         say(f"Held-out perplexity: {values[0]:.2f} before, {values[-1]:.2f} after.")
-    final = [row for row in rows if "eval_loss" in row or "final_loss" in row][-1]
+    final = [line for line in logged if "eval_loss" in line or "final_loss" in line][-1]
     if "final_loss" in final:
         perplexity, loss = (final[f"final_{name}"] or torch.nan for name in ("perplexity", "loss"))
         say(f"final/ itself, as it is stored: perplexity {perplexity:.2f}, loss {loss:.4f}.")
@@ -209,12 +209,12 @@ def _write_export(
         with suppress(UserError):  # a run with dense checkpoints may have lost its base
             stored = map_weights(model_folder(manifest.base))
     # A 16-bit model may keep its sensitive tensors, such as a router's bias, in float32.
-    wide = {n for n, t in stored.items() if t.dtype == torch.float32 and not config.export_dtype}
+    fp32 = {n for n, t in stored.items() if t.dtype == torch.float32 and not config.export_dtype}
     before = {} if method_named(config.method).grow else stored  # growing renumbers blocks
     rounding = config.rounding or "nearest"
     model, layout = weights.model, weights.layout
     return write_model(
-        model, weights.base_files, layout, tensor_named, folder, dtype, wide, rounding, before
+        model, weights.base_files, layout, tensor_named, folder, dtype, fp32, rounding, before
     )
 
 

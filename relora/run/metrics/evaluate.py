@@ -35,13 +35,13 @@ def compute_eval_loss(
     plan: Plan,
     accelerator: Accelerator,
     max_batches: int | None = None,
-    rows: AnySequences | None = None,
+    sequences: AnySequences | None = None,
 ) -> float:
     """The loss per predicted token, over all ranks' batches."""
     if not len(plan.data.eval):  # an old checkpoint's eval set may be lost; see old_formats.py
         return math.nan
     batches = eval_batches(
-        rows or plan.data.eval,
+        sequences or plan.data.eval,
         micro_batch_size=plan.config.per_device_train_batch_size,
         rank=accelerator.process_index // plan.config.model_parallel_size,
         world_size=plan.config.data_parallel_size(accelerator.num_processes),
@@ -67,9 +67,10 @@ def compute_eval_losses(
     if not (sources := plan.data.eval_sources):
         return compute_eval_loss(model, plan, accelerator), {}
     losses = {
-        n: compute_eval_loss(model, plan, accelerator, rows=rows) for n, rows in sources.items()
+        n: compute_eval_loss(model, plan, accelerator, sequences=sequences)
+        for n, sequences in sources.items()
     }
-    total = sum(losses[name] * rows.count_all()[1] for name, rows in sources.items())
+    total = sum(losses[name] * sequences.count_all()[1] for name, sequences in sources.items())
     return total / plan.data.eval.count_all()[1], losses
 
 
@@ -109,12 +110,12 @@ def _streamed_model(folder: Path, live: Any, plan: Plan, device: torch.device) -
     loaded = load_model(folder, config.trust_remote_code, read_experts=False)
     model = loaded.model.requires_grad_(False)
     in_blocks = {module for block in blocks_of(model) for module in block.modules()}
-    narrow = _narrow_ends(model, getattr(torch, str(config.dtype)))
-    streamed = in_blocks | {model.get_input_embeddings()} if narrow else in_blocks
+    low_precision = _keep_embeddings_in_dtype(model, getattr(torch, str(config.dtype)))
+    streamed = in_blocks | {model.get_input_embeddings()} if low_precision else in_blocks
     for module in list(model.modules()):
         for name, parameter in list(module.named_parameters(recurse=False)):
-            dtype = parameter.dtype if parameter in narrow else torch.float32
-            read = _Read(loaded.unread_experts.get(parameter, parameter.data), device, dtype)
+            dtype = parameter.dtype if parameter in low_precision else torch.float32
+            read = _ReadOnUse(loaded.unread_experts.get(parameter, parameter.data), device, dtype)
             if module in streamed and parameter.ndim > 1:
                 parametrize.register_parametrization(module, name, read, unsafe=True)
                 # `model.device` is that of the first parameter, so none may stay on the CPU.
@@ -134,7 +135,7 @@ def _streamed_model(folder: Path, live: Any, plan: Plan, device: torch.device) -
     return model
 
 
-def _narrow_ends(model: Any, dtype: torch.dtype) -> set[torch.Tensor]:
+def _keep_embeddings_in_dtype(model: Any, dtype: torch.dtype) -> set[torch.Tensor]:
     """Keep the embedding and the head in `dtype`, as float32 copies could raise peak memory.
 
     Returns their weights, or an empty set if they must be float32.
@@ -147,7 +148,7 @@ def _narrow_ends(model: Any, dtype: torch.dtype) -> set[torch.Tensor]:
     return {embedding.weight, head.weight}
 
 
-class _Read(nn.Module):
+class _ReadOnUse(nn.Module):
     """A parametrization that copies a weight from its file to the device each time it is used."""
 
     def __init__(self, stored: Any, device: torch.device, dtype: torch.dtype) -> None:

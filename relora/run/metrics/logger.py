@@ -65,13 +65,13 @@ class Monitor:
         for mirror in self._mirrors:
             mirror.close(has_finished=error_type is None)
 
-    def log(self, row: dict[str, Any]) -> None:
+    def log(self, metrics: dict[str, Any]) -> None:
         """Log one line. `step` must be its first key, and values are numbers or scalar tensors."""
         if self._accelerator.is_main_process:
-            row = {k: v.item() if hasattr(v, "item") else v for k, v in row.items()}
-            append_metrics(self._folder / METRICS, row)
+            metrics = {k: v.item() if hasattr(v, "item") else v for k, v in metrics.items()}
+            append_metrics(self._folder / METRICS, metrics)
             for mirror in self._mirrors:
-                mirror.rows.put(row)
+                mirror.pending.put(metrics)
 
     def say(self, message: str) -> None:
         if self._accelerator.is_main_process:
@@ -83,13 +83,13 @@ class Monitor:
         self._bar.update()
 
     def log_step(
-        self, row: dict[str, Any], progress: Progress, model: PreTrainedModel, skipped: bool
+        self, metrics: dict[str, Any], progress: Progress, model: PreTrainedModel, skipped: bool
     ) -> None:
-        """Log `row`, adding the run's counters, its speed since the last call and its memory."""
+        """Log `metrics` with the run's counters, its speed since the last call and its memory."""
         config, device = self._plan.config, self._accelerator.device
         speed = (progress.tokens - self._logged_tokens) / self._seconds
         self._seconds, self._logged_tokens = 0.0, progress.tokens
-        row = row | {
+        metrics = metrics | {
             "tokens": progress.tokens,
             "tokens_per_second": speed,
             "restarts": progress.restarts,
@@ -98,46 +98,46 @@ class Monitor:
         }
         if peak := peak_flops(device, config.mixed_precision):
             flops = speed * flops_per_token(model, self._plan.data.usual_length)
-            row["utilisation"] = flops / peak / self._accelerator.num_processes
+            metrics["utilisation"] = flops / peak / self._accelerator.num_processes
         if skipped:
-            row["skipped"] = True
+            metrics["skipped"] = True
         if skipped and progress.nonfinite_steps:
-            cause = f"loss {row['loss']}, gradient norm {row['grad_norm']}"
+            cause = f"loss {metrics['loss']}, gradient norm {metrics['grad_norm']}"
             outcome = "update skipped"
             if self._plan.phases_left(progress.step - 1)[0].optim == "stateless":
                 outcome += ", except in matrices whose own gradient was finite"
             self.say(f"step {progress.step}: {cause}; {outcome}")
-        self.log(row)
-        self._show(row)
+        self.log(metrics)
+        self._show(metrics)
 
     def log_evaluation(self, step: int, loss: float, by_source: dict[str, float]) -> None:
-        row = eval_metrics(step, loss, by_source)
-        self.log(row)
+        metrics = eval_metrics(step, loss, by_source)
+        self.log(metrics)
         each = "".join(f"; {name} {value:.4f}" for name, value in by_source.items())
-        perplexity = row["eval_perplexity"]
+        perplexity = metrics["eval_perplexity"]
         self.say(f"step {step}: held-out loss {loss:.4f}, perplexity {perplexity:.2f}{each}")
 
     @contextmanager
     def logging_restart(self, model: PreTrainedModel, progress: Progress) -> Iterator[None]:
         """Log a restart. On a quantized base it can move the loss, so log that before and after."""
         step = progress.step
-        row: dict[str, Any] = {"step": step, "restart": progress.restarts + 1}
+        metrics: dict[str, Any] = {"step": step, "restart": progress.restarts + 1}
         probe = model, self._plan, self._accelerator, _PROBE_BATCHES
         before = compute_eval_loss(*probe) if self._plan.config.quantize else None
         with explain_out_of_memory("restarting the adapters"):
             yield
         if before is not None:
             after = compute_eval_loss(*probe)
-            row |= {"loss_before_restart": before, "loss_after_restart": after}
+            metrics |= {"loss_before_restart": before, "loss_after_restart": after}
             self.say(f"step {step}: the restart moves the loss from {before:.4f} to {after:.4f}")
-        self.log(row)
+        self.log(metrics)
 
-    def _show(self, row: dict[str, Any]) -> None:
+    def _show(self, metrics: dict[str, Any]) -> None:
         """Update the progress bar, or print a line if the output is not a terminal."""
-        status = f"loss {row['loss']:.4f}, {row['tokens_per_second']:,.0f} tokens/s"
+        status = f"loss {metrics['loss']:.4f}, {metrics['tokens_per_second']:,.0f} tokens/s"
         self._bar.set_postfix_str(status)
         if self._bar.disable:
-            step, max_steps = row["step"], self._plan.schedule.max_steps
+            step, max_steps = metrics["step"], self._plan.schedule.max_steps
             pace = (time.monotonic() - self._began) / (step - self._first_step)
             left = tqdm.format_interval(pace * (max_steps - step))
-            self.say(f"step {step}/{max_steps}: {status}, lr {row['lr']:.2e}, {left} left")
+            self.say(f"step {step}/{max_steps}: {status}, lr {metrics['lr']:.2e}, {left} left")

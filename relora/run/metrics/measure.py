@@ -23,9 +23,9 @@ _PEAK_TERAFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 9
 _PEAK_TERAFLOPS |= {"A100": 312, "L40S": 362}
 
 
-def append_metrics(path: Path, row: dict[str, Any]) -> None:
+def append_metrics(path: Path, metrics: dict[str, Any]) -> None:
     """Append one line to the file. JSON has no NaN or infinity, so those become null."""
-    finite = {key: value if math.isfinite(value) else None for key, value in row.items()}
+    finite = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
     with explain_full_disk(path), path.open("a", encoding="utf-8") as file:
         file.write(json.dumps(finite) + "\n")
 
@@ -33,8 +33,8 @@ def append_metrics(path: Path, row: dict[str, Any]) -> None:
 def eval_metrics(
     step: int, loss: float, by_source: dict[str, float] | None = None
 ) -> dict[str, Any]:
-    row = {"step": step, "eval_loss": loss, "eval_perplexity": math.exp(min(loss, 700))}
-    return row | {f"eval_loss/{name}": value for name, value in (by_source or {}).items()}
+    metrics = {"step": step, "eval_loss": loss, "eval_perplexity": math.exp(min(loss, 700))}
+    return metrics | {f"eval_loss/{name}": value for name, value in (by_source or {}).items()}
 
 
 def peak_memory(device: torch.device) -> int:

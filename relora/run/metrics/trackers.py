@@ -44,7 +44,7 @@ class Mirror:
     """Logs to a tracker in a separate thread, so that training continues if it fails or hangs."""
 
     def __init__(self, tracker: GeneralTracker) -> None:
-        self.rows: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.pending: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._tracker, self._has_failed = tracker, False
         self._thread = threading.Thread(target=self._feed, daemon=True)
         self._thread.start()
@@ -52,7 +52,7 @@ class Mirror:
     def close(self, has_finished: bool) -> None:
         if isinstance(self._tracker, _Wandb) and not has_finished:
             self._tracker.exit_code = 1
-        self.rows.put(None)
+        self.pending.put(None)
         self._thread.join(_SECONDS_TO_FINISH)
         if self._thread.is_alive():
             self._report(f"no answer in {_SECONDS_TO_FINISH} seconds")
@@ -62,10 +62,10 @@ class Mirror:
                         child.kill()
 
     def _feed(self) -> None:
-        for row in iter(self.rows.get, None):
-            values = {key: value for key, value in row.items() if key != "step"}
+        for metrics in iter(self.pending.get, None):
+            values = {key: value for key, value in metrics.items() if key != "step"}
             with self._reporting_errors():
-                self._tracker.log(values, step=row["step"])
+                self._tracker.log(values, step=metrics["step"])
         with self._reporting_errors():
             self._tracker.finish()
 

@@ -25,7 +25,7 @@ def frozen_rank(layer: Any, config: Config, held: int, merges: int) -> int:
     rank = live_rank(layer)
     # An evaluation must measure the adapter as it is, whatever its rank.
     at_least = held if config.eval_only else _MIN_CYCLES * (rank or config.lora_r)
-    return min(held + merges * rank, max_frozen_rank(*_sides(layer), at_least))
+    return min(held + merges * rank, max_frozen_rank(*_in_and_out_features(layer), at_least))
 
 
 def merges_left(config: Config, restarts_done: int | None = None) -> int:
@@ -57,6 +57,6 @@ def restart_schedule(config: Config) -> Schedule:
     )
 
 
-def _sides(layer: Any) -> tuple[int, int]:
+def _in_and_out_features(layer: Any) -> tuple[int, int]:
     base = layer.get_base_layer() if isinstance(layer, BaseTunerLayer) else layer
     return (base.nx, base.nf) if isinstance(base, Conv1D) else (base.in_features, base.out_features)

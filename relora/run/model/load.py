@@ -152,7 +152,7 @@ def load_weights(
 
     for name, layer in lora_layers(model).items():
         reinit(layer, generator_for("init", config.seed, phase.start, name))
-    _replay(weights, saved, resuming)
+    _apply_saved_adapter(weights, saved, resuming)
     _start_magnitudes(weights, saved, config.uses_fp16)
     return weights, selection
 
@@ -265,7 +265,7 @@ def _reserved_rank(
     return frozen_rank(layer, plan.config, held, merges_left(plan.config, restarts_done))
 
 
-def _replay(weights: ExactWeights, saved: Adapter, resuming: bool) -> None:
+def _apply_saved_adapter(weights: ExactWeights, saved: Adapter, resuming: bool) -> None:
     """Merge the saved cycles. When resuming, the last A and B go into the trainable adapter."""
     live, restored = lora_layers(weights.model), dict(weights.frozen)
     ranks = read_cycle_ranks(saved.peft_folder) if resuming and saved.peft_folder else {}

@@ -48,8 +48,8 @@ def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> l
     if config.use_liger_kernel:
         apply_liger(model)
     # The checks are most precise in float32, but flash attention and FSDP's blocks need 16 bits.
-    is_narrow = config.fsdp or "flash" in str(config.attn_implementation)
-    probing = partial(autocast, config, device) if is_narrow else nullcontext
+    needs_autocast = config.fsdp or "flash" in str(config.attn_implementation)
+    probing = partial(autocast, config, device) if needs_autocast else nullcontext
     with probing():
         reached = probe(model, config, device)
     _reduce_unused_experts(model)
@@ -179,20 +179,20 @@ def try_largest_micro_batch(
     if plan.data.usual_length > 0.9 * longest:
         return  # any step is about as large
     local_batch_size = config.local_batch_size(job.num_processes)
-    most_rows = min(config.per_device_train_batch_size, local_batch_size)
-    shapes = {(micro_batch_size_for(longest, most_rows, plan.max_tokens), longest)}
+    max_sequences = min(config.per_device_train_batch_size, local_batch_size)
+    shapes = {(micro_batch_size_for(longest, max_sequences, plan.max_tokens), longest)}
     if plan.max_tokens:
-        shapes.add((most_rows, min(longest, plan.max_tokens // most_rows)))
+        shapes.add((max_sequences, min(longest, plan.max_tokens // max_sequences)))
 
     shards = job.num_processes if config.fsdp else 1
     size = optimizer_bytes(model, selection, config, phase.optim)
     frees_gradients = phase.optim == "stateless"
-    if frees_gradients and any(rows < local_batch_size for rows, _ in shapes):
+    if frees_gradients and any(batch_size < local_batch_size for batch_size, _ in shapes):
         size += 4 * count_trainable(model)  # the gradients that it sums over micro-batches
     room_for_optimizer = torch.empty(size // shards, dtype=torch.uint8, device=job.device)
     tokens = torch.from_numpy(plan.data.train[0].input_ids)
-    for rows, length in sorted(shapes):
-        ids = tokens[torch.arange(length) % len(tokens)].repeat(rows, 1)
+    for batch_size, length in sorted(shapes):
+        ids = tokens[torch.arange(length) % len(tokens)].repeat(batch_size, 1)
         batch = plan.own_tokens({"input_ids": ids, "labels": ids}, job.process_index)
         with autocast(config, job.device):
             loss = predict(model, batch).loss

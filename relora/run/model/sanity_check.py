@@ -73,9 +73,9 @@ def _influence_of_tokens(model: Any) -> Iterator[list[torch.Tensor]]:
     sizes = []
 
     def note(gradient: torch.Tensor) -> None:
-        rows = gradient.flatten(0, -2)[-_LENGTH:]  # skip any virtual prompt tokens
-        if len(rows) == _LENGTH:
-            sizes.append(rows.float().norm(dim=1))
+        per_token = gradient.flatten(0, -2)[-_LENGTH:]  # skip any virtual prompt tokens
+        if len(per_token) == _LENGTH:
+            sizes.append(per_token.float().norm(dim=1))
 
     def watch(module: Any, args: Any, embedded: torch.Tensor) -> torch.Tensor:
         embedded = embedded if embedded.requires_grad else embedded.detach().requires_grad_()
