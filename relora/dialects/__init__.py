@@ -1,1 +1,1 @@
-"""Other tools' settings as our own options. docs/other-tools.md has the table for users."""
+"""Translates other tools' settings into our options. docs/other-tools.md lists them for users."""

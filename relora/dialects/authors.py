@@ -29,7 +29,7 @@ def _use_peft(value: Any) -> Options:
 
 
 def _relora(value: Any) -> Options:
-    """Axolotl's is a switch, and the authors' is the length of a cycle."""
+    """Translate `relora`: a boolean in Axolotl, and the cycle length in the paper's code."""
     if word(value)[:1].isdigit() and count(value):
         return {"_restarts": True, "_adapter": "lora", "relora_steps": value}
     return {"_restarts": is_on(value)}
@@ -90,7 +90,7 @@ AUTHORS: dict[str, Rule] = {
 
 
 def resolve_command(options: Options) -> None:
-    """What holds only for a whole command or file of theirs, before the method is chosen."""
+    """Apply the rules for a config written for the paper's code, before choosing the method."""
     has_method = options.keys() & {"method", "_use_peft"}
     if not has_method and (options.get("_restarts") or "lora_r" in options):
         raise Unsupported(
@@ -106,7 +106,7 @@ def resolve_command(options: Options) -> None:
 
 
 def resolve_schedule(options: Options) -> None:
-    """From --scheduler and the flags that go with it, once the method is chosen."""
+    """Set our schedule options from --scheduler and related flags, once the method is chosen."""
     scheduler, method = options.get("_scheduler"), options.get("method", "relora")
     if options.get("_warmed_up") and method == "full":
         raise Unsupported(
@@ -131,7 +131,7 @@ def resolve_schedule(options: Options) -> None:
 
 
 def _resolve_cycle_length(options: Options, cycle: str, scheduler: str | None, method: str) -> None:
-    """It is the period of both the schedule and the optimizer's resets."""
+    """Translate --cycle_length, the period of both the schedule and the optimizer resets."""
     if method == "relora":
         options.setdefault("relora_steps", cycle)
     steps = count(options.get("max_steps", "inf")) - count(options.get("warm_start_steps", 0))
@@ -148,7 +148,7 @@ def _resolve_cycle_length(options: Options, cycle: str, scheduler: str | None, m
 
 
 def defaults(options: Options) -> dict[str, str]:
-    """Those that differ from ours."""
+    """Return the defaults of the paper's code that differ from ours."""
     found = {
         "max_steps": "10000",
         "max_length": "512",

@@ -50,7 +50,7 @@ def _unfrozen(value: Any) -> Options:
 
 
 def _model_config(value: Any) -> Options:
-    """Axolotl's changes the model's config, and ours names one."""
+    """In Axolotl, `model_config` is a mapping of config overrides. Ours is a config's name."""
     if not isinstance(value, dict):
         return {"model_config": value}
     return applied(_CONFIG_CHANGES, value)
@@ -142,7 +142,7 @@ AXOLOTL: dict[str, Rule] = {
     "cosine_min_lr_ratio": "_cosine_floor",
     "embedding_lr": "embedding_learning_rate",
     "fp8": switch(_note_fp8="products are computed in bf16, since there is no FP8 here."),
-    # Of the kernels, only eager attention may compute something else, such as Gemma 2's cap.
+    # Keep only `eager`, since only it may change the result, as with Gemma 2's soft cap.
     "attn_implementation": choice("attn_implementation", {"eager": "eager", ".*": {}}),
     "eager_attention": switch(attn_implementation="eager"),
     "float32": switch(mixed_precision="no"),
@@ -174,7 +174,7 @@ AXOLOTL: dict[str, Rule] = {
     "use_ray": switch(_uses_ray=True),
     "cls_model_config": refused("the model's own config is read", harmless=r"\w+textconfig"),
     "use_tensorboard": switch(report_to=["tensorboard"]),
-    "shuffle_merged_datasets": required("rows are always shuffled"),
+    "shuffle_merged_datasets": required("the training data is always shuffled"),
     "plugins": refused(harmless=rf"\[('[\w.]*({_SPEED_PLUGINS})[\w.]*',? ?)*\]"),
     **each(
         """liger_use_token_scaling peft_ensure_weight_tying tokenizer_legacy
@@ -215,13 +215,13 @@ AXOLOTL: dict[str, Rule] = {
         preprocess_iterable resources_per_worker total_\\w+_tokens axolotl_config_path""",
         no_bearing,
     ),
-    # Its examples have these, and it reads none of them.
+    # Axolotl's examples have these keys, but Axolotl reads none of them.
     **each("adam_eps eta_min base_model_ignore_patterns gptq_disable_exllama", no_bearing),
 }
 
 
 def defaults(_: Options) -> dict[str, str]:
-    """Those that differ from ours."""
+    """Return Axolotl's defaults that differ from ours."""
     return {
         "max_length": "512",
         "drop_long_examples": "true",

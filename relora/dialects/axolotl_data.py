@@ -1,4 +1,4 @@
-"""Axolotl's lists of datasets. It sets options for each dataset, where ours hold for all."""
+"""Translates Axolotl's lists of datasets. Its options are per dataset; ours apply to all."""
 
 import json
 import re
@@ -15,13 +15,13 @@ _TYPES: dict[str, Options] = {
     "pretrain": {"_has_text": True},
     "none": {},
 }
-# The templates that stand for a model's own.
+# Template names that we translate to the tokenizer's own chat template.
 _MODELS_OWN = (
     r"(tokenizer_default|mistral|gemma|cohere|llama|phi|deepseek|jamba|qwen|falcon|nemotron|exaone"
     r"|pixtral|llava|command|aya)\w*"
 )
 _COLUMNS = ("field", "text_column", "field_messages")
-# Values that say what the readers here do anyway.
+# For each key, a regex of the values that match what our data loading does anyway.
 _AS_READ = {
     "ds_type": ".*",
     "trust_remote_code": ".*",
@@ -63,7 +63,7 @@ def _template(value: Any) -> Options:
 
 
 def fallback_template(value: Any) -> Options:
-    """The file's own `chat_template`. A dataset's comes before the model's."""
+    """Translate the top-level `chat_template`. If it names the model's own, a dataset's wins."""
     options = _template(value)
     return {"_own_template": True} if options == {"chat_template": "own"} else options
 
@@ -119,7 +119,7 @@ def _names(entry: dict[str, Any], problems: list[str]) -> list[str]:
     if Path(path).is_dir() and all(Path(path, str(file)).exists() for file in files):
         return [str(Path(path, file)) for file in files]
     if "/" in path and not Path(path).exists() and not all(Path(str(f)).exists() for f in files):
-        problems.append("data_files of a hub dataset (download them)")
+        problems.append("data_files of a Hub dataset (download them)")
     return files
 
 
@@ -142,7 +142,7 @@ def _options(
             options |= applied(sliced_split(split_flag, slice_flag), value)
             is_one_file = Path(str(entry.get("path"))).is_file()
             if options[split_flag] == "train" and (is_one_file or split_flag == "dataset_split"):
-                del options[split_flag]  # which is read anyway
+                del options[split_flag]  # it is the default
         elif key == "drop_system_message":
             options["drop_system_messages"] = value
         elif key == "revision":
@@ -160,7 +160,7 @@ def _options(
 
 
 def _own_prompt(given: dict[str, Any], problems: list[str]) -> Options:
-    """A `type` that spells out its prompt becomes a chat template."""
+    """Turn a `type` that defines its own prompt format into a chat template."""
     spec = _PROMPT_DEFAULTS | {key: value for key, value in given.items() if value is not None}
     prompt = str(spec["no_input_format"])
     is_simple = spec.get("format") == prompt and spec["field_system"] == "system"
@@ -185,6 +185,6 @@ def _own_prompt(given: dict[str, Any], problems: list[str]) -> Options:
 
 
 def _filled(text: str, placeholder: str, variable: str) -> str:
-    """In Jinja, `text` with a variable in the place of `placeholder`."""
+    """Return a Jinja expression for `text`, with `variable` in place of `placeholder`."""
     parts = (json.dumps(part, ensure_ascii=False) for part in text.split(placeholder))
     return "{{ " + f" + {variable} + ".join(parts) + " }}"

@@ -1,4 +1,4 @@
-"""The options that follow from several of another tool's settings together, and its defaults."""
+"""Resolves options that depend on several of another tool's settings, and adds its defaults."""
 
 import os
 
@@ -69,7 +69,7 @@ def combine(options: Options, tool: str) -> None:
 
 
 def take_defaults(options: Options, tool: str) -> list[str]:
-    """Add those of the tool's defaults that bear on this run. Returns them as flags."""
+    """Add the tool's defaults that matter for this run, and return them as flags."""
     defaults = _DEFAULTS[tool](options) if tool else {}
     method = word(options.get("method", "relora"))
     unused = set(options).union(*(group for group in _SET_TOGETHER if group & options.keys()))
@@ -103,17 +103,18 @@ def _choose_model(options: Options) -> None:
 
 
 def _choose_rows(options: Options) -> None:
-    """Axolotl's documents never see each other, unless its pretraining is told to join them."""
+    """Set the packing options. Axolotl keeps documents apart unless pretraining joins them."""
     packs = not is_off(options.get("_packing", options.get("packing")))
     if options.get("_is_pretraining") and not packs:
-        if is_off(options.get("_concatenates")):  # one document a row, cut to length
+        if is_off(options.get("_concatenates")):  # one truncated document per sequence
             options.setdefault("packing", "false")
             options.setdefault("drop_long_examples", "false")
     elif options.get("_is_pretraining"):
         options.setdefault("separate_documents", options.get("_keeps_apart", "true"))
     elif options.get("_has_text"):
         options.setdefault("separate_documents", "true")
-    if "_packing" in options and (packs or not options.get("_has_text")):  # or it would be cut
+    # text stays packed, since it would be truncated otherwise
+    if "_packing" in options and (packs or not options.get("_has_text")):
         options["packing"] = options["_packing"]
 
 
@@ -157,17 +158,18 @@ def _choose_batch(options: Options, tool: str) -> None:
     sharing = count(options.get("sequence_parallel_size", 1))
     sharing *= count(options.get("tensor_parallel_size", 1))
     processes = count(os.environ.get("WORLD_SIZE", 1))
-    if options.get("_uses_ray"):  # the step is as large as its workers would make it
+    if options.get("_uses_ray"):  # use the batch size that its Ray workers would give
         processes = count(options.get("_ray_workers", 1))
     total = count(rows) * max(1, processes // max(1, sharing))
     if count(options.setdefault("total_batch_size", f"{total:.12g}")) != total:
         raise Unsupported(
-            f"gradient accumulation makes a step of {total:g} rows, not --total_batch_size"
+            f"gradient accumulation gives a batch of {total:g} sequences, which differs from "
+            "--total_batch_size. Leave out one of the two"
         )
 
 
 def _choose_interval(options: Options, action: str) -> None:
-    """Between evaluations or saves: as a share of the run, or by transformers' strategy."""
+    """Set the eval or save interval from a fraction of the run, or from transformers' strategy."""
     share = options.get(f"_{action}_share")
     if share and "max_steps" in options:
         steps = round(number(share) * number(options["max_steps"]))

@@ -1,4 +1,4 @@
-"""What the tables are made of. A rule turns a setting's value, which is text, into our options.
+"""Building blocks of the translation tables. A rule turns a setting's value into our options.
 
 An option whose name starts with an underscore is an intermediate one, which combine.py resolves.
 One that starts with `_note` is a remark for the user.
@@ -13,7 +13,7 @@ Rule = str | Callable[[Any], Options]  # or just our name for the setting
 
 
 class Unsupported(Exception):
-    """The reason; and the option, if any, that settles the matter when a flag gives it."""
+    """A setting cannot be translated. If a flag sets the option `unless`, the error is dropped."""
 
     def __init__(self, reason: str = "there is no such feature here", unless: str = "") -> None:
         self.reason, self.unless = reason, unless
@@ -41,7 +41,7 @@ def number(value: Any) -> float:
 
 
 def thousands_hint(value: Any) -> str:
-    """Empty unless the digits are grouped, as in 10.000, which is ten or ten thousand."""
+    """Return a hint for grouped digits such as 10.000 (ten, or ten thousand?), or else ""."""
     if not re.fullmatch(r"\+?0*[1-9]\d{0,2}([.,]\d{3})+", word(value)):
         return ""
     return f"For thousands, write {re.sub('[.,]', '', word(value))}"
@@ -62,12 +62,12 @@ def no_bearing(_: Any) -> Options:
 
 
 def switch(**options: Any) -> Rule:
-    """These options, if the setting is true."""
+    """Return a rule that sets `options` if the setting is true."""
     return lambda value: options if is_on(value) else {}
 
 
 def choice(name: str, values: dict[str, Any], strict: bool = True) -> Rule:
-    """`values` has a regex for each of our values, or for several options at once."""
+    """Return a rule that maps each regex in `values` to a value of `name`, or to options."""
 
     def rule(value: Any) -> Options:
         for pattern, ours in values.items():
@@ -83,7 +83,7 @@ def choice(name: str, values: dict[str, Any], strict: bool = True) -> Rule:
 def refused(
     reason: str = "there is no such feature here", harmless: str = "", unless: str = ""
 ) -> Rule:
-    """Unless the setting is off, or its value matches the regex `harmless`."""
+    """Return a rule that rejects a setting, unless it is off or matches the regex `harmless`."""
 
     def rule(value: Any) -> Options:
         if is_off(value) or re.fullmatch(harmless, word(value)):
@@ -94,7 +94,7 @@ def refused(
 
 
 def required(reason: str) -> Rule:
-    """For a switch that must stay on."""
+    """Return a rule that rejects a boolean setting if it is turned off."""
 
     def rule(value: Any) -> Options:
         if not is_on(value):
@@ -114,12 +114,12 @@ def steps_or_share(name: str, share: str) -> Rule:
 
 
 def unless_off(rule: Rule) -> Rule:
-    """For a setting that 0 or false turns off."""
+    """Return a rule that applies `rule`, unless the value is 0, false or empty."""
     return lambda value: {} if is_off(value) else applied(rule, value)
 
 
 def nested(table: dict[str, Rule]) -> Rule:
-    """For a setting whose value is a mapping of further settings."""
+    """Return a rule for a setting whose value is a mapping of further settings."""
 
     def rule(value: Any) -> Options:
         if not isinstance(value, dict):

@@ -42,7 +42,7 @@ def _tuner(option: str) -> Rule:
 
 
 def _starting_with(option: str) -> Rule:
-    """Of a parameter's name, so that `model.layers.1` also covers `model.layers.10`."""
+    """Match prefixes of parameter names, so `model.layers.1` also covers `model.layers.10`."""
     return lambda value: {option: [f"^{re.escape(str(start))}.*" for start in listed(value)]}
 
 
@@ -130,7 +130,7 @@ SWIFT: dict[str, Rule] = {
 
 
 def resolve_flags(options: Options) -> None:
-    """Those of its flags that depend on others, in any command."""
+    """Resolve the ms-swift flags that depend on other flags, whichever tool the config is for."""
     if "_target_regex" in options:  # it replaces --target_modules, and matches whole names
         options["target_modules"] = [f"^(?:{options['_target_regex']})$"]
     if options.keys() & {"_ga_batch_size", "_ga_batches"}:
@@ -141,7 +141,7 @@ def resolve_flags(options: Options) -> None:
 
 
 def resolve_command(options: Options) -> None:
-    """What holds only for a whole command or file of ms-swift's, before the method is chosen."""
+    """Apply the rules for a config written for ms-swift, before choosing the method."""
     adapter = options.setdefault("_adapter", "lora")
     tuner = word(options.get("method", adapter))
     if options.get("_galore") and tuner not in ("full", "galore"):
@@ -174,7 +174,7 @@ def resolve_command(options: Options) -> None:
 
 
 def defaults(options: Options) -> dict[str, str]:
-    """Those that differ from ours."""
+    """Return ms-swift's defaults that differ from ours."""
     method = word(options.get("method"))
     found = {
         "learning_rate": "1e-5" if method in ("full", "galore") else "1e-4",

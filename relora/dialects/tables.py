@@ -1,4 +1,4 @@
-"""The settings of transformers, and those of ours that other tools give other values.
+"""Rules for transformers' settings, and for our own keys when other tools' values are used.
 
 Each key is a regex.
 """
@@ -93,14 +93,14 @@ def special_tokens(value: Any) -> Options:
 
 
 def _token(value: Any) -> Options:
-    """Not `refused`, whose message would show the value."""
+    """Reject a Hub token. This does not use `refused`, whose message would print the token."""
     if is_off(value) or word(value).startswith("<"):  # transformers saves it as <HUB_TOKEN>
         return {}
-    raise UserError("a token is no option, since runs record those. Set HF_TOKEN, not hub_token.")
+    raise UserError("the run would save the token with its options. Set HF_TOKEN, not hub_token.")
 
 
 def _deepspeed(value: Any) -> Options:
-    """Its file may override the schedule, the optimizer or the batch."""
+    """Ignore a DeepSpeed config, but reject one that sets the schedule, optimizer or batch size."""
     if is_off(value):
         return {}
     if not isinstance(value, dict):
@@ -123,7 +123,7 @@ MICRO_BATCH_SIZE = choice(
     "per_device_train_batch_size", {"auto": {"auto_find_batch_size": "true"}}, strict=False
 )
 
-# Our own keys, which other tools give other values.
+# Our own keys, for which other tools accept other values.
 OWN: dict[str, Rule] = {
     "optim": choice("optim", OPTIMIZERS, strict=False),
     "lr_scheduler_type": choice(
@@ -175,7 +175,7 @@ TRANSFORMERS: dict[str, Rule] = {
         )
     ),
     "dataloader_drop_last": refused("the last step of an epoch is filled from the next one"),
-    "group_by_length": refused("rows are always shuffled; --packing saves the padding"),
+    "group_by_length": refused("the data is always shuffled; --packing avoids padding"),
     "hub_strategy": refused("only the result is uploaded, at the end", harmless="end|every_save"),
     "hub_revision": refused("the upload goes to the main branch", harmless="main"),
     "(push_to_)?hub_token": _token,

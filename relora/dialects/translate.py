@@ -1,4 +1,4 @@
-"""From the settings of a config file and of flags, in any tool's names, to our own options."""
+"""Translates the settings of a config file and of flags, in any tool's names, to our options."""
 
 import re
 from collections.abc import Collection
@@ -71,20 +71,20 @@ class _Source:
     """What a config file says, or the flags, in our names."""
 
     settings: Settings = field(default_factory=dict)
-    # Each message comes with the option, if any, that settles the matter when a flag gives it.
+    # Pairs of an error message and the option, if any, whose flag makes the error moot.
     problems: list[tuple[str, str]] = field(default_factory=list)
     without_effect: list[str] = field(default_factory=list)
 
 
 def translate(in_file: Settings, flags: Settings, own: Collection[str]) -> Settings:
-    """Flags override the file. Warns once of what has no bearing, and raises once for all else."""
+    """Return our options, with flags overriding the file. All problems go into one error."""
     tool = _tool_of(in_file, flags)
     file = _read(in_file, own, in_axolotl_file=tool == tables.AXOLOTL_TOOL)
     line = _read(flags, own, in_axolotl_file=False)
     messages = [text for text, unless in file.problems if unless not in line.settings]
     messages += [text for text, _ in line.problems]
     if "method" in file.settings and line.settings.keys() & {"_galore", "_restarts"}:
-        # These flags vary the file's method, so that now says only which adapter it has.
+        # These flags change the method, so the file's method now only chooses the adapter.
         method, where = file.settings.pop("method")
         adapter = "lora" if word(method) == "relora" else word(method)
         file.settings["_adapter"] = Setting(adapter, where)
@@ -133,10 +133,10 @@ def is_axolotl(in_file: Settings) -> bool:
 
 
 def _tool_of(in_file: Settings, flags: Settings) -> str:
-    """The tool whose defaults apply; empty for ours."""
+    """Return the name of the tool whose defaults apply, or "" for our own defaults."""
     if is_axolotl(in_file):
         return tables.AXOLOTL_TOOL
-    keys = (in_file or flags).keys()  # flags only vary a file
+    keys = (in_file or flags).keys()  # if there is a file, it decides
     if keys & {"model", "model_id_or_path"}:
         return tables.SWIFT_TOOL
     # The paper's code demands a batch size and one of these two.
@@ -174,7 +174,7 @@ def _read(given: Settings, own: Collection[str], in_axolotl_file: bool) -> _Sour
 
 
 def _add(source: _Source, name: str, new: Setting) -> None:
-    """Two keys may stand for one option of ours."""
+    """Record an option. If another key already set it, combine the two or report a conflict."""
     old = source.settings.setdefault(name, new)
     is_flag = new.where.startswith("--")
     if old is new:
@@ -204,7 +204,7 @@ def _items(value: Any) -> Any:
 
 
 def _against_method(settings: Settings) -> list[str]:
-    """Another tool's switch for a method, beside our --method, which says otherwise."""
+    """Return an error for each switch, such as --use_galore, that contradicts --method."""
     if not (method := settings.get("method")):
         return []
     return [
@@ -219,19 +219,19 @@ def _rule(key: str, own: Collection[str], in_axolotl_file: bool) -> Rule | None:
         rows = (row for table in searched for row in table.items())
         return next((rule for pattern, rule in rows if re.fullmatch(pattern, key)), None)
 
-    # Among Axolotl's keys, the exact names come before ours, and its wide patterns after.
+    # In an Axolotl file, its exact names take precedence over ours, and ours over its wildcards.
     if in_axolotl_file and (rule := find({p: r for p, r in AXOLOTL.items() if ".*" not in p})):
         return rule
     if key in own:
         return tables.OWN.get(key, key)
     if rule := find(tables.TRANSFORMERS, SWIFT, AUTHORS):
         return rule
-    # Outside an Axolotl file, its patterns for what has no bearing would hide our users' typos.
+    # Outside an Axolotl file, its wildcards for ignored settings would hide typos.
     return find(AXOLOTL) if in_axolotl_file or key in _plain_keys() else None
 
 
 def _plain_keys() -> list[str]:
-    """The tables' keys that are names, and no patterns."""
+    """Return the tables' keys that are plain names and not regexes."""
     every = {**tables.TRANSFORMERS, **SWIFT, **AUTHORS, **AXOLOTL}
     return [
         name

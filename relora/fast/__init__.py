@@ -1,1 +1,1 @@
-"""Faster and leaner forms of what the model computes. `--fast_paths false` turns all off."""
+"""Faster or leaner replacements for parts of the model. See `--fast_paths` to turn them off."""

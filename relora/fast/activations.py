@@ -1,6 +1,6 @@
 """Gated MLPs and RMS norms that recompute their cheap activations instead of storing them.
 
-A module is changed only if the lean form gives its own output on a probe, whatever its class.
+A module is patched only if its own `forward` matches our formula on a test input.
 """
 
 import copy
@@ -24,14 +24,14 @@ def recompute_activations(model: nn.Module, checkpointing: bool) -> None:
 
 
 def _swiglu_mlp(mlp: Any, x: torch.Tensor) -> torch.Tensor:
-    """Under activation checkpointing, which stores nothing anyway."""
+    """The MLP's forward under activation checkpointing, which already recomputes activations."""
     if is_hooked(mlp.act_fn):
         return type(mlp).forward(mlp, x)
     return mlp.down_proj(_SwiGLU.apply(mlp.gate_proj(x), mlp.up_proj(x)))
 
 
 def _recomputing_mlp(mlp: Any, x: torch.Tensor) -> torch.Tensor:
-    """The backward pass computes the input of `down_proj` again, from those of the activation."""
+    """The MLP's forward. Backward recomputes the input of `down_proj` from `gate` and `up`."""
     if is_hooked(mlp.act_fn):
         return type(mlp).forward(mlp, x)
     gate, up = mlp.gate_proj(x), mlp.up_proj(x)
@@ -42,7 +42,7 @@ def _recomputing_mlp(mlp: Any, x: torch.Tensor) -> torch.Tensor:
         if saved.data_ptr() == address and saved.numel() == count and saved.is_contiguous():
             shape = saved.shape
             return lambda: _swiglu(*inputs).view(shape)
-        kept = saved.detach()  # a reference to its graph would be a cycle
+        kept = saved.detach()  # keeping its graph would create a reference cycle
         return lambda: kept
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda restore: restore()):
@@ -75,7 +75,7 @@ def _rms_norm(norm: Any, x: torch.Tensor) -> torch.Tensor:
 
 
 class _RMSNorm(torch.autograd.Function):
-    """PyTorch fuses this on GPUs only."""
+    """RMSNorm for CPUs, since PyTorch has a fused kernel only for GPUs."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
@@ -111,7 +111,10 @@ def _is_plain_rms_norm(norm: Any) -> bool:
 
 
 def _computes(module: nn.Module, parts: dict[str, Any], expected: Callable) -> bool:
-    """Run the class's own forward with small `parts`, on values large enough to meet any clamp."""
+    """Whether the class's `forward` equals `expected` when its attributes are set to `parts`.
+
+    The test input is large enough to trigger any clamp.
+    """
     if type(module).forward.__code__.co_argcount != 2:
         return False
     stand_in = copy.copy(module)

@@ -17,12 +17,13 @@ def compile_blocks(model: Any) -> None:
     import_module("torch._dynamo").config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     for block in blocks_of(model):
         block.compile()
-    # Behind frozen embeddings, the first block's input would differ from the others'.
+    # With frozen embeddings, only the first block's input would not require a gradient, and that
+    # block would be compiled separately.
     model.get_input_embeddings().register_forward_hook(_with_gradient)
 
 
 def uncompiled(config: Config) -> AbstractContextManager:
-    """For evaluation, which is too short to repay graphs of its own."""
+    """Turn off torch.compile for evaluation, which is too short to be worth compiling."""
     return torch.compiler.set_stance("force_eager") if config.compile else nullcontext()
 
 

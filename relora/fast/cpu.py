@@ -1,4 +1,4 @@
-"""What training on CPUs needs to be fast."""
+"""Thread and malloc settings that speed up training on CPUs."""
 
 import ctypes
 import os
@@ -13,7 +13,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 def use_all_cores() -> None:
-    """Accelerate and torchrun give each process one thread, unless their user says otherwise."""
+    """Divide the cores among the processes, unless the user chose a number of threads.
+
+    By default, Accelerate and torchrun give each process only one thread.
+    """
     launcher = psutil.Process().parent()
     was_launched = {"ACCELERATE_MIXED_PRECISION", "TORCHELASTIC_RUN_ID"} & os.environ.keys()
     if not launcher or not was_launched or os.environ.get("OMP_NUM_THREADS") != "1":
@@ -30,7 +33,7 @@ def use_all_cores() -> None:
 
 
 def is_short_of_memory(config: Config) -> bool:
-    """Under these options, a heap that keeps its freed blocks loses most of what they save."""
+    """Whether the run uses options that save memory, which `reuse_freed_memory` would defeat."""
     checkpoints = config.gradient_checkpointing or config.activation_offloading
     widens = config.dtype in ("bfloat16", "float16") and config.mixed_precision in (None, "no")
     saves_state = any(name == "stateless" or "8bit" in name for name in config.optimizers)
@@ -38,13 +41,13 @@ def is_short_of_memory(config: Config) -> bool:
 
 
 def reuse_freed_memory() -> None:
-    """glibc gives large blocks back to the system, and every step then faults them in anew."""
+    """Make glibc keep freed memory. Otherwise each step page-faults its large tensors in again."""
     _set_malloc_option(_M_MMAP_MAX, 0)
     _set_malloc_option(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def return_freed_memory() -> None:
-    """The opposite, for runs whose large temporaries would leave the heap full of holes."""
+    """Make glibc return large freed blocks to the system, so that the heap does not fragment."""
     _set_malloc_option(_M_MMAP_THRESHOLD, 2**20)
 
 

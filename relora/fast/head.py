@@ -1,4 +1,4 @@
-"""The head and the cross-entropy together, in chunks, so that all logits never exist at once."""
+"""Computes the LM head and the cross-entropy in chunks, so the full logits are never in memory."""
 
 import dataclasses
 import math
@@ -26,7 +26,10 @@ def logits_in_a_chunk(device_type: str) -> int:
 
 @torch.no_grad()
 def head_gives_the_logits(model: PreTrainedModel, device: torch.device) -> bool:
-    """False for an adapted head, and where the model caps or scales what its head returns."""
+    """Whether the head is a plain linear layer whose output the model returns unchanged.
+
+    This is false for a head with an adapter, and for a model that caps or scales its logits.
+    """
     head = model.get_output_embeddings()
     if type(head) not in (nn.Linear, LowPrecisionLinear):
         return False
@@ -38,13 +41,13 @@ def head_gives_the_logits(model: PreTrainedModel, device: torch.device) -> bool:
             with _replaced_head(model, lambda _, returned=returned: returned.clone()):  # type: ignore[misc]
                 if not torch.equal(model(input_ids=ids, use_cache=False).logits, returned):
                     return False
-    except (RuntimeError, IndexError):  # it goes on to use the logits in some way
+    except (RuntimeError, IndexError):  # the model processes the head's output further
         return False
     return True
 
 
 class _ChunkingHead:
-    """Takes the place of a head's `forward`. While it has targets, it returns their summed loss."""
+    """Replaces a head's `forward`. While `targets` is set, it returns the loss, not logits."""
 
     def __init__(self, head: nn.Linear, trained: TokenRows | None) -> None:
         self._head, self._logits, self._trained = head, head.forward, trained
@@ -76,7 +79,7 @@ def forward_without_logits(
     positions: torch.Tensor,
     targets: torch.Tensor,
 ) -> tuple[Any, torch.Tensor]:
-    """The model's output less its logits, and the summed loss. `model` may be wrapped by DDP."""
+    """Return the model's output without logits, and the summed loss. `model` may be in DDP."""
     plain: Any = getattr(model, "module", model)
     head = plain.get_output_embeddings().forward
     head.targets = positions, targets
@@ -92,9 +95,9 @@ def forward_without_logits(
 def _replaced_head(
     model: PreTrainedModel, function: Callable[[torch.Tensor], torch.Tensor]
 ) -> Iterator[None]:
-    """What `function` returns comes out as the logits."""
+    """Temporarily replace the head's `forward` with `function`."""
     head = model.get_output_embeddings()
-    own = vars(head).get("forward")  # it has one if some of its rows are trained
+    own = vars(head).get("forward")  # already patched if token rows are trained
     head.forward = function
     try:
         yield
@@ -111,7 +114,7 @@ def chunked_loss(
     hidden: torch.Tensor,
     trained: TokenRows | None = None,
 ) -> torch.Tensor:
-    """The summed loss at `positions` of the flattened batch; the others are never projected."""
+    """Return the summed loss at `positions` of the flattened batch. Others get no logits."""
     rows = hidden.flatten(0, 1).index_select(0, positions)
     rows = rows.to(compute_dtype(rows))
     learns = torch.is_grad_enabled()
@@ -121,9 +124,10 @@ def chunked_loss(
 
 
 class _ChunkedLoss(torch.autograd.Function):
-    """Each chunk's gradients are made while its logits are at hand, and only scaled afterwards.
+    """Computes each chunk's gradients in the forward pass, so backward only has to scale them.
 
-    `own` has the logits of the tokens in `index`, whose rows of `weight` then do not count.
+    `rows` has one hidden state for each target. `token_logits` has the logits of the tokens in
+    `index` (see `TokenRows`), which replace those that `weight` would give.
     """
 
     @staticmethod
@@ -144,7 +148,7 @@ class _ChunkedLoss(torch.autograd.Function):
         weight, loss = weight.to(rows.dtype), rows.new_zeros((), dtype=torch.float32)
         chunks = math.ceil(len(rows) * len(weight) / logits_in_a_chunk(rows.device.type))
         size = math.ceil(len(rows) / chunks) if chunks else 1
-        # Products are faster into aligned rows. The padding is -inf, so the softmax ignores it.
+        # Pad the vocabulary to a multiple of 16 for faster matmuls. The softmax ignores the -inf.
         vocab = len(weight)
         padding = 0 if rows.device.type == "mps" else -vocab % 16  # MPS ignores strides
         buffer = rows.new_empty(size, vocab + padding)
@@ -176,7 +180,7 @@ class _ChunkedLoss(torch.autograd.Function):
             elif d_weight is not None and x.dtype == torch.bfloat16:
                 d_weight += d_logits.T @ x
             elif d_weight is not None:
-                # A sum over thousands of rows may exceed fp16, whatever the loss scale.
+                # A sum over thousands of tokens may overflow fp16, whatever the loss scale.
                 bound = x.abs().sum(0, dtype=torch.float32).max()
                 shrink = (2 * bound / torch.finfo(x.dtype).max).clamp(min=1)
                 d_weight.addcmul_(d_logits.T @ (x / shrink), shrink[None])

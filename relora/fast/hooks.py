@@ -1,4 +1,4 @@
-"""A fast path skips modules, so it steps aside where someone watches them."""
+"""Detects module hooks. A fast path would skip them, so it is not used on hooked modules."""
 
 from torch import nn
 from torch.nn.modules import module as registry

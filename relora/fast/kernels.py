@@ -20,7 +20,11 @@ def set_attention(model: Any, name: str) -> None:
 
 
 def apply_liger(model: Any) -> None:
-    """Its loss stays off, as ours is chunked too; and its experts would pass over our adapters."""
+    """Patch `model` with Liger's kernels.
+
+    Liger's loss stays off, since ours is already chunked. For MoE models its SwiGLU stays off too,
+    since its experts would bypass our adapters.
+    """
     from liger_kernel.transformers import monkey_patch
 
     kind = model.config.model_type
@@ -35,7 +39,7 @@ def apply_liger(model: Any) -> None:
 
 
 def remove_liger() -> None:
-    """Liger patches transformers' own modules, so a later model on the CPU would call it too."""
+    """Undo Liger's patches to transformers' modules, or a later model on the CPU would use them."""
     while _BEFORE_LIGER:
         source, names = _BEFORE_LIGER.popitem()
         vars(source).update(names)

@@ -1,4 +1,4 @@
-"""LoRA layers that take the cheapest order of products. They stay PEFT's layers in all else."""
+"""A faster `forward` for PEFT's LoRA layers, which picks the cheapest order of matmuls."""
 
 from types import MethodType
 from typing import Any
@@ -15,7 +15,8 @@ from relora.weights.precision import LowPrecisionLinear, compute_dtype
 def speed_up_lora(model: nn.Module) -> None:
     for layer in linear_lora_layers(model).values():
         if magnitude(layer) is None:
-            layer.forward = MethodType(_forward, layer)  # a partial would compile once a layer
+            # with `partial`, torch.compile would compile each layer separately
+            layer.forward = MethodType(_forward, layer)
 
 
 def _forward(layer: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -27,7 +28,8 @@ def _forward(layer: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Te
     a, b = factors(layer)
     inputs, outputs = a.shape[1], b.shape[0]
     rows = x.reshape(-1, inputs).to(compute_dtype(x))
-    # Summing twice costs 2 r in out; the second branch costs r (in + out) more for each row.
+    # Forming W + BA in both forward and backward costs 2 * r * inputs * outputs. A separate LoRA
+    # branch costs r * (inputs + outputs) more for each token.
     sum_is_cheaper = len(rows) * (inputs + outputs) > 2 * inputs * outputs
     drops = layer.training and not isinstance(dropout, nn.Identity)
     # In 16 bits or fewer, the sum would round the update away.
@@ -46,7 +48,7 @@ def _forward(layer: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Te
 
 
 class _DroppedProduct(torch.autograd.Function):
-    """dropout(x) @ A.T, which keeps a byte a number beside x, and no copy of x for each layer."""
+    """dropout(x) @ A.T. Saves x and a boolean mask for backward, not a dropped-out copy of x."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, a: torch.Tensor, p: float) -> torch.Tensor:
@@ -75,7 +77,7 @@ def _as_numbers(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 class _SummedProduct(torch.autograd.Function):
-    """x @ (W + s B A).T, with gradients for x and the factors. The sum is made anew, not kept."""
+    """x @ (W + s B A).T, with gradients for x and the factors. Backward recomputes the sum."""
 
     @staticmethod
     def forward(

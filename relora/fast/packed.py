@@ -1,6 +1,6 @@
-"""Attention within each packed example, with no mask over the whole row.
+"""Attention within each example of a packed sequence, without an attention mask.
 
-A mask is quadratic in the row and rules out the flash kernel.
+A mask takes memory quadratic in the sequence length, and rules out the flash kernel.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,7 @@ _NAME = "relora_packed"
 
 
 def attend_by_example(model: Any, name: str = _NAME, function: Callable | None = None) -> None:
-    """Take the place of sdpa, in a model that allows it. Another `name` starts with the usual."""
+    """Replace sdpa with per-example attention, if possible. `name` must start with `_NAME`."""
     is_sdpa = model.config._attn_implementation == "sdpa" or attends_by_example(model)
     if is_sdpa and model.is_backend_compatible():
         AttentionInterface.register(name, function or attention)
@@ -32,7 +32,7 @@ def attends_by_example(model: Any) -> bool:
 
 
 def example_boundaries(model: Any, positions: torch.Tensor, send: Callable) -> dict[str, Any]:
-    """The model's arguments that say where examples start. `positions` is still on the CPU."""
+    """Return the model's kwargs that mark where examples start. `positions` must be on the CPU."""
     if not (attends_by_example(model) or "flash" in str(model.config._attn_implementation)):
         return {}
     bounds, width = _bounds(positions), positions.shape[1]
@@ -50,7 +50,7 @@ def _bounds(positions: torch.Tensor) -> torch.Tensor:
 
 
 def _mask(*, kv_length: int, local_size: int | None = None, **options: Any) -> Any:
-    """Only a sliding window that is shorter than the row, or padding, still needs one."""
+    """Return a mask only for padding, or for a sliding window shorter than the sequence."""
     has_window = local_size is not None and local_size < kv_length
     if has_window or options.get("attention_mask") is not None:
         return sdpa_mask(kv_length=kv_length, local_size=local_size, **options)
@@ -66,7 +66,7 @@ def attention(
     mask: Any,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
-    """From (rows, heads, width, size) to (rows, width, heads, size)."""
+    """Inputs are (batch, heads, seq_len, head_dim). The output has heads and seq_len swapped."""
     rows, heads, width, _ = query.shape
     bounds, positions = options.get("bounds_on_cpu"), options.get("position_ids")
     if bounds is None and positions is not None and positions.ndim == 2:

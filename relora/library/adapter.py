@@ -1,4 +1,4 @@
-"""A PEFT model's adapter as ReLoRA trains it: its layers, and a config that follows their ranks."""
+"""The PEFT adapter that ReLoRA trains. Keeps its config in step with its layers' ranks."""
 
 import copy
 import json
@@ -26,8 +26,9 @@ _LIVE_RANKS = "relora_ranks.json"  # in the folder of an adapter that was saved 
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Ctrl-C takes effect when the block ends. Also a decorator."""
-    if threading.current_thread() is not threading.main_thread():  # which alone gets signals
+    """Delay Ctrl-C until the block ends. Also works as a decorator."""
+    # only the main thread gets signals
+    if threading.current_thread() is not threading.main_thread():
         yield
         return
     received = []
@@ -41,7 +42,7 @@ def uninterrupted() -> Iterator[None]:
 
 
 class RestartingAdapter:
-    """Folded, the model is plain PEFT. Unfolded, it trains at rank r; see `layer.py`."""
+    """Switches all layers between plain PEFT ("folded") and training at rank r; see `layer.py`."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -63,7 +64,7 @@ class RestartingAdapter:
 
     @classmethod
     def of(cls, wrapped: nn.Module) -> "RestartingAdapter":
-        """The one that has its hooks on this model already, or else a new one."""
+        """Return the instance that is already attached to this model, or else a new one."""
         model = peft_model_in(wrapped)
         check_layers(model)
         owners = [getattr(h, "__self__", None) for h in model._load_state_dict_post_hooks.values()]
@@ -87,7 +88,7 @@ class RestartingAdapter:
 
     @uninterrupted()
     def unfold(self, rank: int | None = None) -> None:
-        """`rank` is the one to train, if it is to change."""
+        """Switch to the training form. If `rank` is given, train at that rank from now on."""
         check_frozen(self.weights.layers)
         if rank and any(layer.rank != rank for layer in self.layers.values()):
             self.fold()
@@ -113,7 +114,7 @@ class RestartingAdapter:
             self._set_config(self._ranks())
 
     def _set_config(self, ranks: dict[str, int]) -> None:
-        """At these ranks, with the alphas that keep each layer's scale."""
+        """Write `ranks` to the PEFT config, with alphas that keep each layer's scale unchanged."""
         config = copy.copy(self.model.peft_config[self.name])  # another adapter may share it
         prefix = "base_model.model." if isinstance(self.model, PeftModel) else ""
         sizes = {}
@@ -130,7 +131,7 @@ class RestartingAdapter:
     def _save_pretrained(
         self, save: Callable, save_directory: Any, *args: Any, **kwargs: Any
     ) -> None:
-        """Saves the folded form without taking it: under DDP, only one rank may be here."""
+        """Save the folded form without folding the model: under DDP, only one rank may save."""
         if not self.is_unfolded():
             return save(save_directory, *args, **kwargs)
         state = kwargs.get("state_dict") or self.model.state_dict()

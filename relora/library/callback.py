@@ -18,9 +18,10 @@ from relora.util.errors import UserError
 
 
 class ReLoRACallback(TrainerCallback):
-    """Takes `ReLoRA`'s options; the seed is the Trainer's by default.
+    """Adds ReLoRA's restarts to a Trainer. Takes `ReLoRA`'s options, and the Trainer's seed.
 
-    Pass it in `callbacks=`: a Trainer loads a checkpoint before it tells a later one anything.
+    `seed=` overrides that seed. Pass the callback in `callbacks=`, not with `add_callback`: it must
+    prepare the model in `on_init_end`, before the Trainer loads a checkpoint.
     """
 
     def __init__(
@@ -46,8 +47,8 @@ class ReLoRACallback(TrainerCallback):
             launcher = os.environ.get(f"ACCELERATE_USE_{name.upper()}", "").lower()
             if getattr(args, name.lower(), None) or launcher in ("true", "1"):
                 raise UserError(
-                    f"ReLoRACallback cannot restart adapters that {name} "
-                    "holds in shards. Use DDP, or train_relora.py --fsdp."
+                    f"ReLoRACallback cannot restart adapters that are sharded by {name}. "
+                    "Use DDP, or train_relora.py --fsdp."
                 )
         adapter = RestartingAdapter.of(model)
         adapter.weights.merge_on_cpu = self._options["merge_on_cpu"]
@@ -57,9 +58,9 @@ class ReLoRACallback(TrainerCallback):
         self, args: Any, state: Any, control: Any, model: Any, optimizer: Any, **_: Any
     ) -> None:
         self.on_init_end(args, state, control, model)
-        if self._restarts:  # of a train() that was interrupted
+        if self._restarts:  # left over from an interrupted train()
             self._restarts.rewarmup.remove()
-        # Checkpoints hold this, so that a resumed run keeps its cycle even if it is made longer.
+        # Checkpoints store this dict, so a resumed run keeps its cycle length if max_steps changes.
         saved = state.stateful_callbacks.setdefault("relora", {})
         self._restarts = ReLoRA(
             model,
@@ -75,12 +76,12 @@ class ReLoRACallback(TrainerCallback):
     def on_step_begin(
         self, args: Any, state: Any, control: Any, lr_scheduler: Any, **_: Any
     ) -> None:
-        """Every checkpoint is saved before this restart, so a resumed run makes it too."""
+        """Restart if it is due. The step's checkpoint comes first, so a resume restarts too."""
         if self._restarts.prepare_step(state.global_step):
             number = self._restarts.schedule.restarts_done(state.global_step)
             _log(args, state, control, {"restart": number})
             if args.logging_strategy != "no":
-                control.should_log = True  # so that the first rate of the re-warmup is seen
+                control.should_log = True  # log the first learning rate of the re-warmup
         rates = [group["lr"] for group in self._restarts.optimizer.param_groups]
         lr_scheduler._last_lr = rates  # which the Trainer logs
 
@@ -89,7 +90,7 @@ class ReLoRACallback(TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         adapter, best = RestartingAdapter.of(model), state.best_model_checkpoint
-        # The Trainer does not find an adapter that has a name, and so a folder, of its own.
+        # A named adapter is saved in a subfolder, where load_best_model_at_end does not look.
         has_folder = adapter.name != ADAPTER and best and Path(best, adapter.name).is_dir()
         if args.load_best_model_at_end and has_folder:
             adapter.model.load_adapter(str(Path(best, adapter.name)), adapter.name)
@@ -98,10 +99,10 @@ class ReLoRACallback(TrainerCallback):
 
 
 def _log(args: Any, state: Any, control: Any, logs: dict[str, float]) -> None:
-    """As `Trainer.log` does: into the history, and to the console and every reporter."""
+    """Log as `Trainer.log` does: to the log history, the console and every tracker."""
     logs["epoch"] = state.epoch
     state.log_history.append(logs | {"step": state.global_step})
-    # A callback is given no way to reach the others, so take their handler from its caller.
+    # A callback has no reference to the other callbacks, so find their handler on the call stack.
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         caller = frame.f_locals.get("self")
         if isinstance(caller, CallbackHandler):

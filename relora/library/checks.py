@@ -1,4 +1,4 @@
-"""What the drop-ins refuse before the first step."""
+"""Checks of the model and optimizer that `ReLoRA` and `ReLoRACallback` run before training."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from relora.util.errors import UserError
 
 
 def peft_model_in(wrapped: nn.Module) -> Any:
-    """The module that has the adapters' config, inside DDP, torch.compile or any other module."""
+    """Return the PEFT model, unwrapping DDP, torch.compile or any other enclosing module."""
     if "DeepSpeed" in type(wrapped).__name__:
         raise UserError("DeepSpeed is not supported: it undoes a restart's changes. Use DDP.")
     outer = extract_model_from_parallel(wrapped, keep_torch_compile=False)
@@ -72,13 +72,13 @@ def check_frozen(layers: Mapping[str, Any]) -> None:
     for module, layer in layers.items():
         if any(p.requires_grad for p in layer.get_base_layer().parameters() if p.ndim > 1):
             raise UserError(
-                f"the weight of {module} is trained under its adapter, so no adapter can "
-                "hold the run. Freeze it, or move it to modules_to_save."
+                f"the weight of {module} is trainable and also has an adapter, so the result "
+                "cannot be saved as an adapter. Freeze it, or move it to modules_to_save."
             )
 
 
 def check_optimizer(optimizer: torch.optim.Optimizer, named: Mapping[str, nn.Parameter]) -> None:
-    """`named` are the factors that restart."""
+    """Check that the optimizer trains the LoRA factors in `named`, and can be restarted."""
     if hasattr(optimizer, "eval"):
         raise UserError(
             f"{type(optimizer).__name__} is schedule-free: it evaluates other weights than it "
@@ -92,5 +92,5 @@ def check_optimizer(optimizer: torch.optim.Optimizer, named: Mapping[str, nn.Par
                 "optimizer after get_peft_model, and load adapters with is_trainable=True."
             )
         moment = optimizer.state.get(factor, {}).get("exp_avg", factor)
-        if moment.numel() != factor.numel():  # a fused optimizer would write beyond it
+        if moment.numel() != factor.numel():  # a fused optimizer would write out of bounds
             raise UserError(f"the optimizer has state for another rank of {name}. Pass lora_r.")

@@ -4,8 +4,8 @@ A layer has two forms, which compute the same function up to rounding:
 - folded, it is plain PEFT: the original weight, under one adapter with every cycle in it;
 - unfolded, for training, its adapter has rank r and `PeftWeights` has the finished cycles.
 
-An unfolded layer shows the folded form to `state_dict`, and to any pass that needs the original
-weight: with adapters disabled, with another adapter, or with `adapter_names`.
+An unfolded layer presents the folded form to `state_dict`, and to any forward pass that needs the
+original weight: with adapters disabled, with another adapter, or with `adapter_names`.
 """
 
 from collections.abc import Callable
@@ -29,7 +29,7 @@ class RestartingLayer:
         self.rank = layer.r[self.name]  # of the live adapter
         self.is_unfolded = False
         self._unfold_after_load = False
-        # What a pass has set on modules, by the layer or by its replica under DataParallel.
+        # Attributes overridden for one forward pass, keyed by layer (or DataParallel replica).
         self._overrides: dict[Any, list[tuple[Any, dict[str, Any], dict[str, Any]]]] = {}
         layer.register_forward_pre_hook(self._before_forward)
         layer.register_forward_hook(self._restore, always_call=True)
@@ -41,7 +41,7 @@ class RestartingLayer:
 
     def unfold(self) -> None:
         """The last r components become the live adapter, and the others are merged."""
-        self._restore(self.layer)  # Ctrl-C skips the hook that follows a pass
+        self._restore(self.layer)  # Ctrl-C may have skipped the forward hook
         if not self.is_unfolded:
             a, b = (factor.data for factor in self.weights.factors(self.module))
             self._set_factors(a[-self.rank :], b[:, -self.rank :])
@@ -49,7 +49,7 @@ class RestartingLayer:
             self.is_unfolded = True
 
     def fold(self, compact: bool = False) -> None:
-        """A `compact` adapter is for use: it has no untrained cycle, and at most the full rank."""
+        """Switch to plain PEFT. `compact` drops an untrained cycle and any excess over full rank."""
         self._restore(self.layer)
         if self.weights.has_cycles(self.module):
             if self.layer.merged:
@@ -65,7 +65,7 @@ class RestartingLayer:
         self.is_unfolded = False
 
     def _set_factors(self, a: torch.Tensor, b: torch.Tensor) -> None:
-        """The parameters stay the objects that the optimizer knows."""
+        """Replace the data of A and B, keeping the Parameter objects that the optimizer holds."""
         for factor, value in zip(self.weights.factors(self.module), (a, b), strict=True):
             factor.data = value.to(factor, copy=True, memory_format=torch.contiguous_format)
             factor.grad = None
@@ -121,7 +121,7 @@ class RestartingLayer:
         self._override(layer, changes)
 
     def _show_frozen(self, layer: Any) -> None:
-        """A quantized weight that was rewritten lacks what is in its frozen factors."""
+        """Add the frozen factors to the adapter, since a requantized weight lacks that part."""
         if frozen := self.weights.frozen.get(self.module):
             a, b = concatenated(frozen, factors(layer, self.name))
             self._override(layer, self._factor_changes(layer, a, b))
@@ -133,7 +133,7 @@ class RestartingLayer:
         return [(layer.lora_embedding_A, {name: a}), (layer.lora_embedding_B, {name: b})]
 
     def _override(self, layer: Any, changes: list[_Change]) -> None:
-        """Plain attributes hide the parameters of the same name, until `_restore`."""
+        """Set plain attributes that hide the parameters of the same name, until `_restore`."""
         self._overrides[layer] = [(owner, new, dict(vars(owner))) for owner, new in changes]
         for owner, new in changes:
             owner.__dict__.update(new)
@@ -164,7 +164,7 @@ class RestartingLayer:
                 state[f"{prefix}base_layer.{key}"] = tensor
 
     def _before_load(self, layer: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-        """Take the folded form, at the rank that was saved."""
+        """Fold the layer, and resize A and B to the rank of the state that is being loaded."""
         if not any(key.startswith(prefix) for key in state):
             return
         if self.weights.has_cycles(self.module):
@@ -175,7 +175,7 @@ class RestartingLayer:
         if a is None or b is None or (self._unfold_after_load and len(a) < self.rank):
             return
         live_a, live_b = self.weights.factors(self.module)
-        if (a.shape[1:], len(b)) == (live_a.shape[1:], len(live_b)):  # or torch says what is off
+        if (a.shape[1:], len(b)) == (live_a.shape[1:], len(live_b)):  # else torch reports it
             self._set_factors(a, b)
 
     def _after_load(self, *_: Any) -> None:
@@ -194,7 +194,7 @@ class RestartingLayer:
         saved = state.get(f"{prefix}base_layer.weight")
         if saved is not None and self.module in self.weights.base_states:
             original = self.weights.base_states[self.module]["weight"]
-            # As bytes: 4-bit codes may be stored as floats, some of which are then NaN.
+            # Compare bytes: 4-bit codes may be stored as floats, some of which are then NaN.
             saved, original = saved.to(original).flatten(), original.flatten()
             if not torch.equal(saved.view(torch.uint8), original.view(torch.uint8)):
                 raise UserError(

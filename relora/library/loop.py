@@ -17,7 +17,7 @@ from relora.schedule import Schedule, fitting_cycle, rewarmup_steps
 from relora.sharded import assign
 from relora.util.errors import UserError, did_you_mean, warn
 
-_SAMPLE = 64  # entries of each original weight, by which a saved state knows its base
+_SAMPLE = 64  # entries of each base weight that a state stores, to detect a different base
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,9 @@ class ReLoRA:
     """Restarts a PEFT model's LoRA adapter. Call `step` after each step of the optimizer.
 
     `options` are those of `RestartOptions`. No restart follows step `max_steps`.
-    `lora_r` is the rank to train, if the model's adapter has earlier cycles in it too.
-    `sample_loss` gives a loss for restart_init="gradient". `first_step` counts the steps that
-    the model has behind it.
+    `lora_r` is the rank to train, if the model's adapter already contains earlier cycles.
+    `sample_loss` returns a loss for restart_init="gradient". `first_step` is the number of steps
+    that the model has already been trained for.
     """
 
     def __init__(
@@ -83,14 +83,14 @@ class ReLoRA:
         self.rewarmup.apply(self.schedule.lr_factor(first_step))
 
     def step(self) -> bool:
-        """The re-warmup, and the restart when it is due. Returns whether it was."""
+        """Apply the re-warmup, and restart if a cycle has ended. Return whether it restarted."""
         if self._accumulation and not self._accumulation.sync_gradients:
             return False
         return self.prepare_step(self.steps_done + 1)
 
     @uninterrupted()
     def prepare_step(self, steps_done: int) -> bool:
-        """`step`, for a loop that counts the steps itself."""
+        """Like `step`, for a loop that counts the steps itself."""
         self._check_is_running()
         self.steps_done = steps_done
         is_due = steps_done in self.schedule.restart_steps
@@ -101,7 +101,7 @@ class ReLoRA:
 
     @uninterrupted()
     def restart(self) -> None:
-        """Merge the adapter, start it afresh and reset its optimizer state, now."""
+        """Restart now: merge the adapter, reinitialize it and reset its optimizer state."""
         self._ready_adapter()
         model, options = self._adapter.model, self.options
         when = self.seed, self.steps_done
@@ -114,13 +114,13 @@ class ReLoRA:
 
     @uninterrupted()
     def finish(self) -> None:
-        """Leave the original base, under one adapter that holds the whole run."""
+        """Restore the original base weights, and put all cycles into one plain PEFT adapter."""
         self.rewarmup.remove()
         self._adapter.fold(compact=True)
         self._is_finished = True
 
     def state_dict(self) -> dict[str, Any]:
-        """Every cycle, the live adapter and the step. Save the optimizer's state too."""
+        """Return all cycles, the current adapter and the step. Save the optimizer's state too."""
         self._ready_adapter()
         weights = self._adapter.weights
         return {
@@ -175,7 +175,7 @@ class ReLoRA:
             start_cycle(weights.model, weights.merge, init, self.seed, self.steps_done, loss)
 
     def _stop_weight_decay(self) -> None:
-        """Decay would add the random start of orthogonal factors to the weights."""
+        """Turn off weight decay for orthogonal factors: it would leak their random init."""
         if self.options.restart_init != "orthogonal":
             return
         factors = set(named_factors(self._adapter.model).values())
@@ -197,7 +197,7 @@ class ReLoRA:
 
     def _check_is_running(self) -> None:
         if self._is_finished:
-            raise UserError("this ReLoRA has finished. Make a new one to train on.")
+            raise UserError("finish() was called on this ReLoRA. Make a new one to train more.")
 
 
 def restart_options(
@@ -216,11 +216,9 @@ def restart_options(
     ]:
         steps = getattr(options, name)
         if steps is not None and (not isinstance(steps, int) or steps < least):
-            raise UserError(
-                f"{name} must lie among the whole numbers from {least}, not at {steps!r}."
-            )
+            raise UserError(f"{name} must be an integer of at least {least}, not {steps!r}.")
     if not 0 <= options.prune_ratio <= 1:
-        raise UserError(f"prune_ratio must lie in [0, 1], not at {options.prune_ratio}.")
+        raise UserError(f"prune_ratio must lie in [0, 1], not {options.prune_ratio}.")
     inits = ("random", "gradient", "orthogonal")
     for name, choices in [("restart_init", inits), ("optimizer_reset", RESETS)]:
         if getattr(options, name) not in choices:

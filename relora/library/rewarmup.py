@@ -1,4 +1,4 @@
-"""The re-warmup: a factor on the learning rate, laid over rates that any scheduler may set."""
+"""The re-warmup after a restart: multiplies the learning rate that any scheduler has set."""
 
 import math
 from typing import Any
@@ -7,15 +7,15 @@ import torch
 
 
 class Rewarmup:
-    """Many schedulers derive a rate from the one before, so they must never see a lowered one.
+    """Lowers the learning rate for each optimizer step, and restores it right afterwards.
 
-    The rate is therefore restored right after each optimizer step, and lowered again after theirs.
+    Many schedulers compute a rate from the previous one, so they must never see the lowered rate.
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
         self._factor = 1.0
-        self.scheduled_rates: list[float] = []  # each group's, while it is lowered
+        self.scheduled_rates: list[float] = []  # each group's rate before it was lowered
         self._hooks = [
             optimizer.register_step_pre_hook(lambda *_: self.apply(self._factor)),
             optimizer.register_step_post_hook(lambda *_: self.restore()),
@@ -35,7 +35,7 @@ class Rewarmup:
             rate, lowered = float(group["lr"]), own * self._factor
             if math.isclose(rate, lowered, rel_tol=1e-7):
                 _set_rate(group, own)
-            # The rate was set meanwhile. If it is nearer to the lowered one, it came from that.
+            # A scheduler changed the rate. If it is nearer the lowered rate, it was based on that.
             elif rate * rate < own * lowered:
                 _set_rate(group, rate / self._factor)
         self.scheduled_rates = []

@@ -19,7 +19,7 @@ def default_block_count(model: PreTrainedModel) -> int:
 
 
 def expand(loaded: LoadedModel, config: Config) -> LoadedModel:
-    """Each new block copies the one before it, with zeros where it writes its output."""
+    """Return a deeper model. Each new block copies the previous one, with zeroed output layers."""
     model = loaded.model
     blocks = decoder_blocks(model)
     count = config.llamapro_blocks or 1
@@ -69,7 +69,7 @@ def select_new_blocks(model: PreTrainedModel, config: Config) -> Selection:
 def _renumbered(
     tensors: dict[str, torch.Tensor], prefix: str, sources: list[int]
 ) -> dict[str, torch.Tensor]:
-    """Tensors that the model does not load follow their block, or stay after the last one."""
+    """Renumber the checkpoint's unused tensors: each follows its block, or stays past the last."""
     in_block = re.compile(rf"((?:{re.escape(prefix)}|{prefix.rpartition('.')[2]})\.)(\d+)(\..*)")
     moved = {}
     for key, tensor in tensors.items():

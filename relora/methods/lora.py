@@ -43,7 +43,7 @@ def _check_suits_fused_experts(config: Config) -> None:
 
 def lora_config(model: PreTrainedModel, adapted: list[str], config: Config) -> LoraConfig:
     ranks = _per_module(config.rank_pattern, adapted, "--rank_pattern", int)
-    # These inits take directions of the weight or of its gradient, which has only so many.
+    # These inits take singular vectors of the weight or its gradient, which limits the rank.
     needed = {"random": 0, "pissa": 1, "olora": 1, "lora_ga": 2}[config.lora_init]
     for name in adapted:
         rank = ranks.get(_exactly(name), config.lora_r)
@@ -66,7 +66,7 @@ def lora_config(model: PreTrainedModel, adapted: list[str], config: Config) -> L
 
 
 def _per_module(entries: list[str] | None, adapted: list[str], flag: str, kind: type) -> dict:
-    """NAME=VALUE entries, as PEFT's patterns for single modules. The first match wins."""
+    """Turn NAME=VALUE entries into PEFT patterns, one for each module. The first match wins."""
     values: dict[str, float] = {}
     for entry in entries or []:
         pattern, _, text = entry.rpartition("=")

@@ -1,4 +1,4 @@
-"""The training methods, one table row each."""
+"""The table of training methods, and the code that applies one to a model."""
 
 import copy
 import warnings
@@ -26,12 +26,13 @@ from relora.weights.placement import Storage
 @dataclass(frozen=True)
 class Method:
     select: Callable[[PreTrainedModel, Config], Selection]
-    options: tuple[str, ...] = ()  # those that other methods may ignore
+    options: tuple[str, ...] = ()  # options that this method uses and others may ignore
     adapters: Callable[[PreTrainedModel, list[str], Config], PeftConfig] | None = None
     restarts: bool = False
     grow: Callable[[LoadedModel, Config], LoadedModel] | None = None
     shards: bool = True  # whether it works under FSDP
-    keeps_optimizer: bool = False  # after a warm start, and so needs no new warm-up
+    # whether it keeps the warm start's optimizer, and skips re-warmup
+    keeps_optimizer: bool = False
 
 
 _ADAPTERS = ("target_modules", "exclude_modules", "modules_to_save", "lora_learning_rate")
@@ -79,7 +80,7 @@ def method_named(name: str) -> Method:
 
 def storage_of(config: Config, method: Method, optim: str) -> Storage:
     """Adapters are always float32, since they are small and their updates are merged exactly."""
-    # FSDP wants one type for all that a block trains, and norms are always float32.
+    # FSDP needs one dtype for all trained parameters of a block, and norms are always float32.
     trains_in_dtype = optim == "stateless" and not (method.adapters or config.fsdp)
     return Storage(str(config.dtype), config.quantize, config.double_quantization, trains_in_dtype)
 
@@ -110,7 +111,7 @@ def ignored_options(config: Config) -> list[str]:
 
 
 def untie_adapted(model: PreTrainedModel, adapted: list[str]) -> None:
-    """An adapter on a tied head or embedding changes only one of the two."""
+    """Untie the head and embedding if either is adapted, since an adapter changes only one."""
     ties = tied_weights(model)
     if {f"{name}.weight" for name in adapted} & {*ties, *ties.values()}:
         untie(model)
@@ -119,7 +120,7 @@ def untie_adapted(model: PreTrainedModel, adapted: list[str]) -> None:
 def separate_experts(
     model: PreTrainedModel, selection: Selection, config: Config, inherited: Iterable[str] = ()
 ) -> None:
-    """Make layers of the fused experts that are adapted or quantized."""
+    """Turn the fused expert tensors that will be adapted or quantized into `Stack` layers."""
     quantized = set(stack_names(model)) - selection.trained if config.quantize else ()
     make_stacks(model, [*selection.adapted, *inherited, *quantized])
 
@@ -127,7 +128,7 @@ def separate_experts(
 def make_trainable(
     model: PreTrainedModel, method: Method, selection: Selection, config: Config
 ) -> PeftModel | None:
-    """Put the adapters into `model`, and freeze all but them and what is trained in full."""
+    """Add the adapters to `model`. Freeze everything except them and `selection.trained`."""
     trained = [model.get_parameter(name) for name in selection.trained]
     model.requires_grad_(False)
     wrapper = _add_adapters(model, method, selection.adapted, config) if method.adapters else None
@@ -141,7 +142,7 @@ def _add_adapters(model: PreTrainedModel, method: Any, adapted: list[str], confi
     if stacks and method.adapters is not lora_config:
         raise UserError(f"--method {config.method} cannot adapt fused experts. Use relora or lora.")
     adapters = method.adapters(model, adapted, config)
-    # As a list, a name would also match every longer name that ends with it.
+    # Use a regex: given a list, PEFT also matches every longer name that ends with an entry.
     patterns = [name.replace(".", r"\.") for name in adapted if name not in stacks]
     adapters.target_modules = "|".join(patterns) or DUMMY_TARGET_MODULES
     try:
@@ -157,7 +158,7 @@ def _add_adapters(model: PreTrainedModel, method: Any, adapted: list[str], confi
 
 @contextmanager
 def _targets_as_given(model: PreTrainedModel) -> Iterator[None]:
-    """For some types of model with experts, PEFT would cut each target down to its last word."""
+    """Hide an MoE model's type from PEFT, which may cut each target down to its last component."""
     own = model.config
     if any("xpert" in type(module).__name__ for module in model.modules()):
         model.config = copy.copy(own)

@@ -17,7 +17,7 @@ from relora.weights.precision import is_plain_linear
 
 # The layers through which a block writes to the residual stream.
 OUTPUT_PROJECTIONS = "o_proj|out_proj|down_proj|c_proj|dense|dense_4h_to_h|fc2|fc_out|w2|wo"
-# Mamba's kernels take these layers' weights without calling them, past any adapter.
+# Mamba's kernels read these layers' weights directly, which would bypass an adapter.
 _READ_DIRECTLY = re.compile(r"\.(mixer|mamba)\.(out|dt)_proj$")
 # Text gives these layers no gradient. They choose tokens to attend to, or serve images, sound or an
 # encoder, or the model reads their weight without calling them.
@@ -31,7 +31,7 @@ _UNREACHED = re.compile(
 class Selection:
     adapted: list[str]  # modules
     trained: set[str]  # parameters
-    projected: set[str] = field(default_factory=set)  # those of them that GaLore updates
+    projected: set[str] = field(default_factory=set)  # the trained parameters that GaLore updates
 
 
 def select_adapted(model: PreTrainedModel, config: Config) -> Selection:
@@ -79,7 +79,7 @@ def select_targets(
     from_scratch: bool,
     excluded: Sequence[str] = (),
 ) -> Selection:
-    """A module named by both flags is trained in full, and so is a norm among the targets."""
+    """Choose what to adapt. Modules in both lists, and targeted norms, are trained in full."""
     saved = []
     if modules_to_save not in (None, ["none"]):
         saved = matching_modules(model, modules_to_save or [], "--modules_to_save")
@@ -118,7 +118,7 @@ def select_targets(
 
 
 def _expert_targets(model: PreTrainedModel, pattern: str) -> list[str]:
-    """All experts; or the fused ones that a pattern names, if it names no linear layer."""
+    """Return the experts for `all-experts`, or the fused ones if no linear layer matches."""
     owners, text = _parameter_owners(model), text_modules(model)
     stacks = stack_names(model)
     if pattern != "all-experts":
@@ -138,7 +138,7 @@ def _expert_targets(model: PreTrainedModel, pattern: str) -> list[str]:
 
 
 def _trainable_by_peft(model: PreTrainedModel, names: list[str]) -> list[str]:
-    """Less the layers that would not learn, and those whose keys PEFT garbles as it loads them."""
+    """Drop the layers that get no gradient, and those whose adapter keys PEFT renames on load."""
     rules = [
         rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)
     ]
@@ -155,7 +155,7 @@ def _regex(pattern: str, flag: str) -> re.Pattern:
 
 
 def matching_modules(model: PreTrainedModel, patterns: list[str], flag: str) -> list[str]:
-    """The modules with parameters of their own that the patterns name, or that lie in one named."""
+    """Return the modules that own parameters and match a pattern, or lie inside a match."""
     head = model.get_output_embeddings()
     keywords: dict[str, Callable[[str, nn.Module], bool]] = {
         "all-linear": lambda name, module: (
@@ -195,7 +195,7 @@ def text_modules(model: PreTrainedModel) -> list[str]:
 
 
 def model_width(model: PreTrainedModel) -> int:
-    """A model whose parts differ in width has no `hidden_size`, so its embedding's counts."""
+    """Return `hidden_size`, or the embedding's width for a model whose config lacks it."""
     width = getattr(model.config.get_text_config(), "hidden_size", None)
     return width or model.get_input_embeddings().weight.shape[1]
 
@@ -206,7 +206,7 @@ def decoder_blocks(model: PreTrainedModel) -> list[str]:
 
 
 def may_leave_gradients_out(model: PreTrainedModel, selection: Selection) -> bool:
-    """Whether text may miss a trained parameter: in a vision tower, or in an unchosen expert."""
+    """Whether a trained parameter may get no gradient, as in a vision tower or an unused expert."""
     is_multimodal = model.config.get_text_config() is not model.config
     return is_multimodal or has_single_experts([*selection.adapted, *selection.trained])
 
@@ -232,7 +232,7 @@ def _parameter_owners(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def _split(patterns: list[str]) -> list[str]:
-    """People also write `q_proj,v_proj`. A comma in a regex's braces is no separator."""
+    """Split patterns such as `q_proj,v_proj` at commas, except inside a regex's braces."""
     parts = (part for pattern in patterns for part in re.split(r",(?![^{]*})", pattern))
     return [part.strip() for part in parts if part.strip()]
 
@@ -242,6 +242,9 @@ def _is_norm(module: nn.Module) -> bool:
 
 
 def takes_adapter(module: nn.Module) -> bool:
-    """An embedding of positions may take other inputs than ids, which its adapter would not."""
+    """True for plain linear layers and for embeddings that look up ids.
+
+    A position embedding may take other inputs than ids, which its adapter could not handle.
+    """
     is_lookup = type(module).forward is nn.Embedding.forward or hasattr(module, "embed_scale")
     return is_plain_linear(module) or (isinstance(module, nn.Embedding) and is_lookup)

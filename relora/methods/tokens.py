@@ -1,8 +1,8 @@
 """Which tokens' rows are trained although their matrix is frozen.
 
-A base model's chat tokens were never seen in pretraining, so their rows of the head are all alike.
-No adapter in the blocks can then make the end token likelier than its twins, and the model never
-learns to stop.
+A base model's chat tokens were never seen in pretraining, so their rows of the head are nearly
+identical. No adapter in the blocks can then make the end token likelier than those near-duplicates,
+and the model never learns to stop.
 """
 
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ from relora.methods.targets import Selection, takes_adapter
 from relora.util.errors import UserError
 from relora.weights.token_rows import TokenRows
 
-_ROWS_SEARCHED = 5000  # of the training data, evenly spaced
+_ROWS_SEARCHED = 5000  # about this many training sequences, evenly spaced
 _TWIN_DISTANCE = 0.1  # as a share of a row's mean distance from all others
 _BLOCK = 4096  # rows of the matrix that are in float32 at once
 
@@ -37,7 +37,7 @@ def special_targets(data: Any, tokenizer: Any) -> list[int]:
 def frozen_matrices(
     model: PreTrainedModel, selection: Selection, base_is_tied: bool
 ) -> dict[str, list[str]]:
-    """The layers that may get trained rows, the head's first, each with all that share it."""
+    """Map each frozen matrix that may get trained rows to the layers that share it, head first."""
     head, embedding = end_layers(model)
     sharing = [name.removesuffix(".weight") for name in _sharing(model, f"{head}.weight")]
     found = {sharing[0]: sharing}
@@ -58,7 +58,11 @@ def end_layers(model: PreTrainedModel) -> tuple[str, str]:
 def needed_rows(
     model: PreTrainedModel, matrices: dict[str, list[str]], targets: list[int]
 ) -> dict[str, list[int]]:
-    """The targets that the head cannot tell apart; of those, what the embedding cannot either."""
+    """Return the tokens whose rows to train, for each matrix.
+
+    For the head, these are the `targets` whose rows are near-duplicates. For the embedding, they
+    are those of the head's tokens whose embedding rows are near-duplicates too.
+    """
     head, embedding = end_layers(model)
     if not any(head in layers for layers in matrices.values()):
         return {}
@@ -76,8 +80,8 @@ def add_token_rows(model: nn.Module, layers: list[str], rows: dict[int, torch.Te
     for name in layers:
         if not takes_adapter(layer := model.get_submodule(name)):
             raise UserError(
-                f"the tokens {sorted(rows)} need rows of their own in {name}, which a "
-                f"{type(layer).__name__} cannot have. Add --modules_to_save {name}."
+                f"the tokens {sorted(rows)} must be trained in {name}, but a "
+                f"{type(layer).__name__} cannot train single rows. Add --modules_to_save {name}."
             )
     model.add_module(f"{layers[0].replace('.', '_')}_rows", TokenRows(layers, rows))
 
@@ -89,14 +93,14 @@ def _sharing(model: PreTrainedModel, name: str) -> list[str]:
 
 
 def _with_twins(matrix: torch.Tensor, tokens: Iterable[int], padding: int | None) -> list[int]:
-    """The tokens whose row is next to another one, or next to zero."""
+    """Return the tokens whose row is nearly equal to another row, or nearly zero."""
     ids = [token for token in tokens if token < len(matrix)]
     if not ids:
         return []
     rows = matrix.detach()[ids].float()
-    # The two least distances of each row. One will be that to itself.
+    # Track each row's two smallest distances, since the smallest is that to itself.
     least, total = rows.norm(dim=1, keepdim=True), torch.zeros(len(ids))
-    if padding in ids:  # whose row is zero on purpose; some models zero it whenever they load
+    if padding in ids:  # its row is zero on purpose; some models zero it whenever they load
         least[ids.index(padding)] = torch.inf
     for block in matrix.detach().split(_BLOCK):
         distances = torch.cdist(rows, copied(block, dtype=torch.float32))

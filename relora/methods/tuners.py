@@ -21,9 +21,9 @@ from relora.seeds import derive_seed
 from relora.util.errors import UserError, did_you_mean
 
 TUNERS = {kind.value.lower(): options for kind, options in PEFT_TYPE_TO_CONFIG_MAPPING.items()}
-TUNERS["bone"] = TUNERS["miss"]  # its successor
+TUNERS["bone"] = TUNERS["miss"]  # MiSS is Bone's successor in PEFT
 del TUNERS["lora"]
-SKIP_MODULES = ("loha", "lokr")  # their dropout may leave a layer's adapter out of a pass
+SKIP_MODULES = ("loha", "lokr")  # methods whose dropout may skip a layer's whole adapter
 SEED_OPTION = re.compile("(^|_)(seed|prng_key)$")
 
 # The trainer sets these, from its own flags.
@@ -40,7 +40,7 @@ def tuner_config(model: PreTrainedModel, adapted: list[str], config: Config) -> 
     if issubclass(kind, PromptLearningConfig):
         raise UserError(_unmergeable(config, "it adds virtual tokens and changes no weight"))
     if "target_modules" not in fields or config.method in ("adaption_prompt", "poly", "xlora"):
-        raise UserError(_unmergeable(config, "it is no change to single layers' weights"))
+        raise UserError(_unmergeable(config, "it does not update individual layers"))
 
     layers = [model.get_submodule(name) for name in adapted]
     shapes = [layer.weight.shape for layer in layers]
@@ -61,7 +61,7 @@ def tuner_config(model: PreTrainedModel, adapted: list[str], config: Config) -> 
         # AdaLoRA
         **{"total_step": steps, "tinit": steps // 10, "tfinal": max(1, steps // 5)},
     }
-    # Such as the key of VeRA's frozen projections.
+    # Derive the tuner's seeds, such as VeRA's projection_prng_key, from --seed.
     seeds = [name for name in fields if SEED_OPTION.search(name)]
     defaults |= dict.fromkeys(seeds, derive_seed("tuner", config.seed) % 2**31)
     options = {name: v for name, v in defaults.items() if name in fields and v is not None}
@@ -104,7 +104,7 @@ def _user_options(config: Config, defaults: dict[str, Any]) -> dict[str, Any]:
 
 @torch.no_grad()
 def _try_on_one_layer(tuner: PeftConfig, like: Any, config: Config) -> None:
-    """PEFT cannot say whether a tuner merges or starts as the identity, so this finds out."""
+    """Check on a dummy layer that the tuner starts as the identity and can be merged."""
     torch.manual_seed(0)
     sides = like.weight.shape[::-1]
     layer = Conv1D(*sides) if isinstance(like, Conv1D) else nn.Linear(*sides)
@@ -120,7 +120,7 @@ def _try_on_one_layer(tuner: PeftConfig, like: Any, config: Config) -> None:
     with warnings.catch_warnings(action="ignore"):
         tuned = get_peft_model(nn.ModuleDict({"layer": layer}), trial).eval().base_model.model.layer
         if not torch.equal(layer.weight, weight):
-            raise UserError(f"--method {config.method} is refused: its init changes the base.")
+            raise UserError(f"--method {config.method} is unsupported: its init changes the base.")
         if not torch.allclose(tuned(x), plain_output, atol=1e-3):
             raise UserError(
                 f"--method {config.method} would not start as the identity with these "
@@ -135,7 +135,7 @@ def _try_on_one_layer(tuner: PeftConfig, like: Any, config: Config) -> None:
         except NotImplementedError as error:
             raise UserError(_unmergeable(config, "PEFT has no merge for it")) from error
     if (layer(x) - tuned_output).norm() > 0.1 * (plain_output - tuned_output).norm():
-        raise UserError(_unmergeable(config, "its merge does not end in the layer's own weights"))
+        raise UserError(_unmergeable(config, "PEFT's merge leaves the update out of the weight"))
 
 
 def _unmergeable(config: Config, reason: str) -> str:
@@ -147,7 +147,7 @@ def is_adalora(wrapper: PeftModel | None) -> bool:
 
 
 def orthogonality_penalty(wrapper: PeftModel) -> torch.Tensor:
-    """AdaLoRA's extra loss, which keeps its factors near the two sides of an SVD."""
+    """Return AdaLoRA's extra loss, which keeps its factors near orthonormal, as in an SVD."""
     layers = [module for module in wrapper.modules() if hasattr(module, "lora_E")]
     sides = [side for m in layers for side in (m.lora_A[ADAPTER], m.lora_B[ADAPTER].T)]
     with torch.autocast(sides[0].device.type, enabled=False):
@@ -159,7 +159,7 @@ _IMPORTANCE = ("ipt", "exp_avg_ipt", "exp_avg_unc")
 
 
 def tuner_state(wrapper: PeftModel, own: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """`own`, the tuner's tensors in the model, and what AdaLoRA keeps beside them."""
+    """Return the state to save: the tuner's tensors `own`, plus AdaLoRA's scores and masks."""
     state = {f"model/{name}": tensor for name, tensor in own.items()}
     if is_adalora(wrapper):
         allocator, kept = wrapper.base_model.rankallocator, wrapper.active_peft_config.rank_pattern

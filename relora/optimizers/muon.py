@@ -4,9 +4,9 @@ import torch
 
 
 class Float32Muon(torch.optim.Muon):
-    """Muon orthogonalises in bfloat16, whose products most CPUs can only emulate, slowly.
+    """Muon in float32 on a CPU. PyTorch's uses bfloat16 matmuls, which are slow on most CPUs.
 
-    This is its form with adjust_lr_fn="match_rms_adamw" and the default iterations.
+    It corresponds to adjust_lr_fn="match_rms_adamw" with the default Newton-Schulz iterations.
     """
 
     @torch.no_grad()
@@ -23,12 +23,12 @@ class Float32Muon(torch.optim.Muon):
 
 
 def muon_gain(weight: torch.Tensor) -> float:
-    """Scales an orthogonal update to the size of AdamW's, so that one rate suits both."""
+    """Return the factor that gives Muon's update the size of AdamW's, so one lr suits both."""
     return 0.2 * max(weight.shape[-2:]) ** 0.5
 
 
 def orthogonalised(matrix: torch.Tensor) -> torch.Tensor:
-    """With its singular values near 1, by Muon's Newton-Schulz iterations. Takes a stack too."""
+    """Move the singular values of a matrix, or a batch of them, near 1 by Newton-Schulz steps."""
     is_tall = matrix.shape[-2] > matrix.shape[-1]
     x = matrix.mT if is_tall else matrix  # the side that makes the smaller Gram matrix
     x = x.to(torch.bfloat16 if x.is_cuda else torch.float32)

@@ -17,7 +17,7 @@ from relora.formats.rounding import round_to
 from relora.optimizers.muon import muon_gain, orthogonalised
 from relora.sharded import local, own_part, whole
 
-_ENTRIES_AT_ONCE = 2**22  # of a matrix that are in float32 while it is updated
+_ENTRIES_AT_ONCE = 2**22  # how many entries of a matrix are upcast to float32 at a time
 
 
 class Stateless(torch.optim.AdamW):
@@ -36,19 +36,20 @@ class Stateless(torch.optim.AdamW):
         is_sharded = any(isinstance(parameter, DTensor) for parameter in self._group_of)
         self._has_replicas = distributed.is_initialized() and not is_sharded
         # Replicas average their gradients in this order, so it must be the same on every rank.
-        # The closer it is to the order in which they arrive, the fewer have to wait in memory.
+        # The closer it is to the order of the backward pass, the fewer gradients wait in memory.
         self.gradient_order: list[nn.Parameter] = []
         self.applied_norms: list[torch.Tensor] = []  # of the gradients that this step has freed
 
     def earlier_micro_batch(self) -> AbstractContextManager:
-        """For each micro-batch of a step but the last."""
+        """Wrap each micro-batch of a step but the last in this, to accumulate in float32."""
         return self._on_each_gradient(self._sum_in_float32)
 
     @contextmanager
     def last_micro_batch(self) -> Iterator[None]:
-        """For a step's last micro-batch, whose backward pass updates the matrices."""
+        """Wrap a step's last micro-batch in this. Its backward pass then updates the matrices."""
         self.applied_norms = []
-        # A rank's own data can change the order of arrival, so no collective may follow that.
+        # The order in which gradients arrive can depend on a rank's data, so all-reduces must
+        # follow a fixed order.
         order = list(self.gradient_order) if self._has_replicas else []
         waiting, arrived = deque(order), set()
 
@@ -80,7 +81,7 @@ class Stateless(torch.optim.AdamW):
             yield
 
     def _sum_in_float32(self, parameter: Any) -> None:
-        """Autograd would sum in the weight's bf16, whose error grows with each micro-batch."""
+        """Accumulate a gradient in float32. In bf16, the error would grow with each micro-batch."""
         if parameter.dtype == torch.float32:
             return
         if parameter in self._sums:
@@ -90,7 +91,7 @@ class Stateless(torch.optim.AdamW):
         parameter.grad = None
 
     def _with_gradients(self, parameters: list[nn.Parameter]) -> list[nn.Parameter]:
-        """Those that have a gradient on any rank."""
+        """Return the parameters that have a gradient on at least one rank."""
         found = [p.grad is not None or p in self._sums for p in parameters]
         if self._has_replicas and parameters:
             counts = torch.tensor(found, dtype=torch.int32, device=parameters[0].device)
@@ -100,7 +101,7 @@ class Stateless(torch.optim.AdamW):
 
     @torch.no_grad()
     def _finish(self, parameter: Any) -> None:
-        """Complete the step's gradient. A matrix's is then applied and freed."""
+        """Finish accumulating and averaging a gradient. For a matrix, also apply and free it."""
         if parameter.grad is None:  # only another rank, or an earlier micro-batch, has reached it
             parameter.grad = torch.zeros_like(parameter)
         gradient = parameter.grad
@@ -115,7 +116,7 @@ class Stateless(torch.optim.AdamW):
     def _apply(self, group: dict[str, Any], parameter: Any, gradient: torch.Tensor) -> None:
         norm = torch.linalg.vector_norm(gradient, dtype=torch.float32)
         self.applied_norms.append(norm)
-        # A gradient that is not finite changes nothing. Branching on it would wait for the device.
+        # Zero a non-finite gradient with a mask, since an `if` would force a GPU sync.
         is_finite = norm.isfinite()
         gradient.masked_fill_(~is_finite, 0)
         rate = group["lr"]
@@ -125,12 +126,13 @@ class Stateless(torch.optim.AdamW):
         else:
             direction = self._scaled_rows(group, parameter, gradient, is_finite)
         # Weights that were copied or split from one tensor share autograd's version counter.
-        # Without `.data`, updating one of them would stop the backward pass at the next.
+        # Without `.data`, updating one of them would make autograd raise an error at the next.
         weight = local(parameter).data
         if weight.dtype == torch.float32:
             weight.mul_(decay).add_(own_part(direction, parameter), alpha=-rate)
             return
-        # Most updates are under half a step of bf16, so rounding to nearest would drop them.
+        # Round stochastically: most updates are below half the spacing of bf16 values, so rounding
+        # to nearest would drop them.
         noise = f"update {self._seed} {group.get('steps', 0)} {self._numbers[parameter]}"
         rows, offset = max(1, _ENTRIES_AT_ONCE // weight[0].numel()), 0
         for part, change in zip(weight.split(rows), direction.split(rows), strict=True):
@@ -156,7 +158,7 @@ class Stateless(torch.optim.AdamW):
 
 
 def _average_over_ranks(gradient: torch.Tensor) -> None:
-    """In float32, so that the error does not grow with the number of ranks."""
+    """All-reduce the mean in float32, so that the error does not grow with the number of ranks."""
     for part in gradient.view(-1).split(_ENTRIES_AT_ONCE):
         exact = part.float().div_(distributed.get_world_size())
         distributed.all_reduce(exact)

@@ -1,4 +1,4 @@
-"""Under FSDP, an optimizer that needs whole tensors, as Muon and the 8-bit ones do."""
+"""Runs optimizers that need unsharded tensors, such as Muon and the 8-bit ones, under FSDP."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from relora.sharded import assign, whole
 class OnOwners(torch.optim.Optimizer):
     """Each parameter has one rank as its owner, which holds all of its state and computes its step.
 
-    The result and the saved state are then those of one process, whatever the optimizer.
+    The result and the saved state then equal those of a single-process run, for any optimizer.
     """
 
     def __init__(self, groups: Any, build: Callable[[Any], torch.optim.Optimizer]) -> None:
@@ -21,7 +21,7 @@ class OnOwners(torch.optim.Optimizer):
         super().__init__(self._inner.param_groups, {})
         self.is_paged = getattr(self._inner, "is_paged", False)
         self._group_of = {p: group for group in self.param_groups for p in group["params"]}
-        # In a round every rank steps one parameter. Those of a round are about equally large.
+        # In each round, every rank updates one parameter. Sorting by size balances the work.
         by_size, ranks = sorted(self._group_of, key=torch.numel), distributed.get_world_size()
         self._rounds = [by_size[start : start + ranks] for start in range(0, len(by_size), ranks)]
         self.owners = {p: rank for members in self._rounds for rank, p in enumerate(members)}
@@ -46,7 +46,7 @@ class OnOwners(torch.optim.Optimizer):
                 assign(parameter, updated)
 
     def init_state(self, group: dict[str, Any], parameter: nn.Parameter, *indices: int) -> None:
-        """As in bitsandbytes, which alone can allocate paged memory."""
+        """Let the inner bitsandbytes optimizer create the state, as only it can page memory."""
         inner: Any = self._inner
         copy = nn.Parameter(torch.empty(parameter.shape, device=parameter.device))
         self._as_only_parameter(parameter, copy, lambda: inner.init_state(group, copy, *indices))
@@ -62,7 +62,7 @@ class OnOwners(torch.optim.Optimizer):
 
 
 class OnOneRank(NamedTuple):
-    """A tensor of a parameter's state, of which the other ranks know only the form."""
+    """An optimizer state tensor that only `owner` holds. Other ranks know its dtype and shape."""
 
     owner: int
     dtype: torch.dtype
@@ -70,7 +70,7 @@ class OnOneRank(NamedTuple):
     value: torch.Tensor | None = None
 
     def fetch(self) -> torch.Tensor:
-        """All ranks must ask together."""
+        """Broadcast the tensor from its owner and return it. Every rank must make this call."""
         tensor = torch.empty(self.shape, dtype=self.dtype, device=PartialState().device)
         if self.value is not None:
             tensor.copy_(self.value)
@@ -79,7 +79,7 @@ class OnOneRank(NamedTuple):
 
 
 def announced(state: dict[str, Any], owner: int) -> dict[str, Any]:
-    """Tell every rank what `owner` has as a parameter's state, with no tensor sent yet."""
+    """Broadcast a parameter's state from `owner`, with each tensor replaced by an `OnOneRank`."""
     tensors = {key: value for key, value in state.items() if torch.is_tensor(value)}
     message = [state | {key: OnOneRank(owner, t.dtype, t.shape) for key, t in tensors.items()}]
     distributed.broadcast_object_list(message, owner)

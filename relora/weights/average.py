@@ -7,9 +7,9 @@ from relora.weights.exact import ExactWeights
 
 
 class MovingAverage:
-    """It averages base plus adapter, which a restart does not change, and never the factors.
+    """Averages base plus adapter, which a restart does not change, and never A or B themselves.
 
-    It is debiased as Adam's moments are, so that the starting weights have no share in it.
+    The average is bias-corrected like Adam's moments, so the initial weights do not count in it.
     """
 
     def __init__(
@@ -33,14 +33,14 @@ class MovingAverage:
         return list(self._rows)
 
     def tensor(self, name: str) -> torch.Tensor:
-        """One whole tensor of the averaged model. All ranks must ask together."""
+        """Return one full tensor of the averaged model. Every process must make this call."""
         if name in self._rows:
             return self._weights.gather(name, self._rows[name])
         return self._weights.tensor(name, with_adapter=True)
 
     def load(self, tensors: dict[str, torch.Tensor]) -> None:
         for name, rows in self._rows.items():
-            if name in tensors:  # else it was frozen so far, and is its own average
+            if name in tensors:  # otherwise it was frozen until now, so it equals its average
                 rows.copy_(own_part(tensors[name], self._weights.split_of(name)))
 
     def _current(self, name: str) -> torch.Tensor:

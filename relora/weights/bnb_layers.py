@@ -1,6 +1,7 @@
 """Reading and rewriting the weight of bitsandbytes' own 4-bit and 8-bit layers.
 
-`stored` is always a layer's `state_dict` without its bias: the codes, and their scales.
+`stored` is always a layer's `state_dict` without its bias: the quantized values ("codes"), and
+their scales.
 """
 
 import copy
@@ -16,7 +17,7 @@ Stored = dict[str, torch.Tensor]
 
 
 def layer_attributes(layer: Any, stored: Stored) -> dict[str, Any]:
-    """What to set on `layer`, so that it computes with `stored`."""
+    """Return the attributes to set on `layer` so that it computes with `stored`."""
     codes, scales = _codes_and_scales(stored, layer.weight.device)
     if "SCB" in stored:
         state = copy.copy(layer.state)  # a pending backward pass still reads the present one
@@ -34,7 +35,7 @@ def decode(stored: Stored, device: torch.device) -> torch.Tensor:
 
 
 def encode(matrix: torch.Tensor, like: Stored) -> Stored:
-    """`matrix`, quantized with the settings of `like`."""
+    """Quantize `matrix` with the same settings as `like`."""
     if "SCB" in like:
         codes, scales = quantize(matrix, "int8", False)
         return like | {"weight": codes, "SCB": scales}

@@ -1,4 +1,4 @@
-"""A matrix in bitsandbytes' codes, on one device or sharded by FSDP."""
+"""A quantized matrix (bitsandbytes' codes and scales), on one device or sharded by FSDP."""
 
 import copy
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class Codes(nn.Module):
         self.quantization = quantization
 
     def store(self, matrix: torch.Tensor) -> None:
-        """`matrix` is all of it, of shape (outputs, inputs)."""
+        """Quantize and keep `matrix`, which is unsharded and has shape (outputs, inputs)."""
         how = self.quantization
         self._keep(*quantize(matrix.detach().to(how.device), how.kind, how.double))
 
@@ -54,7 +54,7 @@ class Codes(nn.Module):
 class ShardedCodes(Codes):
     """The codes and the blocks' scales are frozen parameters, which FSDP shards like any other.
 
-    Each rank quantizes the whole matrix, so that the codes are those of one process.
+    Each rank quantizes the whole matrix, so the codes equal those of a single-process run.
     """
 
     scale_bytes: torch.Tensor
@@ -69,11 +69,11 @@ class ShardedCodes(Codes):
 
     def _keep(self, codes: torch.Tensor, scales: Any) -> None:
         self._state = None
-        if not torch.is_tensor(scales):  # 4-bit scales are part of a state, whose rest is small
+        if not torch.is_tensor(scales):  # a 4-bit QuantState: only its absmax is worth sharding
             self._state, scales = scales, scales.absmax
             self._state.absmax = None
         self._scale_dtype = scales.dtype
-        # As bytes, since FSDP would gather float32 scales in bf16.
+        # The scales are stored as bytes, since FSDP would cast float32 scales to bf16.
         for name, value in {"codes": codes, "scale_bytes": scales.view(torch.uint8)}.items():
             if name in self._parameters:
                 assign(self.get_parameter(name), value)

@@ -1,8 +1,8 @@
-"""Merging cycles so that no update is rounded away.
+"""Merges each cycle's LoRA update into the weights, so that no update is lost to rounding.
 
-The true weight is the base plus each cycle's update, added in order in float32. A live weight below
-float32 is always derived from that sum and never from the previous live weight, since "dequantize,
-add, quantize" rounds most of a typical update away.
+The "exact" weight is the base plus each cycle's update, added in order in float32. The model
+computes with the "live" weight. A low-precision live weight is always derived from the exact one,
+since "dequantize, add, quantize" would round most of a typical update away.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,20 +21,20 @@ from relora.sharded import local, own_part, own_range, sharded_like, whole
 
 
 class MergedCycles:
-    """Tensors have the names here that they have in the model without its adapters.
+    """Tracks the merged cycles of each layer. Tensors are named as in the model without adapters.
 
-    With `keep_cycles`, the updates are remembered and the base never changes, which makes the
-    whole run one LoRA adapter. Without, they are summed into dense float32 weights.
+    With `keep_cycles`, each cycle's A and B are kept apart from the base, so the whole run can be
+    saved as one LoRA adapter. Otherwise the updates are summed into dense float32 weights.
     """
 
     def __init__(self, model: Any, keep_cycles: bool, device: torch.device | None) -> None:
         self.model, self.keep_cycles = model, keep_cycles
         self.cycles: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}  # A and B, concatenated
-        self.ranks: dict[str, list[int]] = {}  # of each of those cycles
-        # Modules whose cycles have outgrown their full rank: only their sum is kept from then on.
+        self.ranks: dict[str, list[int]] = {}  # the rank of each cycle in `cycles`
+        # Modules whose cycles' total rank exceeds the weight's full rank. Only their sum is kept.
         self.dense: set[str] = set()
-        self.bases: dict[str, Any] = {}  # the adapted weights as the base has them, to subtract
-        # For weights whose live copy is rounded: the base's tensor, which may be mapped...
+        self.bases: dict[str, Any] = {}  # base weights; exact minus base gives a dense update
+        # For low-precision live weights: the base's tensor, which may be memory-mapped...
         self.originals: dict[str, Any] = {}
         # ...or, where cycles are not remembered, this rank's rows of the sum, on the CPU.
         self._sums: dict[str, torch.Tensor] = {}
@@ -45,7 +45,7 @@ class MergedCycles:
     def merge(
         self, module: str, a: torch.Tensor, b: torch.Tensor, ranks: Sequence[int] | None = None
     ) -> None:
-        """Add a cycle to a module's weight, or several concatenated: of `ranks`, or else of r."""
+        """Merge one or more concatenated cycles. `ranks` gives their ranks (default: r each)."""
         name = f"{module}.weight"
         self.add_to_exact(module, a, b, ranks)
         if len(a) and self._is_rounded(name):
@@ -75,9 +75,9 @@ class MergedCycles:
                 self._make_dense(module, self._rows(name))
 
     def show(self, name: str, rows: torch.Tensor) -> None:
-        """Make the live weight from this rank's exact rows."""
+        """Set the live weight by rounding `rows`, this process's shard of the exact weight."""
         live = self.live(name)
-        # The noise follows an entry's place in the whole matrix, so rows get their full width.
+        # Stochastic rounding depends on an entry's index in the full matrix, so pad to full width.
         columns, offset = own_range(live, 1), own_range(live, 0).start * live.shape[1:].numel()
         if rows.shape[1] < live.shape[1]:
             rows = pad(rows, (columns.start, live.shape[1] - columns.stop))
@@ -87,7 +87,7 @@ class MergedCycles:
     def all_factors(
         self, module: str, live: Sequence[torch.Tensor] = ()
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """One A and one B, on the CPU, for the finished cycles and then the factors in `live`."""
+        """Concatenate the finished cycles and the factors in `live` into one A and B on the CPU."""
         if module in self.dense:
             return self._dense_factors(module, live)
         parts = [self.cycles[module]] if module in self.cycles else []
@@ -96,12 +96,12 @@ class MergedCycles:
         return torch.cat([a for a, _ in parts]), torch.cat([b for _, b in parts], 1)
 
     def scale(self, module: str) -> float:
-        """An update inherited by a module that has no adapter now carries its scale in B."""
+        """Return the LoRA scale, or 1 for a module without an adapter, whose B includes it."""
         layer = self.model.get_submodule(module)
         return layer.scaling[adapter_name(layer)] if is_lora(layer) else 1.0
 
     def experts(self, module: str) -> int:
-        """How many a layer holds fused, or 0."""
+        """Return the number of fused experts in the layer, or 0 for an ordinary layer."""
         return getattr(self.base_layer(module), "fused_experts", 0)
 
     def base_layer(self, module: str) -> Any:
@@ -109,18 +109,18 @@ class MergedCycles:
         return layer.get_base_layer() if isinstance(layer, BaseTunerLayer) else layer
 
     def live(self, name: str) -> Any:
-        """None for a quantized weight, which is no tensor."""
+        """Return the tensor that the model computes with, or None if it is quantized."""
         module, _, leaf = name.rpartition(".")
         layer = self.base_layer(module)
         return layer._parameters.get(leaf, layer._buffers.get(leaf))
 
     def split_of(self, name: str) -> Any:
-        """A tensor that FSDP has split as this one's exact rows are, if they are."""
+        """Return a tensor that is sharded like this weight, as a template for its exact copy."""
         live = self.live(name)
         return self.base_layer(name.rpartition(".")[0]).split if live is None else live
 
     def gather(self, name: str, rows: torch.Tensor) -> torch.Tensor:
-        """The whole of a tensor that is split as `name` is, on the model's device."""
+        """Gather the shards `rows` of the weight `name` into a full tensor on the model device."""
         return whole(sharded_like(rows.to(self.model.device), self.split_of(name)))
 
     def _dense_factors(
@@ -153,11 +153,11 @@ class MergedCycles:
         return name in self.originals or name in self._sums
 
     def _merged_tensor(self, name: str) -> torch.Tensor:
-        """All rows of a tensor, with every finished cycle in it."""
+        """Return the full tensor, with every finished cycle merged in."""
         return self._rows(name)
 
     def _rows(self, name: str) -> torch.Tensor:
-        """A float32 copy of this rank's rows of a weight, with every finished cycle in it."""
+        """Return a float32 copy of this process's shard, with every finished cycle merged in."""
         if name in self._sums:
             return self._sums[name].to(self._device, copy=True)
         if name not in self.originals:
@@ -177,7 +177,7 @@ class MergedCycles:
         return live_rank(self.model.get_submodule(module))
 
     def _split(self, module: str, total: int) -> list[int]:
-        """Cycles of the layer's rank, after an inherited adapter that may have any."""
+        """Split `total` into cycles of rank r. A remainder, from a loaded adapter, goes first."""
         rank = self._live_rank(module) or total
         ranks = [rank] * (total // rank)
         if total % rank:
@@ -192,7 +192,7 @@ class MergedCycles:
         b: torch.Tensor,
         ranks: Sequence[int],
     ) -> torch.Tensor:
-        """Cycle by cycle, so that a resume repeats the arithmetic of the restarts bit for bit."""
+        """Add the cycles to `rows` one by one, so that a resume matches the run bit for bit."""
         like, transposed = self.split_of(f"{module}.weight"), is_transposed(self.base_layer(module))
         experts = self.experts(module)
         a, b = a.to(rows.device), b.to(rows.device)  # once, and not a cycle at a time
@@ -204,7 +204,7 @@ class MergedCycles:
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """It would round the factors to 10 bits."""
+    """Turn off TF32 matmuls, which would round the factors to 10 bits of mantissa."""
     matmul = torch.backends.cuda.matmul
     if matmul.fp32_precision != "tf32":
         yield

@@ -1,4 +1,4 @@
-"""Every exact tensor of a transformers model in training, for checkpoints and exports."""
+"""The unrounded tensors of a transformers model in training, for checkpoints and exports."""
 
 import copy
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from relora.weights.token_rows import row_parameters, token_rows
 
 
 class ExactWeights(QuantizedCycles):
-    """Made from the plain model, before it gets adapters."""
+    """Gives the exact value of any tensor. Create it before the model gets its adapters."""
 
     def __init__(
         self, model: PreTrainedModel, base_files: BaseFiles, keep_cycles: bool, device: torch.device
@@ -33,7 +33,7 @@ class ExactWeights(QuantizedCycles):
         self.wrapper: PeftModel | None = None
         self.tied = tied_weights(model)
         self.layout = plain_layout(model)
-        self.replaced: dict[str, torch.Tensor] = {}  # frozen tensors from an inherited adapter
+        self.replaced: dict[str, torch.Tensor] = {}  # frozen tensors from a loaded adapter
         # Each LoRA layer's scale when it was made. All finished cycles are stored at this scale.
         self.first_scales: dict[str, float] = {}
 
@@ -50,16 +50,16 @@ class ExactWeights(QuantizedCycles):
         return self.first_scales.get(module, 1.0)
 
     def changed_scales(self) -> dict[str, float]:
-        """The present scale of each layer to which a fork has given another."""
+        """Return the current scale of each layer whose scale a fork changed during training."""
         scales = {module: super(ExactWeights, self).scale(module) for module in self.first_scales}
         return {module: scale for module, scale in scales.items() if scale != self.scale(module)}
 
     def at_first_scale(self, module: str, b: torch.Tensor) -> torch.Tensor:
-        """The B that gives at the layer's first scale what `b` gives at its present one."""
+        """Rescale `b` so that it gives the same update at the layer's initial scale."""
         return b * (super().scale(module) / self.scale(module))
 
     def load_dense(self, module: str, exact: torch.Tensor) -> None:
-        """Take the whole weight of a module that is among a checkpoint's `dense`."""
+        """Load the full exact weight of a module that a checkpoint lists as `dense`."""
         name = f"{module}.weight"
         rows = copied(own_part(exact, self.split_of(name)), self._device)
         self._make_dense(module, rows)
@@ -70,7 +70,7 @@ class ExactWeights(QuantizedCycles):
 
     @torch.no_grad()
     def tensor(self, name: str, with_adapter: bool) -> torch.Tensor:
-        """One whole exact tensor, with or without the live adapter. All ranks must ask together."""
+        """Return a full exact tensor, with or without the adapter. All processes must call this."""
         module, _, leaf = name.rpartition(".")
         layer = self.model.get_submodule(module)
         if not with_adapter or not isinstance(layer, BaseTunerLayer):
@@ -88,7 +88,7 @@ class ExactWeights(QuantizedCycles):
         return weight
 
     def as_trained(self, name: str) -> torch.Tensor:
-        """Like `tensor` with the adapter, but on a quantized weight as the run has decoded it."""
+        """Like `tensor` with the adapter, but start from a quantized layer's dequantized weight."""
         if self.live(name) is not None:
             return self.tensor(name, with_adapter=True)
         layer = self.base_layer(name.removesuffix(".weight"))
@@ -98,7 +98,7 @@ class ExactWeights(QuantizedCycles):
         return decoded.tensor(name, with_adapter=True)
 
     def release_files(self) -> None:
-        """Copy what is still mapped. On a network disk, a mapping dies with its file."""
+        """Copy memory-mapped tensors to RAM: on a network disk, deleting a file breaks its map."""
         for name in list(self.originals):
             self._keep_sum(name, self._rows(name))
         unused = self.base_files.unused
@@ -125,7 +125,7 @@ class ExactWeights(QuantizedCycles):
         }
 
     def _copy(self, stored: Any, dtype: torch.dtype) -> torch.Tensor:
-        return copied(stored, self._device, dtype)  # which gives a mapped file's pages back
+        return copied(stored, self._device, dtype)  # also frees a memory-mapped file's pages
 
     def _merged_tensor(self, name: str) -> torch.Tensor:
         if self._is_rounded(name):
@@ -139,7 +139,7 @@ class ExactWeights(QuantizedCycles):
         return tensor
 
     def _merged_by_tuner(self, module: str) -> nn.Module:
-        """The tuner's own merge, on a copy of its layer around the exact weights."""
+        """Run PEFT's merge on a copy of the layer with exact weights. Return the merged layer."""
         layer, base = self.model.get_submodule(module), self.base_layer(module)
         with torch.device("meta"):
             exact = Conv1D(1, 1) if is_transposed(base) else nn.Linear(1, 1)

@@ -1,7 +1,7 @@
-"""Fused experts: one tensor of shape (experts, outputs, inputs), which its module reads directly.
+"""Fused experts: one tensor of shape (experts, outputs, inputs), as MoE models store them.
 
-To be adapted or quantized, such a tensor becomes a layer with a `weight`, like any other. The
-model's own code then finds the decoded and adapted tensor under the old name.
+To be adapted or quantized, such a tensor becomes a `Stack`: a layer with a `weight`. During the
+forward pass, the model's own code finds the dequantized and adapted tensor under the old name.
 """
 
 from collections.abc import Iterable
@@ -63,7 +63,7 @@ class QuantizedStack(Stack):
             codes.store(piece.flatten(0, 1))
 
     def quantized(self, weight: torch.Tensor) -> torch.Tensor:
-        """Store `weight`, and return what the codes make of it."""
+        """Quantize and store `weight`, and return its dequantized value."""
         self.store(weight)
         return self._decode(torch.float32).to(weight.device)
 
@@ -81,7 +81,7 @@ class QuantizedStack(Stack):
 class StackLora(nn.Module, LoraLayer):
     """An adapter for each expert: A is (r, experts * inputs) and B is (experts * outputs, r).
 
-    With the rank as an axis of its own, cycles are concatenated as those of any layer do.
+    The rank has an axis of its own, so cycles can be concatenated as for any other layer.
     """
 
     r: dict[str, int]
@@ -118,7 +118,7 @@ class StackLora(nn.Module, LoraLayer):
 
 
 def stack_names(model: nn.Module) -> list[str]:
-    """The fused experts' tensors that are not yet layers."""
+    """Return the names of the fused expert tensors that are not yet a `Stack`."""
     return [
         f"{path}.{name}"
         for path, module in model.named_modules()
@@ -139,13 +139,16 @@ def make_stacks(model: nn.Module, names: Iterable[str]) -> None:
 
 
 def plain_name(model: nn.Module, name: str) -> str:
-    """What the model as transformers builds it calls this tensor."""
+    """Return the name that this tensor has in the unmodified transformers model."""
     module = name.rpartition(".")[0]
     return module if isinstance(model.get_submodule(module), Stack | StackLora) else name
 
 
 def _forward(experts: nn.Module, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """The backward pass runs this again, or it would keep a wide copy of every block's experts."""
+    """Run the experts with their `Stack` layers replaced by plain tensors.
+
+    This is checkpointed, or autograd would keep a dequantized copy of every block's experts.
+    """
     stacks = {n: m for n, m in experts.named_children() if isinstance(m, Stack | StackLora)}
 
     def run(x: torch.Tensor, *args: Any) -> torch.Tensor:

@@ -1,7 +1,7 @@
-"""Finished cycles on a quantized weight, run as frozen low-rank factors beside its codes.
+"""On a quantized weight, finished cycles run as frozen low-rank factors next to the weight.
 
-Quantizing the weight again would hide most of a cycle's update and change the quantization error,
-which the adapter has adapted to. So the codes stay as they are until the factors reach a bound.
+Requantizing would round most of a cycle's update away and change the quantization error, which the
+adapter has adapted to. So the weight stays as it is until the factors reach `max_frozen_rank`.
 """
 
 from collections.abc import Callable
@@ -31,14 +31,14 @@ def fit_factors(
     rank: int,
     quantized: Callable[[torch.Tensor], torch.Tensor],
 ) -> Factors:
-    """Past the bound: A and B such that `quantized(target - B @ A) + B @ A` is close to `target`.
+    """Find A and B of `rank` such that `quantized(target - B @ A) + B @ A` is close to `target`.
 
-    They start as the largest directions of `update`. Then, as in LoftQ, they are fitted to what the
-    codes miss. Fused experts have a leading axis, and are fitted one by one.
+    They start as the top singular directions of `update`. Then, as in LoftQ, they are fitted to the
+    quantization error. Fused experts have a leading axis, and are fitted one by one.
     """
     start = torch.randn(update.shape[-1], rank, generator=generator_for("frozen factors"))
     basis = start.to(update)
-    # Power iteration is far cheaper than an SVD, and gives all ranks the same signs.
+    # Power iteration is far cheaper than an SVD, and gives all processes the same signs.
     for _ in range(_POWER_ITERATIONS):
         basis = orthonormal(update.mT @ orthonormal(update @ basis))
     b = update @ basis
@@ -52,9 +52,9 @@ def fit_factors(
 
 
 class FrozenFactors(nn.Module):
-    """Allocated once at the rank that the run will reach, and padded with zeros.
+    """A frozen A and B, allocated once at the highest rank of the run and padded with zeros.
 
-    FSDP and torch.compile need the fixed shape, and a run that does not fit fails at its start.
+    FSDP and torch.compile need the fixed shape, and a lack of memory shows at the first step.
     """
 
     a: torch.Tensor  # (capacity, experts * inputs)
@@ -72,7 +72,7 @@ class FrozenFactors(nn.Module):
             assign(kept, nn.functional.pad(factor, (0, 0, 0, self.capacity - len(a))))
 
     def read(self, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-        """A and B. Compiled code takes the padding too, so that a restart does not recompile it."""
+        """Return A and B. Under torch.compile they keep their padding, to avoid recompiling."""
         rank = self.capacity if torch.compiler.is_compiling() else self._rank
         return whole(self.a)[:rank].to(dtype), whole(self.b_t)[:rank].to(dtype).T
 

@@ -1,4 +1,4 @@
-"""The store of merged cycles, for a PEFT model that someone else has loaded."""
+"""Tracks the merged cycles of a PEFT model that the user's own code has loaded."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from relora.weights.frozen_factors import Factors, fit_factors, max_frozen_rank
 
 
 class PeftWeights(MergedCycles):
-    """Its sums start at zero and leave out the scale; `show` brings in the base and the scale.
+    """Sums each layer's updates without the base weight and the LoRA scale; `show` applies both.
 
     A sum is then exactly what a saved adapter holds, so a run resumes from one bit for bit.
     """
@@ -24,10 +24,10 @@ class PeftWeights(MergedCycles):
         self.adapter, self.layers = adapter, lora_layers(model)
         self.rounding = "stochastic"
         self.merge_on_cpu = False
-        # The original weights, on the CPU, of the layers whose weight has taken its cycles.
-        # The other layers run their finished cycles as part of a wider adapter.
+        # CPU copies of the original weights of the layers whose cycles were merged into the weight.
+        # The other layers run their finished cycles as part of a higher-rank adapter.
         self.base_states: dict[str, dict[str, torch.Tensor]] = {}
-        # For a quantized layer among those: the part of its cycles that still runs as factors.
+        # For requantized layers: the part of the cycles that still runs as frozen factors.
         self.frozen: dict[str, Factors] = {}
         self._on_device: dict[str, list[torch.Tensor]] = {}
         uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
@@ -76,13 +76,13 @@ class PeftWeights(MergedCycles):
         return module in self.cycles or module in self.dense
 
     def factors(self, module: str) -> tuple[nn.Parameter, nn.Parameter]:
-        """Of the adapter that restarts, whichever is active."""
+        """Return A and B of the adapter that ReLoRA trains, even if another one is active."""
         return factors(self.layers[module], self.adapter)
 
     def with_cycles(self, module: str, live: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The finished cycles and then `live`, as one A and one B on the device of `live`."""
         past = self._on_device.get(module) or shaped_like(self.all_factors(module), live)
-        if module not in self.base_states:  # every pass needs them
+        if module not in self.base_states:  # every forward pass needs them
             self._on_device[module] = past
         return concatenated(past, live)
 
@@ -93,7 +93,7 @@ class PeftWeights(MergedCycles):
         return {key: t for key, t in self.base_layer(module).state_dict().items() if key != "bias"}
 
     def base_attributes(self, module: str, base: Any) -> dict[str, Any]:
-        """What to set on `base`, so that it computes with the original weight."""
+        """Return the attributes to set on `base` so that it computes with the original weight."""
         if _is_bnb(base.weight):
             from relora.weights.bnb_layers import layer_attributes
 
@@ -104,7 +104,7 @@ class PeftWeights(MergedCycles):
         return 1.0
 
     def _should_rewrite(self, module: str, a: torch.Tensor) -> bool:
-        """Quantizing anew adds noise, so it waits until the cycles would slow the layer down."""
+        """Whether to merge into the weight. Requantizing adds noise, so it waits for high rank."""
         if module not in self.rewritable:
             return False
         if not _is_bnb(self.base_layer(module).weight):
@@ -123,7 +123,7 @@ class PeftWeights(MergedCycles):
 
         base, device = self.base_states[module], update.device
         target = decode(base, device) + update
-        # Half, since every later step pays for them, and PEFT computes their gradients too.
+        # Use half the maximum: the factors slow every step, as PEFT computes their gradients too.
         rank = (self._max_frozen_rank(module) + 1) // 2
         with without_tf32():
             a, b = fit_factors(target, update, rank, lambda w: decode(encode(w, base), device))
@@ -152,14 +152,14 @@ def concatenated(past: Sequence[torch.Tensor], live: Sequence[torch.Tensor]) -> 
 
 
 def shaped_like(flat: Sequence[torch.Tensor], live: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """A and B as matrices of any rank, with the axes, the type and the device of `live`."""
+    """Give the matrices A and B, of any rank, the axes, dtype and device of those in `live`."""
     (a, b), (live_a, live_b) = flat, live
     a, b = a.view(-1, *live_a.shape[1:]), b.view(len(live_b), -1, *live_b.shape[2:])
     return [a.to(live_a), b.to(live_b)]
 
 
 def _is_bnb(weight: Any) -> bool:
-    """Told by name, since bitsandbytes is slow to import."""
+    """Whether bitsandbytes quantized `weight`. Checks the class name to avoid a slow import."""
     kind = type(weight).__name__
     return kind == "Params4bit" or (kind == "Int8Params" and not weight.has_fp16_weights)
 

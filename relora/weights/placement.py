@@ -1,4 +1,4 @@
-"""Putting a loaded model's weights on the device, a block at a time, in the type they train in."""
+"""Moves a loaded model's weights to the device in their training dtype, one block at a time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ class Sharding(NamedTuple):
 
 
 def storage_types(model: PreTrainedModel, storage: Storage) -> dict[str, str]:
-    """For each parameter, float32 or the value of --quantize or --dtype."""
+    """Map each parameter's name to its storage type: float32, or that of --quantize or --dtype."""
     quantizable = {*quantizable_layers(model).values()}
     quantizable |= {module for module in model.modules() if isinstance(module, Stack)}
     types = {}
@@ -59,7 +59,7 @@ def storage_types(model: PreTrainedModel, storage: Storage) -> dict[str, str]:
 
 
 def quantized_layers(model: PreTrainedModel, storage: Storage) -> set[str]:
-    """The layers that `place` will quantize. An adapted one has the name of its adapter layer."""
+    """Return the layers that `place` will quantize, named without PEFT's `.base_layer`."""
     types = storage_types(model, storage).items()
     names = (name.removesuffix(".weight") for name, kind in types if kind == storage.quantize)
     return {name.removesuffix(".base_layer") for name in names}
@@ -73,7 +73,7 @@ def place(
     unread: dict[nn.Parameter, Unfused],
     frozen_ranks: dict[str, int],
 ) -> None:
-    """Copy, round or quantize every tensor. `weights` is told where the exact ones remain.
+    """Copy, round or quantize every tensor onto `device`, and record the originals in `weights`.
 
     `frozen_ranks` has the rank to reserve for a quantized layer's finished cycles.
     """

@@ -27,9 +27,9 @@ def is_plain_linear(module: nn.Module) -> bool:
 
 
 def quantizable_layers(model: Any) -> dict[str, nn.Module]:
-    """What --quantize means, in the trainer and in the merge: the linear layers but the head."""
+    """Return the layers that --quantize applies to: all linear layers except the head."""
     owners = [module for module in model.modules() if list(module.parameters(recurse=False))]
-    head = model.get_output_embeddings() or owners[-1]  # a classifier's comes last
+    head = model.get_output_embeddings() or owners[-1]  # a classifier's head comes last
     in_head = set(head.modules())
     return {n: m for n, m in model.named_modules() if is_plain_linear(m) and m not in in_head}
 
@@ -61,10 +61,10 @@ class LowPrecisionLinear(nn.Linear):
 
 
 class QuantizedLinear(LowPrecisionLinear):
-    """Holds bitsandbytes' codes, and decodes them for each product.
+    """A linear layer that stores a quantized weight and dequantizes it for each matmul.
 
-    bitsandbytes' own layers cast a trained bias in place, repack or alias their codes after a
-    forward pass, and keep activations that checkpointing should free.
+    We avoid bitsandbytes' own layers: they cast a trained bias in place, repack or alias their
+    codes after a forward pass, and keep activations that checkpointing should free.
     """
 
     def __init__(self, layer: nn.Module, quantization: Quantization, frozen_rank: int = 0) -> None:
@@ -87,17 +87,17 @@ class QuantizedLinear(LowPrecisionLinear):
         self.codes.store(weight.T if self.transposed else weight)
 
     def quantized(self, weight: torch.Tensor) -> torch.Tensor:
-        """Store `weight`, and return what the codes make of it."""
+        """Quantize and store `weight`, and return its dequantized value."""
         self.store(weight)
         matrix = self.matrix(torch.float32).to(weight.device)
         return matrix.T if self.transposed else matrix
 
     def matrix(self, dtype: torch.dtype) -> torch.Tensor:
-        """The codes alone, without the frozen factors."""
+        """Return the dequantized weight, without the frozen factors."""
         return self.codes.decode(dtype)
 
     def product(self, x: torch.Tensor, backward: bool = False) -> torch.Tensor:
-        """The factors have a product of their own. Added to a 16-bit W, they would round away."""
+        """Multiply by W and the frozen factors separately: a 16-bit sum would round them away."""
         result = super().product(x, backward)
         if self.factors:
             a, b = self.factors.read(x.dtype)
@@ -107,7 +107,7 @@ class QuantizedLinear(LowPrecisionLinear):
 
 
 class _LowPrecisionProduct(torch.autograd.Function):
-    """x @ W.T, which decodes W again in the backward pass instead of keeping a wide copy."""
+    """x @ W.T, which converts W again in the backward pass instead of saving an upcast copy."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, _weight: Any, layer: LowPrecisionLinear) -> torch.Tensor:
@@ -133,7 +133,7 @@ def can_be_low_precision(module: nn.Module, parameter: torch.Tensor) -> bool:
 
 
 def bridge_to_float32(module: nn.Module, dtype: torch.dtype) -> None:
-    """Let an embedding or fused experts in `dtype` live among float32 activations."""
+    """Cast the float inputs of an embedding or fused experts to `dtype`, the output to float32."""
 
     def narrow(_: nn.Module, args: tuple) -> tuple:
         return tuple(

@@ -1,4 +1,4 @@
-"""bitsandbytes' formats, for the trainer and the merge alike."""
+"""Quantization with bitsandbytes, shared by the trainer and the merge script."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 
 
 def quantize(matrix: torch.Tensor, kind: str, double: bool) -> tuple[torch.Tensor, Any]:
-    """The codes and the scales of a weight of shape (outputs, inputs)."""
+    """Quantize a weight of shape (outputs, inputs). Return its integer codes and their scales."""
     from bitsandbytes import functional as bnb
 
     if kind == "int8":
@@ -18,7 +18,7 @@ def quantize(matrix: torch.Tensor, kind: str, double: bool) -> tuple[torch.Tenso
 def dequantize(
     codes: torch.Tensor, scales: Any, dtype: torch.dtype = torch.float32
 ) -> torch.Tensor:
-    """Straight into `dtype`: a float32 copy on the way would be most of the memory traffic."""
+    """Dequantize directly to `dtype`, since a float32 copy would be most of the memory traffic."""
     from bitsandbytes import functional as bnb
 
     if codes.dtype == torch.int8 and dtype == torch.float32:

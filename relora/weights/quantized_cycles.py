@@ -12,14 +12,15 @@ from relora.weights.frozen_factors import Factors, fit_factors
 
 
 class QuantizedCycles(MergedCycles):
-    """Layers that are not quantized are merged as in `MergedCycles`."""
+    """Adds quantized layers to `MergedCycles`, which handles all other layers."""
 
     def __init__(self, model: Any, keep_cycles: bool, device: torch.device | None) -> None:
         super().__init__(model, keep_cycles, device)
-        # At first a layer keeps the base's codes, and its frozen factors are its `cycles`. Past the
-        # bound, or with no `cycles`, they are these, which a checkpoint needs to make the codes.
+        # At first a layer keeps the quantized base, and its frozen factors are its `cycles`. Once
+        # it is requantized (its cycles exceed the reserved rank, or are not kept), its frozen
+        # factors are stored here. A checkpoint needs them to reproduce the quantized weight.
         self.frozen: dict[str, Factors] = {}
-        self.reserved_ranks: dict[str, int] = {}  # the room for each layer's frozen factors
+        self.reserved_ranks: dict[str, int] = {}  # the rank allocated for frozen factors
 
     @torch.no_grad()
     def merge(
@@ -34,7 +35,7 @@ class QuantizedCycles(MergedCycles):
 
     @torch.no_grad()
     def requantize(self, module: str, a: torch.Tensor, b: torch.Tensor) -> None:
-        """Make these a quantized layer's frozen factors, and put the rest into its codes."""
+        """Make `a` and `b` the layer's frozen factors, and quantize the rest of its weight."""
         layer, target = self.base_layer(module), self._target(module)
         layer.store(target.sub_(self._update(module, a, b)))
         if layer.factors:
@@ -45,7 +46,7 @@ class QuantizedCycles(MergedCycles):
         return self.live(f"{module}.weight") is None
 
     def _freeze(self, module: str, a: torch.Tensor, b: torch.Tensor) -> None:
-        """Run as much of these factors as fits beside a quantized layer's codes."""
+        """Keep `a` and `b` as frozen factors. What exceeds the reserved rank is quantized."""
         layer = self.base_layer(module)
         if not layer.factors:  # the run had planned no merge here
             self.requantize(module, a[:0], b[:, :0])
@@ -58,13 +59,13 @@ class QuantizedCycles(MergedCycles):
             self.requantize(module, a.cpu().contiguous(), b.cpu().contiguous() / self.scale(module))
         elif module in self.cycles and module not in self.frozen:
             layer.factors.store(a, self.scale(module) * b)
-        else:  # a resume will have only the exact weight and these factors to make the codes from
+        else:  # requantize, as a resume will do from just the exact weight and these factors
             self.requantize(module, a, b)
 
     def _target(self, module: str) -> torch.Tensor:
-        """What a quantized layer should compute with: the quantized base plus every cycle.
+        """Return the weight that a quantized layer approximates: quantized base plus all cycles.
 
-        A run that no longer has its base takes the exact weight instead.
+        Without `keep_cycles` the base is no longer available, so this returns the exact weight.
         """
         name = f"{module}.weight"
         target = self.gather(name, self._rows(name)).to(self._device)

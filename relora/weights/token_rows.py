@@ -1,4 +1,4 @@
-"""Some tokens' rows of a frozen embedding or head, trained as a small parameter of their own."""
+"""Trains a few tokens' rows of a frozen embedding or head, as a small separate parameter."""
 
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from torch.nn import functional
 class TokenRows(nn.Module):
     """Float32 rows that stand in for those of a matrix, as PEFT's `trainable_token_indices` do.
 
-    It is a child of the model itself, so that FSDP gathers it for the whole of a pass.
+    The module is a direct child of the model, so FSDP keeps it gathered for a whole forward pass.
     """
 
     index: torch.Tensor
@@ -24,13 +24,13 @@ class TokenRows(nn.Module):
         self.register_buffer("index", torch.tensor(self.ids), persistent=False)
 
     def connect(self, model: nn.Module) -> None:
-        """Make the layers use these rows. Call it once they are in their final form."""
+        """Make the layers use these rows. Call it after the layers were quantized or replaced."""
         for layer in map(model.get_submodule, self.layers):
             forward = self._look_up if isinstance(layer, nn.Embedding) else self._project
             layer.forward = partial(forward, layer)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        """Of these tokens alone, less the head's bias."""
+        """Return the logits of these tokens only, without the head's bias."""
         return functional.linear(hidden, self.weight.to(hidden.dtype))
 
     def _project(self, head: Any, hidden: torch.Tensor) -> torch.Tensor:
@@ -47,7 +47,7 @@ class TokenRows(nn.Module):
 
 
 def token_rows(model: nn.Module) -> dict[str, TokenRows]:
-    """By the name of each layer that has some."""
+    """Map the name of each layer that has trained token rows to those rows."""
     children = [child for child in model.children() if isinstance(child, TokenRows)]
     return {layer: rows for rows in children for layer in rows.layers}
 

@@ -326,7 +326,7 @@ def test_accelerates_accumulation_counts_optimizer_steps():
             optimizer.step()
             restarted.append(restarts.step())
             optimizer.zero_grad()
-    Accelerator(cpu=True)  # the count of passes is global
+    Accelerator(cpu=True)  # the count of micro-batches is global
     assert restarted == [False, False, False, True] * 2
 
 
@@ -340,10 +340,10 @@ def with_trained_base():
         (tiny_model, {}, "get_peft_model"),
         (lambda: get_peft_model(tiny_model(), IA3Config()), {}, "IA3"),
         (lambda: adapted(tiny_model(), init_lora_weights="pissa"), {}, "pissa"),
-        (with_trained_base, {}, "is trained under its adapter"),
+        (with_trained_base, {}, "trainable.*Freeze it"),
         (lambda: adapted(tiny_model()), {"relora_step": 3}, "Did you mean relora_steps"),
         (lambda: adapted(tiny_model()), {"optimizer_reset": "all"}, "optimizer_reset must be"),
-        (lambda: adapted(tiny_model()), {"relora_steps": 0}, "relora_steps must lie"),
+        (lambda: adapted(tiny_model()), {"relora_steps": 0}, "relora_steps.*at least 1"),
         (lambda: adapted(tiny_model()), {"restart_init": "gradient"}, "sample_loss"),
     ],
 )
