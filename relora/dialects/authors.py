@@ -10,9 +10,9 @@ from relora.dialects.rules import (
     choice,
     count,
     each,
+    ignored,
     is_off,
     is_on,
-    no_bearing,
     number,
     refused,
     required,
@@ -85,7 +85,7 @@ AUTHORS: dict[str, Rule] = {
     "max_train_tokens": refused("give --max_steps", unless="max_steps"),
     **each("train_scaling adjust_step skip_batches continue_from_peft", refused()),
     "train_ln": required("name what to train in full with --modules_to_save"),
-    **each("tags comment workers profile wandb_watch force_keep_original use_hf_model", no_bearing),
+    **each("tags comment workers profile wandb_watch force_keep_original use_hf_model", ignored),
 }
 
 

@@ -17,10 +17,10 @@ from relora.dialects.rules import (
     choice,
     count,
     each,
+    ignored,
     is_off,
     listed,
     nested,
-    no_bearing,
     refused,
     required,
     switch,
@@ -60,7 +60,7 @@ _CONFIG_CHANGES = nested(
     {
         "output_router_logits": "output_router_logits",
         "router_aux_loss_coef": "_router_weight",
-        "use_cache": no_bearing,
+        "use_cache": ignored,
     }
 )
 _SPEED_PLUGINS = "liger|cut_cross_entropy|kernels|expert_parallel"
@@ -83,7 +83,7 @@ AXOLOTL: dict[str, Rule] = {
         {
             "bnb_4bit_use_double_quant": "_double_if_4bit",
             "bnb_4bit_quant_type": "_4bit_type",
-            "bnb_4bit_(compute_dtype|quant_storage)": no_bearing,
+            "bnb_4bit_(compute_dtype|quant_storage)": ignored,
         }
     ),
     "resize_token_embeddings_to_32x": switch(vocab_multiple="32"),
@@ -128,7 +128,7 @@ AXOLOTL: dict[str, Rule] = {
     ),
     "relora_cpu_offload": "merge_on_cpu",
     "micro_batch_size": MICRO_BATCH_SIZE,
-    "batch_size": "_rows_a_process",
+    "batch_size": "_batch_per_process",
     "num_epochs": "_epochs",
     "lr_scheduler": choice(
         "lr_scheduler_type",
@@ -213,10 +213,10 @@ AXOLOTL: dict[str, Rule] = {
         torchdistx_path num_(dataset_shards_to_save|generation_samples) experimental_.*
         llama4_linearized_experts ple_cpu_offload
         preprocess_iterable resources_per_worker total_\\w+_tokens axolotl_config_path""",
-        no_bearing,
+        ignored,
     ),
     # Axolotl's examples have these keys, but Axolotl reads none of them.
-    **each("adam_eps eta_min base_model_ignore_patterns gptq_disable_exllama", no_bearing),
+    **each("adam_eps eta_min base_model_ignore_patterns gptq_disable_exllama", ignored),
 }
 
 

@@ -33,7 +33,7 @@ def combine(options: Options, tool: str) -> None:
     _choose_reset(options, tool)
     _choose_batch(options, tool)
     _choose_model(options)
-    _choose_rows(options)
+    _choose_packing(options)
     if "_jinja" in options:  # a dataset's own template comes first
         options.setdefault("chat_template", options["_jinja"])
     if options.get("_own_template"):
@@ -102,7 +102,7 @@ def _choose_model(options: Options) -> None:
         options["model_config"] = options.pop("model_name_or_path")
 
 
-def _choose_rows(options: Options) -> None:
+def _choose_packing(options: Options) -> None:
     """Set the packing options. Axolotl keeps documents apart unless pretraining joins them."""
     packs = not is_off(options.get("_packing", options.get("packing")))
     if options.get("_is_pretraining") and not packs:
@@ -148,19 +148,19 @@ def _choose_reset(options: Options, tool: str) -> None:
 
 
 def _choose_batch(options: Options, tool: str) -> None:
-    rows = options.get("_rows_a_process")
+    per_process = options.get("_batch_per_process")
     if "_accumulation" in options:
         usual = 1 if tool in (AXOLOTL_TOOL, SWIFT_TOOL) else 8
         size = options.get("per_device_train_batch_size", usual)
-        rows = count(size) * count(options["_accumulation"])
-    if rows is None:
+        per_process = count(size) * count(options["_accumulation"])
+    if per_process is None:
         return
     sharing = count(options.get("sequence_parallel_size", 1))
     sharing *= count(options.get("tensor_parallel_size", 1))
     processes = count(os.environ.get("WORLD_SIZE", 1))
     if options.get("_uses_ray"):  # use the batch size that its Ray workers would give
         processes = count(options.get("_ray_workers", 1))
-    total = count(rows) * max(1, processes // max(1, sharing))
+    total = count(per_process) * max(1, processes // max(1, sharing))
     if count(options.setdefault("total_batch_size", f"{total:.12g}")) != total:
         raise Unsupported(
             f"gradient accumulation gives a batch of {total:g} sequences, which differs from "

@@ -57,7 +57,7 @@ def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def no_bearing(_: Any) -> Options:
+def ignored(_: Any) -> Options:
     return {}
 
 

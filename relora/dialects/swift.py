@@ -12,9 +12,9 @@ from relora.dialects.rules import (
     choice,
     count,
     each,
+    ignored,
     is_off,
     listed,
-    no_bearing,
     number,
     refused,
     required,
@@ -56,7 +56,7 @@ def _frozen_share(value: Any) -> Options:
     return {"freeze_modules": [".*"]}
 
 
-def _held_out_share(value: Any) -> Options:
+def _eval_fraction(value: Any) -> Options:
     if number(value) >= 1:
         raise Unsupported("it must be below 1, or nothing is left to train on")
     return {"val_set_size": value}
@@ -88,7 +88,7 @@ SWIFT: dict[str, Rule] = {
     "quant_method": unless_off(choice("quantize", {"bnb": {"_bnb": True}})),
     "bnb_4bit_quant_type": "_4bit_type",
     "bnb_4bit_use_double_quant|use_double_quant": "_double_if_4bit",
-    "split_dataset_ratio": _held_out_share,
+    "split_dataset_ratio": _eval_fraction,
     "interleave_prob": lambda value: {"dataset_weights": value, "_interleaves": True},
     "shuffle_buffer_size": "shuffle_window",
     "(truncation|excess_length)_strategy": choice(
@@ -124,7 +124,7 @@ SWIFT: dict[str, Rule] = {
         """model_type dataset_num_proc load_from_cache_file lazy_tokenize
         strict add_version check_model padding_(free|side) device_map max_memory swanlab_.*
         tuner_backend bnb_4bit_(compute_dtype|quant_storage)""",
-        no_bearing,
+        ignored,
     ),
 }
 

@@ -13,11 +13,11 @@ from relora.dialects.rules import (
     Unsupported,
     choice,
     each,
+    ignored,
     is_off,
     is_on,
     listed,
     nested,
-    no_bearing,
     refused,
     sliced_split,
     steps_or_share,
@@ -169,8 +169,8 @@ TRANSFORMERS: dict[str, Rule] = {
     "accelerator_config": unless_off(
         nested(
             {
-                "gradient_accumulation_kwargs": unless_off(nested({"sync_.*": no_bearing})),
-                "dispatch_batches|even_batches|use_seedable_sampler|non_blocking": no_bearing,
+                "gradient_accumulation_kwargs": unless_off(nested({"sync_.*": ignored})),
+                "dispatch_batches|even_batches|use_seedable_sampler|non_blocking": ignored,
             }
         )
     ),
@@ -199,6 +199,6 @@ TRANSFORMERS: dict[str, Rule] = {
         liger_kernel_config (log|save)_on_each_node logging_nan_inf_filter log_level_replica
         prediction_loss_only eval_(do_concat_batches|use_gather_object) batch_eval_metrics
         full_determinism label_names length_column_name skip_memory_metrics project trackio_.*""",
-        no_bearing,
+        ignored,
     ),
 }

@@ -21,7 +21,7 @@ _ALTERNATIVES = [
     {"optim", "_note_optim"},
     {"eval_steps", "evals_per_epoch", "_eval_share", "_eval"},
     {"save_steps", "saves_per_epoch", "_save_share", "_save"},
-    {"total_batch_size", "_accumulation", "_rows_a_process"},
+    {"total_batch_size", "_accumulation", "_batch_per_process"},
     {"method", "_adapter"},
     {"chat_template", "_jinja"},
     {"packing", "_packing"},

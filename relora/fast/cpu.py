@@ -35,9 +35,9 @@ def use_all_cores() -> None:
 def is_short_of_memory(config: Config) -> bool:
     """Whether the run uses options that save memory, which `reuse_freed_memory` would defeat."""
     checkpoints = config.gradient_checkpointing or config.activation_offloading
-    widens = config.dtype in ("bfloat16", "float16") and config.mixed_precision in (None, "no")
+    upcasts = config.dtype in ("bfloat16", "float16") and config.mixed_precision in (None, "no")
     saves_state = any(name == "stateless" or "8bit" in name for name in config.optimizers)
-    return bool(checkpoints or widens or saves_state or config.quantize or config.fsdp)
+    return bool(checkpoints or upcasts or saves_state or config.quantize or config.fsdp)
 
 
 def reuse_freed_memory() -> None:

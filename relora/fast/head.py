@@ -97,14 +97,14 @@ def _replaced_head(
 ) -> Iterator[None]:
     """Temporarily replace the head's `forward` with `function`."""
     head = model.get_output_embeddings()
-    own = vars(head).get("forward")  # already patched if token rows are trained
+    patched = vars(head).get("forward")  # already patched if token rows are trained
     head.forward = function
     try:
         yield
     finally:
         del head.forward
-        if own:
-            head.forward = own
+        if patched:
+            head.forward = patched
 
 
 def chunked_loss(
@@ -117,9 +117,11 @@ def chunked_loss(
     """Return the summed loss at `positions` of the flattened batch. Others get no logits."""
     rows = hidden.flatten(0, 1).index_select(0, positions)
     rows = rows.to(compute_dtype(rows))
-    learns = torch.is_grad_enabled()
-    own, index = (trained.logits(rows), trained.index) if trained else (None, None)
-    loss = _ChunkedLoss.apply(rows, head.weight, head.bias, own, index, targets, learns)
+    needs_grad = torch.is_grad_enabled()
+    token_logits, index = (trained.logits(rows), trained.index) if trained else (None, None)
+    loss = _ChunkedLoss.apply(
+        rows, head.weight, head.bias, token_logits, index, targets, needs_grad
+    )
     return loss.view(1, 1, 1).clone()  # FSDP warns of an output that is a view
 
 
@@ -136,14 +138,16 @@ class _ChunkedLoss(torch.autograd.Function):
         rows: torch.Tensor,
         weight: torch.Tensor,
         bias: torch.Tensor | None,
-        own: torch.Tensor | None,
+        token_logits: torch.Tensor | None,
         index: torch.Tensor,
         targets: torch.Tensor,
-        learns: bool,
+        needs_grad: bool,
     ) -> torch.Tensor:
-        ctx.gradients = d_rows, d_weight, d_bias, d_own = [
-            torch.zeros_like(tensor, dtype=torch.float32) if learns and needed else None  # type: ignore[arg-type]
-            for tensor, needed in zip((rows, weight, bias, own), ctx.needs_input_grad, strict=False)
+        ctx.gradients = d_rows, d_weight, d_bias, d_token_logits = [
+            torch.zeros_like(tensor, dtype=torch.float32) if needs_grad and needed else None  # type: ignore[arg-type]
+            for tensor, needed in zip(
+                (rows, weight, bias, token_logits), ctx.needs_input_grad, strict=False
+            )
         ]
         weight, loss = weight.to(rows.dtype), rows.new_zeros((), dtype=torch.float32)
         chunks = math.ceil(len(rows) * len(weight) / logits_in_a_chunk(rows.device.type))
@@ -152,25 +156,25 @@ class _ChunkedLoss(torch.autograd.Function):
         vocab = len(weight)
         padding = 0 if rows.device.type == "mps" else -vocab % 16  # MPS ignores strides
         buffer = rows.new_empty(size, vocab + padding)
-        wide = buffer.float()  # the buffer itself, if that is float32
+        buffer_fp32 = buffer.float()  # the buffer itself, if that is float32
         for start in range(0, len(rows), size):
             x, wanted = rows[start : start + size], targets[start : start + size, None]
             buffer[:, vocab:] = -torch.inf
             torch.mm(x, weight.T, out=buffer[: len(x), :vocab])
-            logits = wide[: len(x)].copy_(buffer[: len(x)])
-            if own is not None:
-                logits.index_copy_(1, index, own[start : start + size].float())
+            logits = buffer_fp32[: len(x)].copy_(buffer[: len(x)])
+            if token_logits is not None:
+                logits.index_copy_(1, index, token_logits[start : start + size].float())
             if bias is not None:
                 logits[:, :vocab] += bias
             torch.log_softmax(logits, 1, out=logits)
             loss -= logits.gather(1, wanted).sum()
-            if not learns:
+            if not needs_grad:
                 continue
             logits.exp_().scatter_(1, wanted, -1.0, reduce="add")
             if d_bias is not None:
                 d_bias += logits[:, :vocab].sum(0)
-            if d_own is not None:
-                d_own[start : start + size] = logits.index_select(1, index)
+            if d_token_logits is not None:
+                d_token_logits[start : start + size] = logits.index_select(1, index)
                 logits.index_fill_(1, index, 0)
             d_logits = buffer[: len(x)].copy_(logits)[:, :vocab]
             if d_rows is not None:

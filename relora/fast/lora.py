@@ -27,23 +27,23 @@ def _forward(layer: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Te
         return type(layer).forward(layer, x, *args, **kwargs)
     a, b = factors(layer)
     inputs, outputs = a.shape[1], b.shape[0]
-    rows = x.reshape(-1, inputs).to(compute_dtype(x))
+    tokens = x.reshape(-1, inputs).to(compute_dtype(x))
     # Forming W + BA in both forward and backward costs 2 * r * inputs * outputs. A separate LoRA
     # branch costs r * (inputs + outputs) more for each token.
-    sum_is_cheaper = len(rows) * (inputs + outputs) > 2 * inputs * outputs
+    sum_is_cheaper = len(tokens) * (inputs + outputs) > 2 * inputs * outputs
     drops = layer.training and not isinstance(dropout, nn.Identity)
     # In 16 bits or fewer, the sum would round the update away.
     is_frozen_float32 = not isinstance(base, LowPrecisionLinear) and not base.weight.requires_grad
     if sum_is_cheaper and not drops and is_frozen_float32:
         weight = base.weight.T if is_transposed(base) else base.weight
-        result = _SummedProduct.apply(rows, weight, a, b, scale)
-        result = result if base.bias is None else result + base.bias.to(rows.dtype)
+        result = _SummedProduct.apply(tokens, weight, a, b, scale)
+        result = result if base.bias is None else result + base.bias.to(tokens.dtype)
     else:
         if drops and type(dropout) is nn.Dropout and not torch.compiler.is_compiling():
-            narrow = _DroppedProduct.apply(rows, a.to(rows.dtype), dropout.p)
+            projected = _DroppedProduct.apply(tokens, a.to(tokens.dtype), dropout.p)
         else:
-            narrow = dropout(rows) @ a.to(rows.dtype).T
-        result = base(rows).addmm_(narrow * scale, b.to(rows.dtype).T)
+            projected = dropout(tokens) @ a.to(tokens.dtype).T
+        result = base(tokens).addmm_(projected * scale, b.to(tokens.dtype).T)
     return result.view(*x.shape[:-1], outputs)
 
 

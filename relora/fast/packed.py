@@ -35,9 +35,9 @@ def example_boundaries(model: Any, positions: torch.Tensor, send: Callable) -> d
     """Return the model's kwargs that mark where examples start. `positions` must be on the CPU."""
     if not (attends_by_example(model) or "flash" in str(model.config._attn_implementation)):
         return {}
-    bounds, width = _bounds(positions), positions.shape[1]
+    bounds, seq_len = _bounds(positions), positions.shape[1]
     arguments = dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], send(bounds))
-    arguments |= {"max_length_q": width, "max_length_k": width}
+    arguments |= {"max_length_q": seq_len, "max_length_k": seq_len}
     if attends_by_example(model):  # as an array, since DDP and FSDP move tensors to the device
         arguments["bounds_on_cpu"] = bounds.numpy()
     return arguments
@@ -67,10 +67,10 @@ def attention(
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     """Inputs are (batch, heads, seq_len, head_dim). The output has heads and seq_len swapped."""
-    rows, heads, width, _ = query.shape
+    batch_size, heads, seq_len, _ = query.shape
     bounds, positions = options.get("bounds_on_cpu"), options.get("position_ids")
     if bounds is None and positions is not None and positions.ndim == 2:
-        bounds = _bounds(positions.cpu().expand(rows, -1)).numpy()
+        bounds = _bounds(positions.cpu().expand(batch_size, -1)).numpy()
     if mask is not None or bounds is None or options.get("position_bias") is not None:
         return sdpa_attention_forward(module, query, key, value, mask, **options)
 
@@ -79,7 +79,7 @@ def attention(
         key, value = (repeat_kv(part, heads // key.shape[1]) for part in (key, value))
         q, k, v = (part.transpose(1, 2).flatten(0, 1).to(dtype) for part in (query, key, value))
         causal: Any = {"scale": options.get("scaling"), "window_size": (-1, 0)}
-        output: Any = varlen_attn(q, k, v, on_device, on_device, width, width, **causal)
+        output: Any = varlen_attn(q, k, v, on_device, on_device, seq_len, seq_len, **causal)
     else:
         lengths = np.diff(bounds).tolist()
         pieces = (part.transpose(1, 2).flatten(0, 1).split(lengths) for part in (query, key, value))
@@ -87,7 +87,7 @@ def attention(
         output = torch.cat(
             [sdpa_attention_forward(module, *e, None, **options)[0][0] for e in examples]
         )
-    return output.unflatten(0, (rows, width)), None
+    return output.unflatten(0, (batch_size, seq_len)), None
 
 
 def _has_varlen_kernel(

@@ -49,7 +49,7 @@ class RestartingLayer:
             self.is_unfolded = True
 
     def fold(self, compact: bool = False) -> None:
-        """Switch to plain PEFT. `compact` drops an untrained cycle and any excess over full rank."""
+        """Switch to plain PEFT. `compact` drops an untrained cycle and any rank above full rank."""
         self._restore(self.layer)
         if self.weights.has_cycles(self.module):
             if self.layer.merged:

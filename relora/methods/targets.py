@@ -21,7 +21,7 @@ OUTPUT_PROJECTIONS = "o_proj|out_proj|down_proj|c_proj|dense|dense_4h_to_h|fc2|f
 _READ_DIRECTLY = re.compile(r"\.(mixer|mamba)\.(out|dt)_proj$")
 # Text gives these layers no gradient. They choose tokens to attend to, or serve images, sound or an
 # encoder, or the model reads their weight without calling them.
-_UNREACHED = re.compile(
+_GETS_NO_GRADIENT = re.compile(
     r"\.(indexer|encoder_attn|cross_attn|crossattention|pooler|patcher|image_encoder|"
     r"visual_projection|embed_tokens_extend|correction_coefs|router\.classifier)(\.|$)"
 )
@@ -144,7 +144,7 @@ def _trainable_by_peft(model: PreTrainedModel, names: list[str]) -> list[str]:
     ]
     keys = {name: f"base_model.model.{name}.lora_A.weight" for name in names}
     loadable = [n for n, key in keys.items() if rename_source_key(key, rules, [])[0].endswith(key)]
-    return [name for name in loadable if not _UNREACHED.search(name)]
+    return [name for name in loadable if not _GETS_NO_GRADIENT.search(name)]
 
 
 def _regex(pattern: str, flag: str) -> re.Pattern:

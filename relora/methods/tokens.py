@@ -20,8 +20,8 @@ from relora.methods.targets import Selection, takes_adapter
 from relora.util.errors import UserError
 from relora.weights.token_rows import TokenRows
 
-_ROWS_SEARCHED = 5000  # about this many training sequences, evenly spaced
-_TWIN_DISTANCE = 0.1  # as a share of a row's mean distance from all others
+_SEQUENCES_SEARCHED = 5000  # about this many training sequences, evenly spaced
+_DUPLICATE_DISTANCE = 0.1  # as a share of a row's mean distance from all others
 _BLOCK = 4096  # rows of the matrix that are in float32 at once
 
 
@@ -29,7 +29,7 @@ def special_targets(data: Any, tokenizer: Any) -> list[int]:
     """The special and added tokens that the training data asks the model to produce."""
     special = np.array([*tokenizer.get_added_vocab().values(), *tokenizer.all_special_ids])
     is_target = np.zeros(len(special), bool)
-    for number in range(0, len(data.train), len(data.train) // _ROWS_SEARCHED + 1):
+    for number in range(0, len(data.train), len(data.train) // _SEQUENCES_SEARCHED + 1):
         is_target |= np.isin(special, data.train[number].labels)
     return sorted(set(special[is_target].tolist()))
 
@@ -72,7 +72,7 @@ def needed_rows(
         if head not in layers and embedding not in layers:
             continue
         matrix = getattr(model.get_submodule(owner), "weight", torch.empty(0))
-        targets = needed[owner] = _with_twins(matrix, targets, padding)
+        targets = needed[owner] = _near_duplicates(matrix, targets, padding)
     return needed
 
 
@@ -92,7 +92,7 @@ def _sharing(model: PreTrainedModel, name: str) -> list[str]:
     return [owner, *(tied for tied, source in ties.items() if source == owner)]
 
 
-def _with_twins(matrix: torch.Tensor, tokens: Iterable[int], padding: int | None) -> list[int]:
+def _near_duplicates(matrix: torch.Tensor, tokens: Iterable[int], padding: int | None) -> list[int]:
     """Return the tokens whose row is nearly equal to another row, or nearly zero."""
     ids = [token for token in tokens if token < len(matrix)]
     if not ids:
@@ -106,5 +106,5 @@ def _with_twins(matrix: torch.Tensor, tokens: Iterable[int], padding: int | None
         distances = torch.cdist(rows, copied(block, dtype=torch.float32))
         least = torch.cat([least, distances], 1).topk(2, largest=False).values
         total += distances.sum(1)
-    has_twin = least[:, 1] <= _TWIN_DISTANCE * total / len(matrix)
-    return torch.tensor(ids)[has_twin].tolist()
+    is_duplicate = least[:, 1] <= _DUPLICATE_DISTANCE * total / len(matrix)
+    return torch.tensor(ids)[is_duplicate].tolist()

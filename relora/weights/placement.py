@@ -123,13 +123,13 @@ def _adapt_module(
     model: nn.Module, path: str, quantized: Any, quantization: Quantization, frozen_rank: int
 ) -> None:
     module = model.get_submodule(path)
-    narrow = {parameter.dtype for parameter in module.parameters(recurse=False)} - {torch.float32}
+    low_dtypes = {p.dtype for p in module.parameters(recurse=False)} - {torch.float32}
     if isinstance(module, Stack):
         if quantized is not None:
             model.set_submodule(path, QuantizedStack(module, quantized, quantization, frozen_rank))
     elif quantized is not None:
         model.set_submodule(path, QuantizedLinear(module, quantization, frozen_rank))
-    elif narrow and is_plain_linear(module):
+    elif low_dtypes and is_plain_linear(module):
         model.set_submodule(path, LowPrecisionLinear(module))
-    elif narrow:
-        bridge_to_float32(module, narrow.pop())
+    elif low_dtypes:
+        bridge_to_float32(module, low_dtypes.pop())

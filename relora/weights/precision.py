@@ -135,10 +135,10 @@ def can_be_low_precision(module: nn.Module, parameter: torch.Tensor) -> bool:
 def bridge_to_float32(module: nn.Module, dtype: torch.dtype) -> None:
     """Cast the float inputs of an embedding or fused experts to `dtype`, the output to float32."""
 
-    def narrow(_: nn.Module, args: tuple) -> tuple:
+    def cast_inputs(_: nn.Module, args: tuple) -> tuple:
         return tuple(
             x.to(dtype) if torch.is_tensor(x) and x.is_floating_point() else x for x in args
         )
 
-    module.register_forward_pre_hook(narrow)
+    module.register_forward_pre_hook(cast_inputs)
     module.register_forward_hook(lambda _module, _args, output: output.float())

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from datasets import Dataset
-from library.trainer_job import make_trainer, rows
+from library.trainer_job import make_trainer, sequences
 from peft import LoraConfig, PeftModel, get_peft_model, inject_adapter_in_model
 from safetensors.torch import load_file
 from tiny import IDS, ROOT, VOCAB, logits, run_process, tiny_model, torchrun
@@ -222,7 +222,9 @@ def test_adapters_outside_a_peft_model_resume_too(tmp_path, adapt):
 
     def trained(checkpoint=None):
         model = adapt(LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
-        Trainer(model, args, train_dataset=rows(0), callbacks=[ReLoRACallback(2)]).train(checkpoint)
+        Trainer(model, args, train_dataset=sequences(0), callbacks=[ReLoRACallback(2)]).train(
+            checkpoint
+        )
         return model(IDS).logits
 
     assert torch.equal(trained(), trained(str(tmp_path / "checkpoint-5")))

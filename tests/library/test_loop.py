@@ -190,7 +190,7 @@ def test_merging_the_adapter_into_a_quantized_base_includes_the_frozen_factors(b
     assert (logits(model) - live).norm() < 0.1 * (original - live).norm()
 
 
-def test_a_quantized_layer_is_not_quantized_anew_while_its_cycles_are_cheap_to_run(wide_base):
+def test_a_quantized_layer_is_not_quantized_again_while_its_cycles_are_cheap_to_run(wide_base):
     model = adapted(load_base(wide_base, "4bit"), target_modules=["up_proj"])
     restarts, before = trained(model), logits(model)
     restarts.restart()
@@ -437,7 +437,7 @@ def test_a_copy_or_a_load_that_would_lose_cycles_is_refused():
             refused()
 
 
-def test_rows_of_one_batch_can_take_the_base_and_the_adapter():
+def test_sequences_of_one_batch_can_take_the_base_and_the_adapter():
     trained(model := adapted(tiny_model()))
     mixed = model.eval()(IDS[:2], adapter_names=["__base__", "default"]).logits
     assert_close(mixed[0], logits(tiny_model())[0])

@@ -10,7 +10,7 @@ from transformers import Trainer, TrainingArguments
 from relora import ReLoRACallback
 
 
-def rows(seed, count=32):
+def sequences(seed, count=32):
     ids = torch.randint(VOCAB, (count, 12), generator=torch.Generator().manual_seed(seed))
     return [{"input_ids": row, "labels": row} for row in ids]
 
@@ -25,8 +25,8 @@ def make_trainer(folder, model=None, name="default", cycle=None, task="CAUSAL_LM
     return Trainer(
         get_peft_model(model, lora, adapter_name=name),
         TrainingArguments(str(folder), **defaults | options),
-        train_dataset=rows(0),
-        eval_dataset=rows(1, 4),
+        train_dataset=sequences(0),
+        eval_dataset=sequences(1, 4),
         callbacks=[ReLoRACallback(**cycle)],
     )
 
