@@ -109,7 +109,7 @@ def test_a_run_that_max_loss_has_stopped_counts_as_diverged(tmp_path, fine_tunin
 def test_a_row_that_the_recipe_lacks_is_refused(compare, capsys):
     with pytest.raises(SystemExit, match="2"):
         compare("--rows", "qlora")
-    assert "--rows qlora is none of this recipe's: full, relora," in capsys.readouterr().err
+    assert "--rows qlora is unknown. This recipe has: full, relora," in capsys.readouterr().err
 
 
 def test_rows_run_side_by_side_over_seeds_and_wait_for_their_warm_start(tmp_path, capfd):

@@ -47,7 +47,7 @@ def test_it_names_the_checkpoint_and_what_would_be_moved_aside(finished, capsys)
     before = contents(run)
     train(run, **settings, resume_from_checkpoint=run / "checkpoint-4", dry_run=True)
     printed = capsys.readouterr()
-    assert f"going on from: {run / 'checkpoint-4'}, after step 4" in printed.out
+    assert f"resuming from: {run / 'checkpoint-4'}, after step 4" in printed.out
     assert "superseded-1: checkpoint-7, final, adapter." in printed.err
     train(run, **settings, resume_from_checkpoint="auto", dry_run=True)
     assert "The run is finished" in capsys.readouterr().out

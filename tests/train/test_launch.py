@@ -71,7 +71,7 @@ def test_an_fsdp_config_shards_and_names_what_it_does_not_honour(tmp_path, pretr
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "part"), [("tensor", "layer"), ("sequence", "row")])
+@pytest.mark.parametrize(("kind", "part"), [("tensor", "layer"), ("sequence", "sequence")])
 def test_a_parallelism_config_splits_layers_or_rows(tmp_path, pretraining, alone, kind, part):
     flags = ["--num_processes", 2, "--mixed_precision", "no"]
     command = accelerate(LAUNCH / f"{kind}_parallel.yaml", *flags)
@@ -103,7 +103,7 @@ def test_two_launchers_train_together_as_two_nodes(tmp_path, pretraining, alone)
         ({"ACCELERATE_USE_FSDP": "true"}, {"method": "galore"}, "does not work with FSDP"),
         ({"ACCELERATE_USE_MEGATRON_LM": "true"}, {}, "Use FSDP instead"),
         ({}, {"tensor_parallel_size": 2, "quantize": "nf4"}, "does not work with --quantize"),
-        ({ACCUMULATION: "3"}, {}, "a step of 12 rows, and the run's own options one of 4"),
+        ({ACCUMULATION: "3"}, {}, "12 sequences per step, but --total_batch_size is 4"),
         ({ACCUMULATION: "1.000"}, {}, "must be a whole number"),
         ({"WORLD_SIZE": "2"}, {}, "each believes that it is alone"),
     ],

@@ -119,15 +119,15 @@ def test_the_suggested_flags_fit_and_keep_the_step(plan_8b, memory, quantizes):
     assert ("--quantize" in flags) == quantizes
     again = plan_8b(f"--device_memory {memory} {flags}")
     assert needed(again) == float(promised) <= USABLE * memory
-    assert "batch: 8 rows" in again and "it fits" not in again
+    assert "batch: 8 sequences" in again and "it fits" not in again
 
 
 @pytest.mark.slow
 def test_auto_takes_the_largest_pass_that_fits(plan_8b):
     flags = "--device_memory 40 --gradient_checkpointing --total_batch_size 32"
     shown = plan_8b(f"{flags} --per_device_train_batch_size auto")
-    rows = int(re.search(r"of up to (\d+) rows \(auto\)", shown)[1])
-    assert "batch: 32 rows" in shown and needed(shown) <= USABLE * 40
+    rows = int(re.search(r"of up to (\d+) sequences \(auto\)", shown)[1])
+    assert "batch: 32 sequences" in shown and needed(shown) <= USABLE * 40
     assert needed(plan_8b(f"{flags} --per_device_train_batch_size {rows + 1}")) > USABLE * 40
 
 

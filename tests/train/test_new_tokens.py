@@ -260,7 +260,7 @@ def test_a_word_in_a_message_is_its_token_and_a_marker_stays_text(tmp_path, addi
 
 def test_the_summary_names_the_markers_that_are_no_tokens(tmp_path, adding, capsys):
     train(tmp_path, **adding() | {"add_tokens": "<|im_end|>", "max_length": 64}, dry_run=True)
-    assert "spelled in pieces: <|im_start|>; --add_template_tokens" in capsys.readouterr().out
+    assert "several tokens: <|im_start|>; --add_template_tokens" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

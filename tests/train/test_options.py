@@ -143,7 +143,7 @@ def test_a_broken_recipe_is_explained(tmp_path, recipe, message):
     ("options", "message"),
     [
         ({"relora_step": 5}, "Did you mean --relora_steps?"),
-        ({"gradient_accumulation_steps": 2}, "a step of 8 rows, not --total_batch_size"),
+        ({"gradient_accumulation_steps": 2}, "8 sequences, which differs from --total_batch_size"),
         ({"optimizer_reset": "magnitud"}, "Did you mean magnitude?"),
         ({"method": "relor"}, "Did you mean relora?"),
         ({"config": "dmeo"}, "Did you mean demo?"),
@@ -157,7 +157,7 @@ def test_a_broken_recipe_is_explained(tmp_path, recipe, message):
         ({"warm_start_steps": 7}, "leaves nothing"),
         ({"relora_anneal_steps": 3}, "more than a cycle"),
         ({"warm_start_from": "runs"}, "needs --warm_start_steps"),
-        ({"method": "full", "quantize": "nf4"}, "--quantize holds the weights under adapters"),
+        ({"method": "full", "quantize": "nf4"}, "--quantize needs adapters"),
         ({"double_quantization": True}, "needs --quantize nf4"),
         ({"target_modules": "query"}, "matches nothing"),
         ({"resume_from_checkpoint": "atuo"}, "Did you mean auto?"),

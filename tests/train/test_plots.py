@@ -119,7 +119,7 @@ def test_a_run_in_progress_is_drawn_as_far_as_it_has_come(tmp_path, runs, capsys
     plot(tmp_path, run)
     output = capsys.readouterr()
     assert "0 of 14" in output.out and (tmp_path / "plots" / "curves.png").exists()
-    assert "half-written row" in output.err and "no final/ yet" in output.err
+    assert "half-written line" in output.err and "no final/ yet" in output.err
 
 
 def test_mistakes_are_named(tmp_path, runs, capsys):

@@ -158,7 +158,7 @@ def test_a_tokenizer_that_the_export_would_load_otherwise_is_refused(
 ):
     tiny_config("qwen2").save_pretrained(tmp_path / "shape")
     options = {"model_config": tmp_path / "shape", "tokenizer": base, "dataset": corpus}
-    assert "splits text otherwise" in refused(tmp_path / "run", **options)
+    assert "gives other token ids" in refused(tmp_path / "run", **options)
 
 
 def test_the_last_adapters_tokenizer_must_have_the_others_tokens(tmp_path, base):

@@ -39,7 +39,7 @@ def trainer(run, flags):
 )
 def test_a_stored_checkpoint_resumes_to_the_stored_losses(run, checkpoint, capsys):
     trainer(run, f"--resume_from_checkpoint {run}/{checkpoint} --output_dir again")
-    assert "going on from" in capsys.readouterr().out
+    assert "resuming from" in capsys.readouterr().out
     for measure in (losses, eval_losses):
         assert measure(Path("again")) == pytest.approx(measure(STORED / run), abs=1e-4)
 
@@ -98,7 +98,7 @@ def test_a_run_whose_rows_have_changed_with_the_release_goes_on(capsys):
     run = shutil.copytree(STORED.with_name("format_2") / "chats", Path("chats"))
     shutil.copy(run / "chats.jsonl", ".")
     trainer(run, "--resume_from_checkpoint chats/checkpoint-5 --output_dir again --save_steps 7")
-    assert "made other rows" in capsys.readouterr().err
+    assert "into other sequences" in capsys.readouterr().err
     assert losses(Path("again"))[:5] == losses(run)[:5] and len(losses(Path("again"))) == 10
 
     Path("chats.jsonl").write_text(Path("chats.jsonl").read_text().replace("red", "tall"))

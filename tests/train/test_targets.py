@@ -104,7 +104,7 @@ def test_tied_weights_are_exported_as_they_were_trained(
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"target_modules": "out_proj"}, "reaches nothing"),
+        ({"target_modules": "out_proj"}, "nothing that this run trains"),
         ({"target_modules": ["q_proj", "out_proj"], "lora_init": "pissa"}, "start at random"),
     ],
 )

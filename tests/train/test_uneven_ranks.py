@@ -74,7 +74,7 @@ def test_experts_that_a_rank_does_not_reach(tmp_path, corpus, monkeypatch):
         assert losses(tmp_path / name) == pytest.approx(losses(alone), abs=1e-4)
     assert losses(tmp_path / "bf16") == pytest.approx(losses(tmp_path / "fsdp"), abs=0.03)
     assert [report["status"] for report in reports(tmp_path, "refused")] == [2, 2]
-    assert "each process reaches other experts" in done.stderr
+    assert "uses different experts" in done.stderr
 
 
 @pytest.mark.parametrize(
