@@ -155,7 +155,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--points", nargs="+", choices=POINTS, default=list(POINTS))
     names = parser.parse_args().points
-    print("| model | rows x length | flags | tensors | estimate | process | estimate |")
+    print("| model | sequences x length | flags | tensors | estimate | process | estimate |")
     print("| --- | --- | --- | --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
