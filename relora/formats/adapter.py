@@ -19,8 +19,8 @@ class Update:
     scale: float
     embedding: bool = False
     bias: torch.Tensor | None = None  # `scale * bias` is added to the module's bias
-    magnitude: torch.Tensor | None = None  # DoRA: the norm of each output's weights afterwards
-    experts: int = 0  # fused: then A is (rank, experts * in), and B is (experts * out, rank)
+    magnitude: torch.Tensor | None = None  # DoRA: each output's weight norm after the update
+    experts: int = 0  # if fused: A is (rank, experts * in) and B is (experts * out, rank)
 
 
 @dataclass
@@ -33,15 +33,15 @@ class Adapter:
 
     updates: dict[str, Update] = field(default_factory=dict)
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
-    # By layer and token id: rows that replace those of its weight, before its update is added.
-    # A tied head follows the embedding, unless it has rows of its own.
+    # {layer: {token id: row}}. These rows replace the weight's before its update is added.
+    # A tied LM head uses the embedding's rows, unless it has its own here.
     token_rows: dict[str, dict[int, torch.Tensor]] = field(default_factory=dict)
     # As in adapter_config.json: base_model_name_or_path, task_type, fan_in_fan_out, ...
     config: dict[str, Any] = field(default_factory=dict)
     # Entries of the config.json in its folder, for `model_config.changed_config`.
     model_config: dict[str, Any] = field(default_factory=dict)
-    # What makes this more than base + updates, such as another tuner; then `updates` is empty.
+    # Why this is not plain LoRA (such as another PEFT method), if so. `updates` is then empty.
     not_plain: str | None = None
     peft_folder: Path | None = None  # where PEFT itself can load it from
-    is_amended: bool = False  # whether PEFT would read that folder otherwise, and wrongly
-    folders: list[Path] = field(default_factory=list)  # that may hold its tokenizer and the like
+    is_amended: bool = False  # True if we corrected what we read, so PEFT would misread the folder
+    folders: list[Path] = field(default_factory=list)  # where to look for its tokenizer and configs

@@ -1,4 +1,4 @@
-"""What a model's folder holds that transformers does not keep, and an export must."""
+"""What an export needs from the base model's files, but transformers drops on loading."""
 
 import copy
 import json
@@ -10,24 +10,31 @@ import torch
 
 @dataclass
 class BaseFiles:
-    config: dict[str, Any] = field(default_factory=dict)  # as its file has it
-    as_loaded: dict[str, Any] = field(default_factory=dict)  # as transformers would write that
+    config: dict[str, Any] = field(default_factory=dict)  # the original config.json
+    as_loaded: dict[str, Any] = field(default_factory=dict)  # `written_config` just after loading
     stored_as: dict[str, str] = field(default_factory=dict)  # each tensor's name in the files
-    unused: dict[str, torch.Tensor] = field(default_factory=dict)  # such as multi-token prediction
+    # Tensors that the model does not load, such as a multi-token prediction head.
+    unused: dict[str, torch.Tensor] = field(default_factory=dict)
 
     def config_of(self, model: Any) -> dict[str, Any]:
-        """The original with what has changed since, which older readers still understand."""
+        """Return the original config.json with the changes made since loading.
+
+        Keeping the original's form lets older tools still read it.
+        """
         return _updated(copy.deepcopy(self.config), self.as_loaded, written_config(model))
 
 
 def written_config(model: Any) -> dict[str, Any]:
-    """Less the type, which is that of the files and not of the model in memory."""
+    """Return the config as transformers saves it, without `dtype`, which depends on the files."""
     config = json.loads(model.config.to_json_string())
     return {key: value for key, value in config.items() if key != "dtype"}
 
 
 def with_length(config: dict[str, Any], loaded: Any, length: int) -> dict[str, Any]:
-    """A config.json that states `length` positions, and whose model computes what `loaded` does."""
+    """Return `config` with a context length of at least `length`, and the same model outputs.
+
+    With dynamic RoPE, the config is returned unchanged.
+    """
     config, loaded = copy.deepcopy(config), loaded.get_text_config()
     text = config.get("text_config") or config
     key = loaded.attribute_map.get("max_position_embeddings", "max_position_embeddings")
@@ -37,9 +44,9 @@ def with_length(config: dict[str, Any], loaded: Any, length: int) -> dict[str, A
     rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
     for part in (rope, *rope.values()):  # there may be one for each type of layer
         kind = part.get("rope_type", part.get("type")) if isinstance(part, dict) else None
-        if kind == "dynamic":  # it stretches by itself, from the stated length on
+        if kind == "dynamic":  # it scales beyond the stated length, so that must not change
             return config
-        if kind in ("yarn", "longrope", "su", "llama3"):  # their defaults follow the stated length
+        if kind in ("yarn", "longrope", "su", "llama3"):  # pin defaults that depend on the length
             original = getattr(loaded, "original_max_position_embeddings", None)
             original = original or part.setdefault("original_max_position_embeddings", limit)
             part["factor"] = part.get("factor") or limit / original

@@ -1,4 +1,4 @@
-"""Between an adapter's factors and the matrices that they stand for, one for each fused expert."""
+"""Converting between LoRA factors and the matrices B @ A, one matrix for each fused expert."""
 
 import torch
 
@@ -8,13 +8,13 @@ def full_rank(a: torch.Tensor, b: torch.Tensor, experts: int = 0) -> int:
 
 
 def product(a: torch.Tensor, b: torch.Tensor, experts: int = 0) -> torch.Tensor:
-    """B @ A, of shape (experts or 1, outputs, inputs)."""
+    """Return B @ A, of shape (experts or 1, outputs, inputs)."""
     a, b = by_expert(a, b, experts)
     return b @ a
 
 
 def as_factors(matrices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """A and B whose `product` is exactly `matrices`: one of the two is the identity."""
+    """Return A and B whose `product` is exactly `matrices`: one of the two is the identity."""
     experts, outputs, inputs = matrices.shape
     identity = torch.eye(min(outputs, inputs), device=matrices.device).expand(experts, -1, -1)
     if inputs <= outputs:
@@ -34,6 +34,6 @@ def join_experts(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.
 
 
 def orthonormal(columns: torch.Tensor) -> torch.Tensor:
-    """With signs that do not depend on rounding."""
+    """Orthonormalize the columns by QR, with the signs fixed so that rounding cannot flip them."""
     q, r = torch.linalg.qr(columns)
     return q * torch.where(r.diagonal(dim1=-2, dim2=-1) < 0, -1.0, 1.0).unsqueeze(-2)

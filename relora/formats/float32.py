@@ -1,7 +1,7 @@
 """The tensors that transformers keeps in float32 when it loads a model in 16 bits.
 
 They are the sensitive ones, such as a router's weight and bias. A file that held them in 16 bits
-would load as another model than the one that was trained.
+would load as a different model from the one that was trained.
 """
 
 import copy
@@ -13,7 +13,7 @@ from relora.formats.layout import Layout
 
 
 def names_kept_in_float32(architecture: Any, config: Any, dtype: torch.dtype) -> set[str]:
-    """Those that the model class lists for `dtype`, and those that it creates in float32."""
+    """Return the tensors that the model class lists to keep in float32, or creates in float32."""
     if dtype.itemsize != 2:
         return set()
     from transformers.core_model_loading import build_glob_alternation
@@ -28,7 +28,7 @@ def names_kept_in_float32(architecture: Any, config: Any, dtype: torch.dtype) ->
 
 
 def keys_kept_in_float32(layout: Layout, dtype: torch.dtype) -> set[str]:
-    """The same tensors, under their names in the files."""
+    """Return the names that the tensors of `names_kept_in_float32` have in the weight files."""
     names = names_kept_in_float32(type(layout.model), layout.model.config, dtype)
     converted = {key for key, name in layout.loaded_into.items() if name in names}
     return converted | {key for name, key in layout.stored_as.items() if name in names}

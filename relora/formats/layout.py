@@ -1,4 +1,4 @@
-"""How the names of a model in memory, which adapters use, relate to the tensors in its files."""
+"""Mapping a model's parameter names, which adapters use, to the tensors in its weight files."""
 
 import copy
 import json
@@ -17,8 +17,8 @@ from relora.formats.adapter import Adapter
 from relora.formats.streaming import same_values
 from relora.util.errors import UserError, warn
 
-# Made of nn.Linear, stored as they are in memory, and with no tensor that must be float32.
-# These need no import of transformers.
+# These model types use nn.Linear, are stored as they are in memory, and have no tensor that
+# must stay in float32. They can be merged without importing transformers.
 _STORED_AS_IS = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3")
 _LANGUAGE_TASKS = {"CAUSAL_LM": "AutoModelForCausalLM", "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM"}
 _TASKS_WITH_A_NEW_HEAD = {
@@ -30,37 +30,38 @@ _TASKS_WITH_A_NEW_HEAD = {
 
 @dataclass
 class Layout:
-    """Tensors go by their names in memory, unless a comment says otherwise."""
+    """Where a model's tensors are stored. Names are those in memory, unless marked as stored."""
 
     config: dict[str, Any]  # config.json, as the output will have it
     shapes: dict[str, torch.Size]
     stored_as: dict[str, str]
-    loaded_into: dict[str, str] = field(default_factory=dict)  # by stored name, converted or not
+    loaded_into: dict[str, str] = field(default_factory=dict)  # stored name -> name in memory
     transposed: set[str] = field(default_factory=set)  # kept as (in, out)
     ties: list[list[str]] = field(default_factory=list)
     converted: set[str] = field(default_factory=set)  # rearranged by transformers as it loads
-    experts: dict[str, list[tuple[str, ...]]] = field(default_factory=dict)  # each one's tensors
+    # Stored names, by expert.
+    experts: dict[str, list[tuple[str, ...]]] = field(default_factory=dict)
     unused: list[str] = field(default_factory=list)  # stored names that the model has no place for
     conversions: list[Any] = field(default_factory=list)  # those of transformers that apply
     rename: Callable[[str], str] = str
     model: Any = None  # on the meta device
     is_unknown: bool = False  # transformers cannot build the model, so names are all we have
-    resized: bool = False  # the adapters have another vocabulary, or other labels
+    resized: bool = False  # the adapters change the vocabulary size or the labels
 
     @property
     def rearranged(self) -> set[str]:
-        """The converted tensors that cannot be streamed: all but the stacks of experts."""
+        """The converted tensors that cannot be streamed, which is all of them but fused experts."""
         return self.converted - self.experts.keys()
 
     def add_as_stored(self, key: str, tensor: torch.Tensor) -> None:
-        """Let a stored tensor go by its name in the files."""
+        """Register a stored tensor under its stored name, so that an adapter can refer to it."""
         self.shapes[key] = tensor.shape
         self.stored_as[key] = key
 
     def expert_parts(
         self, name: str, stored: dict[str, torch.Tensor]
     ) -> Iterator[tuple[int, str, slice]]:
-        """For each stored tensor of a stack: its expert, its name, and its rows in that expert."""
+        """Yield (expert, stored name, rows in that expert) for each part of a fused tensor."""
         for expert, keys in enumerate(self.experts.get(name, ())):
             start = 0
             for key in keys:
@@ -68,11 +69,11 @@ class Layout:
                 start += len(stored[key])
 
     def twins(self, name: str) -> list[str]:
-        """Every name of a tensor: more than one if it is tied."""
+        """Return every name of a tensor: more than one if it is tied."""
         return next((group for group in self.ties if name in group), [name])
 
     def resolve(self, name: str) -> str | None:
-        """Allow for the names of older transformers, and for one `model.` more or fewer."""
+        """Find the model's name for `name`, allowing for old names and for a `model.` prefix."""
         if name in self.shapes:
             return name
         spellings = [name, name.removeprefix("model."), f"model.{name}"]
@@ -88,6 +89,7 @@ def find_layout(
     needs_model: bool = False,
     trust_remote_code: bool = False,
 ) -> Layout:
+    """Return the base's layout. The model is built on the meta device only if that is needed."""
     as_is = Layout(config, {n: t.shape for n, t in stored.items()}, {n: n for n in stored})
     names_suffice = not needs_model and all(_names_suffice(a, as_is) for a in adapters)
     if names_suffice and config.get("model_type") in _STORED_AS_IS:
@@ -125,7 +127,7 @@ def find_layout(
 
 
 def rows_by_weight(adapter: Adapter, layout: Layout) -> dict[str, dict[int, torch.Tensor]]:
-    """The adapter's token rows for each weight that takes them, a tied head included."""
+    """Return the adapter's trained token rows by weight name, including a tied LM head."""
     found: dict[str, dict[int, torch.Tensor]] = {}
     for layer, rows in adapter.token_rows.items():
         name = layout.resolve(f"{layer}.weight") or f"{layer}.weight"
@@ -142,7 +144,10 @@ def set_option(config: dict[str, Any], key: str, value: Any) -> None:
 
 
 def _names_suffice(adapter: Adapter, layout: Layout) -> bool:
-    """Nothing is renamed or resized, and nothing is a head or an embedding, which may be tied."""
+    """Whether the adapter can be merged by tensor name alone, without building the model.
+
+    Nothing may be renamed or resized, or be an LM head or an embedding, since those may be tied.
+    """
     vocabulary = layout.config.get("vocab_size")
     if adapter.not_plain or adapter.token_rows or not vocabulary:
         return False
@@ -157,7 +162,7 @@ def _names_suffice(adapter: Adapter, layout: Layout) -> bool:
 
 
 def _class_names(config: dict[str, Any], adapters: list[Adapter]) -> Iterator[str]:
-    """The classes that the adapters may have been trained on, the likeliest first."""
+    """Return the model classes that the adapters may have been trained on, the likeliest first."""
     tasks = _LANGUAGE_TASKS | _TASKS_WITH_A_NEW_HEAD
     first, last = [], []
     has_head = re.search("For|Head", str(config.get("architectures")))
@@ -173,8 +178,8 @@ def _class_names(config: dict[str, Any], adapters: list[Adapter]) -> Iterator[st
 
 
 def build_config(cls: Any, config: dict[str, Any], folder: Path) -> Any:
-    """What transformers would read from `folder`, if its config.json held `config`."""
-    with tempfile.TemporaryDirectory() as scratch:  # only a file is decoded, such as its Infinity
+    """Return the config that transformers would load from `folder` if its file held `config`."""
+    with tempfile.TemporaryDirectory() as scratch:  # Infinity is only decoded from a file
         (Path(scratch) / "config.json").write_text(json.dumps(config), encoding="utf-8")
         return cls.from_pretrained(scratch, name_or_path=str(folder))
 
@@ -223,7 +228,7 @@ def layout_of(model: Any, config: dict[str, Any], stored: dict[str, torch.Tensor
         if pattern is None and name in state:
             layout.stored_as[name] = key
             continue
-        if key not in state:  # adapters from before a conversion use the stored names
+        if key not in state:  # adapters from older transformers use the stored names
             layout.add_as_stored(key, stored[key])
         if pattern is not None:
             converter = next(c for c in converters if pattern in c.source_patterns)
@@ -245,7 +250,7 @@ def layout_of(model: Any, config: dict[str, Any], stored: dict[str, torch.Tensor
 
 
 def _tied_groups(layout: Layout, stored: dict[str, torch.Tensor]) -> list[list[str]]:
-    """Whatever the config says, transformers does not tie what is stored with other values."""
+    """Return the groups of tied names. As in transformers, unequal stored tensors are not tied."""
     names = defaultdict(list)
     for name, parameter in layout.model.named_parameters(remove_duplicate=False):
         names[parameter].append(name)
@@ -259,7 +264,7 @@ def _tied_groups(layout: Layout, stored: dict[str, torch.Tensor]) -> list[list[s
 
 
 def _resized_config(layout: Layout, adapters: list[Adapter]) -> dict[str, Any]:
-    """The config with the vocabulary and the labels that the adapters' own tensors have."""
+    """Return the config with the vocabulary size and the labels of the adapters' own tensors."""
     config, built = copy.deepcopy(layout.config), layout.model.config
     vocabulary = getattr(built.get_text_config(), "vocab_size", 0)
     size = None
@@ -291,7 +296,7 @@ def _resized_config(layout: Layout, adapters: list[Adapter]) -> dict[str, Any]:
 
 
 def _check_new_rows(adapter: Adapter, layout: Layout, new: range) -> None:
-    """Rows that were neither trained nor saved had random values, which are lost."""
+    """Refuse new tokens whose rows the adapter did not save: their random values are lost."""
     from relora.formats.vocabulary import token_layers  # which imports transformers
 
     trained = rows_by_weight(adapter, layout)
@@ -306,7 +311,7 @@ def _check_new_rows(adapter: Adapter, layout: Layout, new: range) -> None:
 
 
 def untie_parameters(model: nn.Module, clone: bool = True) -> None:
-    """Give each module its own. Without `clone`, they share memory until one is replaced."""
+    """Untie shared parameters. Without `clone`, they share memory until one is replaced."""
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):

@@ -1,4 +1,4 @@
-"""Updates at a lower rank: the same one at the layer's full rank, or the closest one below it."""
+"""Changing an adapter's rank: without loss for serving, or by a truncated SVD for a lower rank."""
 
 from dataclasses import dataclass, replace
 
@@ -8,18 +8,18 @@ from torch.nn.functional import pad
 from relora.formats.adapter import Adapter, Update
 from relora.formats.factors import as_factors, by_expert, full_rank, join_experts
 
-_NEGLIGIBLE = 1e-7  # of the largest singular value: float32's own rounding
+_NEGLIGIBLE = 1e-7  # relative to the largest singular value; about float32's precision
 
 
 @dataclass
 class Share:
-    """Sums of squares over an adapter's updates, before and after their rank is lowered."""
+    """The squared norm of an adapter's updates, before and after their rank is lowered."""
 
     total: float = 0.0
     kept: float = 0.0
 
     def add(self, squares: torch.Tensor, rank: int) -> None:
-        """`squares` are the squared singular values, largest first."""
+        """Count one update, given its squared singular values, largest first."""
         self.total += squares.sum().item()
         self.kept += squares[..., :rank].sum().item()
 
@@ -29,9 +29,9 @@ class Share:
 
 
 def for_serving(adapter: Adapter) -> Adapter:
-    """The same updates with one rank and one scale, in factors that bf16 holds well.
+    """Return the same updates with one rank and one scale, in factors that round well to bf16.
 
-    Servers read neither a rank nor an alpha for each layer, and round the factors as they load.
+    Inference servers ignore per-layer ranks and alphas, and round the factors as they load them.
     """
     updates = {module: _balanced(update) for module, update in adapter.updates.items()}
     rank = max((len(update.A) for update in updates.values()), default=0)
@@ -55,8 +55,8 @@ def closest_adapter(adapter: Adapter, rank: int) -> tuple[Adapter, Share]:
 def closest_factors(
     matrices: torch.Tensor, rank: int, share: Share
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """A and B for a dense update of shape (experts or 1, outputs, inputs)."""
-    matrices = matrices.cpu() if matrices.is_mps else matrices  # which has no eigh
+    """Return the best A and B of this rank for an update of shape (experts or 1, out, in)."""
+    matrices = matrices.cpu() if matrices.is_mps else matrices  # MPS has no eigh
     is_tall = matrices.shape[1] > matrices.shape[2]
     wide = matrices.mT if is_tall else matrices
     size = wide.norm().clamp(min=1e-30)  # so that no square underflows
@@ -68,9 +68,9 @@ def closest_factors(
 
 
 def _balanced(update: Update) -> Update:
-    """With a scale of 1, no needless rank, and factors of equal size in which nothing cancels."""
+    """Rewrite an update with scale 1, no unused rank, and balanced factors that do not cancel."""
     if len(update.A) >= full_rank(update.A, update.B, update.experts):
-        # An identity is as good as singular vectors here, and far quicker to come by.
+        # At full rank, an identity factor is as good as singular vectors, and much faster.
         a, b = by_expert(update.A.cpu(), update.B.cpu(), update.experts, torch.float64)
         a, b = as_factors((b @ a).float())
     else:
@@ -79,7 +79,7 @@ def _balanced(update: Update) -> Update:
         rank = max(1, int(is_needed.sum(1).max()))
         a, b = join_experts(a[:, :rank], b[..., :rank])
     b = update.scale * b
-    if a.any() and b.any():  # a power of two changes no digit, and keeps both in fp16's range
+    if a.any() and b.any():  # a power of two scales exactly, and keeps both in fp16's range
         gain = 2 ** (b.norm() / a.norm()).sqrt().log2().round()
         a, b = a * gain, b / gain
     bias = None if update.bias is None else update.scale * update.bias.float()
@@ -87,9 +87,9 @@ def _balanced(update: Update) -> Update:
 
 
 def _singular_factors(update: Update) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """By expert, B @ A as `sqrt(S) V^T` and `U sqrt(S)`, and its squared singular values.
+    """Return `sqrt(S) V^T`, `U sqrt(S)` and `S^2` from the SVD of each expert's B @ A.
 
-    In float64, since the factors may be far larger than their product.
+    This is computed in float64, since the factors may be far larger than their product.
     """
     a, b = by_expert(update.A.cpu(), update.B.cpu(), update.experts, torch.float64)
     basis, triangle = torch.linalg.qr(a.mT)
@@ -102,6 +102,6 @@ def _singular_factors(update: Update) -> tuple[torch.Tensor, torch.Tensor, torch
 
 
 def _with_factors(update: Update, a: torch.Tensor, b: torch.Tensor) -> Update:
-    """A convolution's factors get their kernel's axes back."""
+    """Return `update` with new factors, reshaped to have a convolution's kernel axes again."""
     a, b = a.view(-1, *update.A.shape[1:]), b.view(len(b), -1, *update.B.shape[2:])
     return replace(update, A=a, B=b)

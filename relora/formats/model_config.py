@@ -9,13 +9,13 @@ from relora.util.errors import UserError
 from relora.util.hub import read_json
 
 TRAINED_CONFIG = "base_model_config.json"
-# These say how the model was loaded or trained, or follow from the adapter's own tensors.
+# Ignored keys: they say how the model was loaded or trained, or follow from the adapter's tensors.
 _NO_BEARING = re.compile(
     r"_.*|.*(version|path|dtype|drop|dropout|dropout_prob|dropout_rate|loss_coef)|output_.*|"
     r"(quantization|compression)_config|quantization|architectures|auto_map|model_type|use_cache|"
     r"return_dict|gradient_checkpointing|pretraining_tp|init.*|vocab_size.*|tie_word_embeddings"
 )
-# These count even where the base's file leaves them at their defaults.
+# These keys are applied even if the base's config.json does not have them.
 _SETTINGS = re.compile(
     r"rope_.*|.*rotary_.*|.*max_position_embeddings|.*sliding_window.*|max_window_layers|"
     r"attention_chunk_size|layer_types|id2label|label2id|problem_type|(bos|eos|pad)_token_id|"
@@ -25,23 +25,23 @@ _SHAPES = re.compile(r".*_(size|dim|heads|layers|experts|bias)|n_(embd|layer|hea
 
 
 def trained_config_path(folder: Path) -> Path | None:
-    """Under our name for it, or under that of other tools."""
+    """Return the folder's model config: our base_model_config.json, or else a config.json."""
     return next(filter(Path.is_file, [folder / TRAINED_CONFIG, folder / "config.json"]), None)
 
 
 def read_trained_config(folder: Path) -> dict[str, Any]:
-    """The entries of the folder's model config that may bear on predictions."""
+    """Return the entries of the folder's model config that may affect predictions."""
     path = trained_config_path(folder)
     return _with_bearing(read_json(path)) if path else {}
 
 
 def changed_config(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """A copy of a base's config.json with what `read_trained_config` has found."""
+    """Return a copy of a base's config with the `changes` from `read_trained_config` applied."""
     config = copy.deepcopy(config)
     if not changes:
         return config
     _apply(config, changes)
-    # One of the two may be the language model alone, or have its entries at the top.
+    # If only one of the two has a nested text_config, match it with the other's top level.
     nested = [isinstance(part.get("text_config"), dict) for part in (config, changes)]
     if nested == [True, False]:
         _apply(config["text_config"], changes)
@@ -72,7 +72,7 @@ def _apply(config: dict[str, Any], changes: dict[str, Any]) -> None:
         elif _SETTINGS.fullmatch(key):
             config[key] = value
         elif _SHAPES.fullmatch(key):
-            if None not in (value, current):  # None stands for a size that follows from others
+            if None not in (value, current):  # None means that the size is derived from others
                 raise UserError(
                     f"the config.json beside the adapter has {key}: {value}, and the base has "
                     f"{current}. Pass the base that the adapter was trained on."
@@ -82,9 +82,9 @@ def _apply(config: dict[str, Any], changes: dict[str, Any]) -> None:
 
 
 def _rope_in_both_forms(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """transformers 5 has `rope_parameters` for the earlier `rope_theta` and `rope_scaling`.
+    """Return the RoPE changes in the base's own form, whose old values would win otherwise.
 
-    The base's form must follow the change, or it would override it.
+    transformers 5 has `rope_parameters` for the earlier `rope_theta` and `rope_scaling`.
     """
     unscaled = {"rope_theta", "partial_rotary_factor"}
     if new := changes.get("rope_parameters"):

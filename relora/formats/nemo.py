@@ -1,4 +1,4 @@
-"""NeMo 1.x archives: Megatron's fused and sharded factors, under transformers' Llama names."""
+"""Reading NeMo 1.x adapters: Megatron's fused, sharded factors get transformers' Llama names."""
 
 import io
 import re
@@ -46,7 +46,7 @@ class Archive:
 
 @contextmanager
 def open_nemo(path: Path) -> Iterator[Archive]:
-    """A `.nemo` archive, read in place, or the folder that it unpacks to."""
+    """Open a `.nemo` archive without unpacking it, or the folder that it was unpacked to."""
     members: dict[str, tarfile.TarInfo] = {}
 
     def open_member(name: str) -> Any:
@@ -114,7 +114,7 @@ def _rank_files(path: Path, config: dict[str, Any], names: list[str]) -> dict[st
 
 
 def attention_groups(config: dict[str, Any]) -> tuple[int, list[int]]:
-    """Qkv is stored group by group: their number, and each one's query, key and value rows."""
+    """Return the number of groups in a fused QKV weight, and the Q, K and V rows in each group."""
     heads = config["num_attention_heads"]
     groups = config.get("num_query_groups") or heads
     size = config.get("kv_channels") or config["hidden_size"] // heads
@@ -122,19 +122,19 @@ def attention_groups(config: dict[str, Any]) -> tuple[int, list[int]]:
 
 
 def load_rank(file: IO[bytes]) -> dict[str, Any]:
-    with torch.serialization.safe_globals([io.BytesIO]):  # in which Transformer Engine keeps notes
+    with torch.serialization.safe_globals([io.BytesIO]):  # for Transformer Engine's extra state
         return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def _shards(path: Path, archive: Archive) -> dict[tuple[int, str], dict[str, list[torch.Tensor]]]:
-    """For each layer and adapter, the "in" and "out" factors of every tensor-parallel rank."""
+    """Return every tensor-parallel rank's "in" and "out" factors, by layer and adapter."""
     ranks = archive.config.get("tensor_model_parallel_size") or 1
     shards: dict[tuple[int, str], Any] = defaultdict(lambda: {"in": [], "out": []})
     for name, (_, first_layer) in archive.ranks.items():
         with archive.open(name) as content:
             state = load_rank(io.BytesIO(content.read()))
         for key, tensor in state.items():
-            if key.endswith("_extra_state"):  # Transformer Engine's notes, not weights
+            if key.endswith("_extra_state"):  # Transformer Engine's metadata, not weights
                 continue
             match = _KEY.fullmatch(key)
             if not match or match[2] not in (*_MODULES, "kqv", "hto4h"):
@@ -153,7 +153,7 @@ def _unfuse(
         groups, rows = attention_groups(config)
         parts = torch.cat(shards).unflatten(0, (groups, sum(rows))).split(rows, dim=1)
         return {name: part.flatten(0, 1) for name, part in zip("qkv", parts, strict=True)}
-    if kind == "hto4h" and "glu" in config["activation"]:  # each rank: its gate half, its up half
+    if kind == "hto4h" and "glu" in config["activation"]:  # each shard is its gate, then its up
         gate, up = zip(*(shard.chunk(2) for shard in shards), strict=True)
         return {"gate": torch.cat(gate), "up": torch.cat(up)}
     return {"up" if kind == "hto4h" else kind: torch.cat(shards)}

@@ -76,7 +76,7 @@ def _peft_key(key: str) -> str:
 
 
 def _halves_from_pairs(rows: torch.Tensor, opt: Namespace) -> torch.Tensor:
-    """Interleaved rotary embeddings turn rows (2i, 2i + 1); transformers' turn (i, i + half)."""
+    """Reorder Q or K rows from interleaved RoPE pairs (2i, 2i + 1) to pairs (i, i + half)."""
     # Checkpoints from before the option existed are interleaved.
     if getattr(opt, "max_relative_positions", -1) != -1 or not getattr(opt, "rotary_interleave", 1):
         return rows

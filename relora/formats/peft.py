@@ -34,8 +34,8 @@ _PARTS = {
     "lora_magnitude_vector": "magnitude",
     "lora_magnitude_vector.weight": "magnitude",
 }
-# Options that are honoured here or that only shape training. PEFT keeps adding variants, so any
-# other option that is set counts as one.
+# Options that we implement or that only affect training. PEFT keeps adding LoRA variants, so any
+# other option that is set is treated as a variant.
 _PLAIN_OPTIONS = re.compile(
     "r|bias|revision|auto_mapping|base_model_name_or_path|inference_mode|fan_in_fan_out|"
     "init_lora_weights|ensure_weight_tying|megatron_core|qalora_group_size|eva_config|"
@@ -85,7 +85,7 @@ def read_peft(folder: Path, mapped: bool = False) -> Adapter:
 
 
 def _other_weights(folder: Path) -> list[Path]:
-    """Weight files that are not the adapter, a complete model, or the state of a trainer."""
+    """Return the weight files that are not the adapter, a complete model, or a trainer's state."""
     if (folder / MANIFEST).is_file():
         return []
     found = [path for path in sorted(folder.iterdir()) if _OTHER_WEIGHTS.fullmatch(path.name)]
@@ -122,7 +122,7 @@ def from_peft_keys(config: dict[str, Any], tensors: dict[str, torch.Tensor]) -> 
             state = "lacks its" if min(odd) in needed else "has, against its config, a"
             raise UserError(f"the adapter's {module} {state} LoRA {min(odd)}. Save it again.")
         rank, scale = rank_and_scale(config, module)
-        # The rank of stacked experts is checked once the model has told their number.
+        # The rank of fused experts is checked later, when their number is known from the model.
         if len(found["A"]) != rank and not config.get("target_parameters"):
             raise UserError(
                 f"{module} has rank {len(found['A'])}, but adapter_config.json gives it {rank}, "
@@ -133,7 +133,7 @@ def from_peft_keys(config: dict[str, Any], tensors: dict[str, torch.Tensor]) -> 
 
 
 def readable_by_peft(folder: Path, scratch: Path) -> Path:
-    """`folder`, or a copy in `scratch` if its names have wrappers that the plain model lacks."""
+    """Return `folder`, or a copy in `scratch` without wrapper names such as `_orig_mod`."""
     config, tensors = read_json(folder / "adapter_config.json"), map_weights(folder, "adapter")
     plain_config, plain_tensors = _with_plain_names(config, tensors)
     if plain_config == config and plain_tensors.keys() == tensors.keys():
@@ -187,8 +187,8 @@ def rank_and_scale(config: dict[str, Any], name: str) -> tuple[int, float]:
 def write_peft(adapter: Adapter, folder: Path) -> None:
     """Write a plain adapter into an existing folder, with its factors in fp32.
 
-    Targets, ranks and scales follow from the updates; other options are `adapter.config`'s. The
-    stacks of one module must be in the model's order.
+    Targets, ranks and scales come from the updates, and other options from `adapter.config`. A
+    module's fused expert tensors must be in the model's order.
     """
     if adapter.not_plain or adapter.config.get("target_parameters"):
         raise ValueError("only LoRA on whole modules can be written")
@@ -198,7 +198,7 @@ def write_peft(adapter: Adapter, folder: Path) -> None:
 
 
 def write_adapter_weights(tensors: dict[str, torch.Tensor], folder: Path) -> None:
-    """The tensors are named as PEFT saves them."""
+    """Write adapter_model.safetensors from tensors that already have PEFT's names."""
     if broken := [key for key, tensor in tensors.items() if has_nan(tensor)]:
         raise UserError(
             f"{broken[0]} holds NaN, so the adapter is not written. Use intact weights."
@@ -210,7 +210,8 @@ def write_adapter_weights(tensors: dict[str, torch.Tensor], folder: Path) -> Non
 
 def _peft_tensors(adapter: Adapter) -> dict[str, torch.Tensor]:
     tensors: dict[str, torch.Tensor] = {}
-    # PEFT wraps a module once for its own LoRA, and once for each of its stacks, the first deepest.
+    # PEFT wraps a module once for its own LoRA, and once for each of its fused expert tensors. The
+    # first wrapper is the innermost, and each one around it adds `.base_layer` to its keys.
     owners = [n.rpartition(".")[0] if u.experts else n for n, u in adapter.updates.items()]
     for number, update in enumerate(adapter.updates.values()):
         a, b = update.A, update.B
@@ -240,9 +241,9 @@ def _peft_config(adapter: Adapter) -> dict[str, Any]:
         ranks[pattern] = len(update.A)
         alpha = update.scale * len(update.A)
         alphas[pattern] = int(alpha) if alpha % 1 == 0 else alpha
-    rank, alpha = max(zip(ranks.values(), alphas.values(), strict=True))  # servers make room for r
+    rank, alpha = max(zip(ranks.values(), alphas.values(), strict=True))  # servers allocate for r
     config = {key: value for key, value in adapter.config.items() if not key.startswith("layers_")}
-    config.pop("init_lora_weights", None)  # PEFT repeats it on loading, and it may refuse the rank
+    config.pop("init_lora_weights", None)  # PEFT reruns the init on load, which may reject the rank
     config |= {
         "peft_type": "LORA",
         "target_modules": [name for name, update in adapter.updates.items() if not update.experts],
@@ -262,7 +263,7 @@ def _peft_config(adapter: Adapter) -> dict[str, Any]:
 
 
 def _check_types(config: dict[str, Any]) -> None:
-    """A hand-edited `"false"` is true, and would change the scale in silence."""
+    """Refuse values of the wrong type: a hand-edited string `"false"` would count as true."""
     wrong = [key for key, kind in _TYPES.items() if not isinstance(config.get(key), kind | None)]
     if not re.fullmatch("[A-Z0-9_]+", config.get("peft_type") or ""):
         wrong.append("peft_type")

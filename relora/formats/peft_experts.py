@@ -1,4 +1,4 @@
-"""PEFT's adapters on raw parameters, such as fused experts, under the parameters' own names."""
+"""Finding the parameter, such as fused experts, behind each `target_parameters` key of PEFT."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from relora.util.errors import UserError
 
 
 def name_parameters(adapter: Adapter, layout: Layout) -> Adapter:
-    """The same adapter without `target_parameters`, if those are all stacks or weights."""
+    """Return the adapter with updates keyed by what they change, without `target_parameters`."""
     if not adapter.config.get("target_parameters") or adapter.not_plain:
         return adapter
     targets = {module: _target(module, adapter, layout) for module in adapter.updates}
@@ -33,7 +33,7 @@ def name_parameters(adapter: Adapter, layout: Layout) -> Adapter:
 
 
 def _by_rank(update: Update, experts: int, flip: bool) -> Update:
-    """In PEFT, the expert is the slowest index of A's rows and the fastest of B's columns."""
+    """Convert from PEFT's layout (A's rows: expert, rank; B's columns: rank, expert) to ours."""
     a = update.A.unflatten(0, (experts, -1))
     b = update.B.unflatten(1, (-1, experts)).permute(2, 0, 1)
     a, b = (b.mT, a.mT) if flip else (a, b)
@@ -41,7 +41,10 @@ def _by_rank(update: Update, experts: int, flip: bool) -> Update:
 
 
 def _is_old_layout(adapter: Adapter, layout: Layout, stacks: dict[str, str]) -> bool:
-    """Before 0.19, PEFT took every stack to be (experts, in, out). Oblong ones give that away."""
+    """Whether PEFT before 0.19 saved this: it took all fused experts to be (experts, in, out).
+
+    A non-square weight shows this by its factors' shapes. Otherwise the recorded version decides.
+    """
     plain = {m: layout.shapes[name] for m, name in stacks.items() if name not in layout.transposed}
     for module, (_, rows, columns) in plain.items():
         if rows != columns:
@@ -51,7 +54,10 @@ def _is_old_layout(adapter: Adapter, layout: Layout, stacks: dict[str, str]) -> 
 
 
 def _target(module: str, adapter: Adapter, layout: Layout) -> str | None:
-    """Keys of `target_parameters` name no parameter: the module's first is nested deepest."""
+    """Return the parameter that a key adapts, or None for an ordinary LoRA layer.
+
+    PEFT's keys do not name it. Their `.base_layer` depth does: the first parameter is the deepest.
+    """
     targets = adapter.config["target_parameters"]
     owner = module.replace(".base_layer", "")
     names = {(f"{owner}.{target.rpartition('.')[2]}", target) for target in targets}

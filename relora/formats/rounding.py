@@ -1,7 +1,7 @@
-"""From exact weights to 16-bit ones.
+"""Rounding float32 weights to 16 bits.
 
-Rounding to nearest drops every update that is smaller than half a step. Stochastic rounding goes up
-or down with a chance that follows the distance, so on average it keeps them all.
+Rounding to nearest drops every update below half the gap between two 16-bit values. Stochastic
+rounding picks the nearer value with higher probability, so that on average no update is lost.
 """
 
 import hashlib
@@ -12,16 +12,16 @@ import torch
 from relora.seeds import derive_seed
 
 ROUNDINGS = ("stochastic", "nearest")
-_PERIOD = 65_521  # of the noise; a prime, so that it lines up with no tensor's rows
-_SPARE_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of a float32, beyond what each keeps
+_PERIOD = 65_521  # of the noise; a prime, so that it does not line up with a tensor's rows
+_SPARE_BITS = {torch.bfloat16: 16, torch.float16: 13}  # mantissa bits that float32 has in excess
 
 
 def round_to(
     exact: torch.Tensor, dtype: torch.dtype, rounding: str, name: str, offset: int = 0
 ) -> torch.Tensor:
-    """`exact` holds the entries of the tensor `name` from `offset` on, row by row.
+    """Round `exact`, which is the part of the flattened tensor `name` that starts at `offset`.
 
-    The noise depends on those two alone, so any split into blocks or ranks gives the same bytes.
+    The noise depends only on name and position, so any split into blocks gives the same bytes.
     """
     if rounding not in ROUNDINGS:
         raise ValueError(f"unknown rounding {rounding!r}")
@@ -32,14 +32,14 @@ def round_to(
     noise = _noise(spare, exact.device)[start : start + _PERIOD]
     if dtype == torch.bfloat16:
         return _cut(wide, noise, spare).to(dtype)
-    # Below its smallest normal number, float16 has the even steps that it has just above it.
+    # float16's subnormals are spaced like its smallest normals, so shift them there and back.
     size, smallest = wide.abs(), torch.finfo(dtype).smallest_normal
     lift = (size < smallest) * smallest
     return _cut(size.add_(lift), noise, spare).sub_(lift).copysign_(wide).to(dtype)
 
 
 def _cut(wide: torch.Tensor, noise: torch.Tensor, spare: int) -> torch.Tensor:
-    """Add noise to the spare bits, which may carry into the others, and clear them."""
+    """Add noise to the low `spare` bits, which may carry into the higher ones, then clear them."""
     bits = wide.view(-1).view(torch.int32)
     noisy = torch.empty_like(bits)
     end = len(bits) - len(bits) % _PERIOD  # of the last full period
@@ -50,8 +50,8 @@ def _cut(wide: torch.Tensor, noise: torch.Tensor, spare: int) -> torch.Tensor:
 
 @cache
 def _noise(bits: int, device: torch.device) -> torch.Tensor:
-    """Evenly spread values in a random order, twice over, so that any period is one slice."""
-    # From a hash, since a generator's numbers may change with the version of torch.
+    """Return shuffled, evenly spread noise, repeated so that a period can start at any offset."""
+    # The order comes from a hash, since torch's random numbers may change between versions.
     stream = bytearray(hashlib.shake_128(b"rounding").digest(8 * _PERIOD))
     order = torch.frombuffer(stream, dtype=torch.int64).argsort()
     return (((2 * order + 1) << bits) // (2 * _PERIOD)).int().repeat(2).to(device)

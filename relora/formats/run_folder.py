@@ -25,15 +25,15 @@ MANIFEST = "checkpoint.json"
 WARM_START = "warm_start"
 CONFIG, METRICS = "config.yaml", "metrics.jsonl"
 EXPORTS = ("final", "adapter", "ema")
-# The checksums of each export's files, and what the last complete set was made from.
+# This file records each export's checksums, and what the last complete exports were made from.
 EXPORT_RECORD = ".relora-exports.json"
 DENSE_BASE = "base"
-# In each checkpoint and in the run's folder. Exports get published, so they have none.
+# This file is in each checkpoint and the run's folder, but not in exports, which get published.
 TRAINED_RECORDS = "trained_records.npz"
 
 
 class DamagedCheckpoint(UserError):
-    """A checkpoint that is not as it was written."""
+    """A checkpoint with a file that is missing or has changed since it was saved."""
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Manifest:
     scaler: dict[str, Any] = field(default_factory=dict)
     new_tokens: list[int] = field(default_factory=list)  # the ids that the run adds to its base
     grown_to: int | None = None  # the embedding's rows, if the base has fewer
-    first_format: int = FORMAT_VERSION  # that of the release which began the run
+    first_format: int = FORMAT_VERSION  # the format of the release that started the run
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Checkpoint:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    """Call this last: it records the checksum of every other file."""
+    """Write checkpoint.json. Call this last, since it records every other file's checksum."""
     content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
     content["sha256"] = checksums(folder)
     content["checksum"] = json_digest(content)
@@ -79,13 +79,13 @@ def checksums(folder: Path) -> dict[str, str | None]:
 
 
 def unchanged_files(folder: Path, recorded: dict[str, str]) -> list[Path]:
-    """The files that are still as `checksums` found them."""
+    """Return the files that still match their `recorded` checksums."""
     found = zip(recorded, file_digests(folder / name for name in recorded), strict=True)
     return [folder / name for name, digest in found if digest == recorded[name]]
 
 
 def open_checkpoint(folder: Path, verify: bool = True) -> Checkpoint:
-    """With `verify`, every file is read and compared with its checksum."""
+    """Read a checkpoint's manifest. With `verify`, also compare every file with its checksum."""
     try:
         content = read_json(folder / MANIFEST)
     except UserError as error:
@@ -113,7 +113,7 @@ def open_checkpoint(folder: Path, verify: bool = True) -> Checkpoint:
 
 
 def numbered_checkpoints(run: Path) -> dict[int, Path]:
-    """Oldest first."""
+    """Return the run's checkpoint-N folders by step, oldest first."""
     matches = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in run.glob("checkpoint-*"))
     return dict(sorted((int(match[1]), run / match[0]) for match in matches if match))
 
@@ -138,7 +138,7 @@ def newest_intact_checkpoint(run: Path) -> Checkpoint | None:
 
 
 def manifest_to_resume(run: str | None, resume: str | None) -> Manifest | None:
-    """That of the checkpoint that these two flags lead to, if any. Its weights are not read."""
+    """Return the manifest that --resume_from_checkpoint selects, if any. No weights are read."""
     if not resume:
         return None
     folder = Path(str(run if resume == "auto" else resume)).expanduser()
@@ -154,7 +154,7 @@ def is_run_folder(folder: Path) -> bool:
 
 
 def is_run_output(path: Path) -> bool:
-    """Whether this is one of the entries that a run makes in its folder."""
+    """Whether `path` is one of the files or folders that a run writes into its output folder."""
     names = [METRICS, TRAINED_RECORDS, WARM_START, *EXPORTS, "wandb", "tensorboard"]
     is_named_so = path.name in names or re.search(r"(checkpoint|superseded)-\d+$", path.name)
     return bool(is_named_so) and is_run_folder(path.parent)

@@ -35,13 +35,13 @@ from relora.util.terminal import say
 class SavedModel:
     """A plain model, and maybe a PEFT adapter on it."""
 
-    base: str  # a folder or a hub id
+    base: str  # a folder or a Hub id
     adapter: Path | None = None
-    fingerprint: str | None = None  # that the base must have
+    fingerprint: str | None = None  # the fingerprint that the base must have, if known
     is_dense: bool = False  # whether the base is a checkpoint's own weights
 
     def checked_fingerprint(self) -> str:
-        """Reads the whole base, downloading it if need be."""
+        """Hash the base's files, downloading them if needed, and refuse an unexpected result."""
         folder = model_folder(self.base)
         found = json_digest(file_digests([folder / "config.json", *weight_files(folder)]))
         if self.fingerprint not in (None, found):
@@ -53,7 +53,7 @@ class SavedModel:
 
 
 def find_model(name: str) -> SavedModel:
-    """The weights that a model, an adapter, a checkpoint or a run folder stands for."""
+    """Return the weights that a model, an adapter, a checkpoint or a run folder stands for."""
     folder = model_folder(name, weights=False)
     if is_run_folder(folder):
         last = last_step(folder)  # first, since it refuses a run whose last step is lost
@@ -64,7 +64,7 @@ def find_model(name: str) -> SavedModel:
         refuse_quantized(folder)
         if Path(name).expanduser().is_dir():
             return SavedModel(str(folder.resolve()))
-        return SavedModel(f"{name.partition('@')[0]}@{folder.name}")  # the hub's commit
+        return SavedModel(f"{name.partition('@')[0]}@{folder.name}")  # pinned to the Hub commit
     check_is_last_step(folder, folder)
     config = read_json(folder / "adapter_config.json")
     base = config.get("base_model_name_or_path")
@@ -86,7 +86,7 @@ def find_model(name: str) -> SavedModel:
 
 
 def _holds_adapter(name: str) -> bool:
-    """On the hub, its weights are downloaded."""
+    """Whether `name` is an adapter. To tell, this may download its weights from the Hub."""
     if not (model_folder(name, weights=False) / "adapter_config.json").is_file():
         return False
     folder = model_folder(name)
@@ -94,7 +94,7 @@ def _holds_adapter(name: str) -> bool:
 
 
 def needs_quantized_base(run: Path) -> bool:
-    """Whether the run has found itself worse on the exact base, which final/ then does not hold."""
+    """Whether the run's last eval was worse on the unquantized base, so final/ does not use it."""
     if not is_run_folder(run):
         return False
     rows = (run / METRICS).read_bytes()
@@ -102,7 +102,7 @@ def needs_quantized_base(run: Path) -> bool:
 
 
 def last_step(run: Path) -> SavedModel:
-    """The last step of a run that has ended, or else the last one that it has saved."""
+    """Return the weights of a run's final step, or of its last saved step if it is unfinished."""
     logged = _last_number(run / METRICS, r'^\{"step": (\d+)')
     has_ended = logged == _last_number(run / CONFIG, r"^max_steps: (\d+)")
     ended_at = logged if has_ended else 0
@@ -130,7 +130,7 @@ def _final(run: Path) -> SavedModel:
 
 
 def check_is_last_step(run: Path, chosen: Path) -> None:
-    """For the folder of transformers' Trainer, which records its step beside what it saves."""
+    """Refuse an adapter that is older than the last step in a transformers Trainer's folder."""
 
     def step_of(folder: Path) -> int:
         return _last_number(folder / "trainer_state.json", r'"global_step": (\d+)')
@@ -146,7 +146,7 @@ def check_is_last_step(run: Path, chosen: Path) -> None:
 
 
 def _last_number(path: Path, pattern: str) -> int:
-    """0 if there is none. A pattern also reads a file that a kill has cut short."""
+    """Return the last number that `pattern` finds, or 0. A regex also reads a truncated file."""
     text = path.read_text("utf-8", errors="replace") if path.is_file() else ""
     numbers = re.findall(pattern, text, re.MULTILINE)
     return int(numbers[-1]) if numbers else 0

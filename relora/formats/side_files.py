@@ -38,13 +38,13 @@ _SAMPLE_TEXT = " It's 12345 o'Clock,\n\n\tsaid  Zoe\u0308: \uff21\u4e16\u754c! x
 
 
 def find_side_files(folders: list[Path]) -> dict[str, Path | str]:
-    """The file, or the text, for each name in the output. A later folder wins."""
+    """Map each output file's name to its source path or its text. A later folder wins."""
     chosen: dict[str, Path | str] = {}
     tokenizer: list[str] = []
     for folder in folders:
         own_tokenizer = _tokenizer_files(folder)
         files = _matching(folder, f"{_TEMPLATE}|{_OTHER}") | _named_code(folder) | own_tokenizer
-        # A tokenizer or a template replaces all files of the earlier one, which might override it.
+        # A later tokenizer or template drops all files of the earlier one, which could override it.
         if _embedded_templates(files) or any(_is(_TEMPLATE, name) for name in files):
             chosen = {name: path for name, path in chosen.items() if not _is(_TEMPLATE, name)}
         elif "tokenizer_config.json" in files and "chat_template.jinja" not in chosen:
@@ -57,7 +57,7 @@ def find_side_files(folders: list[Path]) -> dict[str, Path | str]:
 
 
 def copy_side_files(files: Mapping[str, Path | str], output: Path) -> None:
-    """Afterwards no settings file in `output` holds a path of this machine."""
+    """Copy the files into `output`, and remove local paths from its config files."""
     for name, source in files.items():
         if name == TRAINED_CONFIG and (output / "config.json").exists():
             continue
@@ -73,7 +73,7 @@ def copy_side_files(files: Mapping[str, Path | str], output: Path) -> None:
 
 
 def remove_paths(folder: Path) -> None:
-    """Earlier releases of transformers saved where a model or a tokenizer was loaded from."""
+    """Remove local paths, which older transformers versions saved, from the folder's configs."""
     for path in _matching(folder, _SETTINGS).values():
         settings = read_json_or_empty(path)
         cleaned = _without_paths(settings, has_own_code="auto_map" in settings)
@@ -82,7 +82,7 @@ def remove_paths(folder: Path) -> None:
 
 
 def read_tokenizer(folder: Path, trust_remote_code: bool, config: Any = None) -> Any:
-    from transformers import AutoTokenizer  # slow, and most merges do without
+    from transformers import AutoTokenizer  # slow to import, and most merges do not need it
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(
@@ -100,10 +100,10 @@ def read_tokenizer(folder: Path, trust_remote_code: bool, config: Any = None) ->
 
 
 def restore_tokenizer(base: Path, folder: Path, trust_remote_code: bool) -> None:
-    """Take the base's files, which older tools read, if they load as the folder's own do."""
+    """Use the base's tokenizer files, which older tools read, if they give the same tokenizer."""
     with tempfile.TemporaryDirectory() as name, suppress(UserError):  # the base may have none
         trial = Path(name)
-        # config.json too, by which transformers may choose the tokenizer's class.
+        # Include config.json, since transformers may choose the tokenizer's class from it.
         copy_side_files(_matching(folder, rf"config\.json|.*\.py|{_TEMPLATE}"), trial)
         copy_side_files(_tokenizer_files(base), trial)
         _embed_own_template(trial)
@@ -127,7 +127,7 @@ def stop_ids(generation: dict[str, Any]) -> list[int]:
 
 
 def read_json_or_empty(path: Path | None) -> dict[str, Any]:
-    """Empty if the file is missing or no JSON: a merge copies side files, whatever they hold."""
+    """Read a JSON file, or return {} if it is missing or invalid: a merge copies it regardless."""
     with suppress(UserError):
         return read_json(path) if path else {}
     return {}
@@ -142,7 +142,7 @@ def json_text(settings: dict[str, Any]) -> str:
 
 
 def _rules(tokenizer: Any) -> list[Any]:
-    """All that decides what a tokenizer makes of a text."""
+    """Return everything that determines how a tokenizer encodes a text."""
     settings = ["special_tokens_map", "chat_template", "model_max_length", "split_special_tokens"]
     settings += ["padding_side", "truncation_side"]
     steps = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else {}
@@ -160,7 +160,7 @@ def _tokenizer_files(folder: Path) -> dict[str, Path]:
 
 
 def _named_code(folder: Path) -> dict[str, Path]:
-    """The modules that the folder's settings name in `auto_map`, and those that they import."""
+    """Return the Python files that the folder's `auto_map` entries name, and their imports."""
     modules = []
     for path in _matching(folder, _SETTINGS).values():
         settings = read_json_or_empty(path)
@@ -186,7 +186,7 @@ def _relative_imports(path: Path) -> list[str]:
 
 
 def _without_paths(settings: dict[str, Any], has_own_code: bool) -> dict[str, Any]:
-    """A model's own code may load a part from any entry, so it loses only transformers' own."""
+    """Drop local paths. Custom code may need any entry, so it loses only transformers' entries."""
     kept = {}
     for key, value in settings.items():
         if isinstance(value, dict) and not has_own_code:
@@ -200,7 +200,7 @@ def _without_paths(settings: dict[str, Any], has_own_code: bool) -> dict[str, An
 
 
 def _embed_own_template(folder: Path) -> None:
-    """Older tools read only the template in tokenizer_config.json, if it has one."""
+    """Update a template embedded in tokenizer_config.json, since older tools read only that."""
     template, settings = folder / "chat_template.jinja", folder / "tokenizer_config.json"
     embedded = _embedded_templates({settings.name: settings}).get(template.name)
     if embedded and template.is_file() and embedded != template.read_text("utf-8"):
@@ -209,7 +209,7 @@ def _embed_own_template(folder: Path) -> None:
 
 
 def _embedded_templates(files: dict) -> dict[str, str]:
-    """The templates in tokenizer_config.json, by the names that they would have as files."""
+    """Return the templates in tokenizer_config.json, keyed by the file names they would have."""
     found = read_json_or_empty(files.get("tokenizer_config.json")).get("chat_template") or []
     entries = found if isinstance(found, list) else [{"name": "default", "template": found}]
     return {_template_file(entry["name"]): entry["template"] for entry in entries}

@@ -1,4 +1,4 @@
-"""The arithmetic of a merge, a block of rows at a time."""
+"""Merging updates into weights one block of rows at a time, so that little memory is needed."""
 
 import json
 import math
@@ -25,7 +25,7 @@ from relora.formats.weight_files import (
 from relora.util.errors import UserError, warn
 from relora.util.hub import QUANTIZATION_KEYS
 
-_BLOCK = 2**18  # numbers; small enough that a block's temporaries stay in the processor's cache
+_BLOCK = 2**18  # elements; small enough that a block's temporaries stay in the CPU cache
 _BLOCKS_PER_DROP = 32
 _TOLERATED_LOSS = 0.1
 
@@ -36,7 +36,7 @@ class Change:
 
     weight: float
     replacement: torch.Tensor | None = None
-    update: Update | None = None  # a stack of experts has stacked factors
+    update: Update | None = None  # for fused experts, the factors have an expert axis
     transposed: bool = False
     token_rows: dict[int, torch.Tensor] = field(default_factory=dict)
 
@@ -49,7 +49,7 @@ class Change:
         return part
 
     def factors(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Two matrices whose product is laid out as the weight is."""
+        """Return two matrices whose product has the weight's own layout."""
         assert self.update
         A, B = self.update.A, self.update.B
         return (A.mT, B.mT) if self.transposed else (B, A)
@@ -72,7 +72,7 @@ _Task = tuple[str, torch.Tensor, list[Change], torch.dtype]
 
 @dataclass
 class Totals:
-    """Sums over the changed tensors: the one measure of what rounding costs, in both scripts."""
+    """Sums over the changed weights W and their updates D, to measure what rounding loses."""
 
     changed: set[str] = field(default_factory=set)
     base: float = 0.0  # |W|^2
@@ -96,11 +96,11 @@ class Totals:
 
     @property
     def lost(self) -> float:
-        """The share of the update that rounding has taken."""
+        """The fraction of the update that was lost to rounding."""
         return max(0.0, 1 - self.kept / self.update) if self.update else 0.0
 
     def report(self, remedy: str) -> list[str]:
-        """Warns if rounding has cost much. `remedy` holds the flags that avoid it."""
+        """Return the report's lines, and warn of a large loss with `remedy` as the fix."""
         if not self.update:
             return []
         if self.lost > _TOLERATED_LOSS:
@@ -113,7 +113,10 @@ class Totals:
 
 
 def inner_update(tensor: torch.Tensor, dtype: torch.dtype) -> list[Change]:
-    """An empty change: it asks for an update's rounding, for a tensor that holds one already."""
+    """Return a no-op change if `tensor` will be cast, so that it gets the chosen rounding.
+
+    Tensors without a change are rounded to nearest, which could drop an update merged earlier.
+    """
     return [] if tensor.dtype == dtype else [Change(0)]
 
 
@@ -133,7 +136,7 @@ def merged_blocks(
     torch.empty(2**24, dtype=torch.uint8)
     jobs = (job for task in tensors for job in _jobs(*task, rounding))
     threads = torch.get_num_threads()
-    # A thread a block, since one block is too small to share. This also overlaps the writing.
+    # Each block gets one thread, since it is too small to split. Merging also overlaps writing.
     pool = ThreadPoolExecutor(min(threads, 8), initializer=torch.set_num_threads, initargs=(1,))
     try:
         running = deque(pool.submit(job) for job in islice(jobs, 16))
@@ -180,7 +183,7 @@ def _jobs(
         # With no update to keep, the nearest value is the best.
         rounded = round_to(exact, dtype, rounding if changes else "nearest", name, first)
         sums = Totals.of(name, start, exact, rounded) if changes else Totals()
-        # Scalars are old attention masks, which transformers does not read.
+        # Scalars may overflow: they are old attention mask values, which transformers ignores.
         overflow = not changes and base.dim() and (rounded.isinf() & exact.isfinite()).any()
         if overflow or not math.isfinite(sums.kept):
             raise UserError(
@@ -201,7 +204,7 @@ def _matrix(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _row_blocks(matrix: torch.Tensor) -> Iterator[slice]:
-    # Of very few rows, BLAS would add the products in another order.
+    # Use multiples of 16 rows, since BLAS sums in a different order for very few rows.
     step = max(16, _BLOCK // max(1, matrix.shape[1]) // 16 * 16)
     for count, start in enumerate(range(0, len(matrix), step)):
         if count % _BLOCKS_PER_DROP == 0:
@@ -210,7 +213,7 @@ def _row_blocks(matrix: torch.Tensor) -> Iterator[slice]:
 
 
 def _adapted_rows(base: torch.Tensor, change: Change) -> Callable[..., torch.Tensor]:
-    """A function from rows, and the base's values there, to their values under this adapter."""
+    """Return a function that maps (rows, the base's values there) to the adapted values."""
     wide, update = _wide(base), change.update
     if update:
         left, right = change.factors()
@@ -226,7 +229,7 @@ def _adapted_rows(base: torch.Tensor, change: Change) -> Callable[..., torch.Ten
 
     if not update or update.magnitude is None:
         return summed
-    # DoRA gives each output its own norm. In a transposed weight that is a column: two passes.
+    # DoRA rescales each output's weights. If transposed, those are a column, so read twice.
     magnitude = update.magnitude.flatten()
     if change.transposed:
         squares = (summed(rows, base[rows].to(wide)).square().sum(0) for rows in _row_blocks(base))
@@ -248,7 +251,7 @@ def write_plain_model(
     rounding: str,
     max_shard_size: int = MAX_SHARD_SIZE,
 ) -> Totals:
-    """`tensors` has the stored name, the starting value and the changes of each of `specs`."""
+    """Write a merged model. `tensors` yields (stored name, base value, changes) for each spec."""
     totals = Totals()
     tasks = ((name, start, changes, specs[name][0]) for name, start, changes in tensors)
     folder.mkdir(exist_ok=True)
@@ -258,7 +261,7 @@ def write_plain_model(
 
 
 def set_dtype(config: dict[str, Any], dtype: torch.dtype) -> None:
-    """Under whichever of its two names the config and its parts have it."""
+    """Set `dtype` or `torch_dtype`, whichever is used, in the config and its sub-configs."""
     if "torch_dtype" not in config:
         config["dtype"] = None
     for part in (config, *config.values()):
@@ -268,7 +271,7 @@ def set_dtype(config: dict[str, Any], dtype: torch.dtype) -> None:
 
 
 def _unquantized(config: dict[str, Any]) -> dict[str, Any]:
-    """The weights are plain, also where the config came from a quantized model."""
+    """Return the config without quantization entries, since we write unquantized weights."""
     return {
         key: _unquantized(value) if isinstance(value, dict) else value
         for key, value in config.items()

@@ -1,4 +1,4 @@
-"""torchtune writes PEFT's format, but leaves DoRA's magnitudes in its own order of rows."""
+"""Fixing torchtune's DoRA adapters, which have PEFT's format but their magnitudes reordered."""
 
 from typing import Any
 
@@ -10,14 +10,15 @@ from relora.formats.weight_files import copied
 
 
 def may_be_reordered(adapter: Adapter) -> bool:
-    """Only the base can tell, so `order_magnitudes` then needs it."""
+    """Whether the magnitudes may be in torchtune's order. Only the base's weights can tell."""
     return bool(adapter.is_amended and adapter.config.get("use_dora"))
 
 
 def order_magnitudes(adapter: Adapter, layout: Layout, stored: dict[str, torch.Tensor]) -> None:
-    """Its rotary embedding pairs neighbouring rows of a head, where transformers' pairs the halves.
+    """Put the DoRA magnitudes of q_proj and k_proj into transformers' row order, in place.
 
-    A magnitude starts as its row's norm and stays near it, which shows the order that it is in.
+    torchtune's RoPE pairs adjacent rows of a head, and transformers' pairs its two halves. A
+    magnitude starts as its row's norm and stays near it, which shows the order that it is in.
     """
     if not adapter.is_amended:
         return

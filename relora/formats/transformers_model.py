@@ -1,4 +1,4 @@
-"""Transformers models: with no weights, loaded from files, or random."""
+"""Building a transformers model: on the meta device, from weight files, or with random weights."""
 
 import copy
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ class LoadedModel:
 def read_model_config(
     path: Path, trust_remote_code: bool, changes: dict[str, Any] | None = None
 ) -> PreTrainedConfig:
-    """`changes` is the `model_config` of an adapter on this model."""
+    """Load a causal LM's config, with `changes` (an adapter's `model_config`) applied."""
     if path.is_dir() and not (path / "config.json").is_file():
         raise UserError(f"{path} has no config.json. Pass the folder of a transformers model.")
     file = path / "config.json" if path.is_dir() else path
@@ -62,7 +62,7 @@ def auto_class_for(config: PreTrainedConfig) -> Any:
 
 
 def build_empty_model(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
-    """The model with its parameters on the meta device, so that it takes no memory."""
+    """Build the model with its parameters on the meta device, so that it takes no memory."""
     try:
         with init_empty_weights(include_buffers=False):
             model = auto_class_for(config).from_config(
@@ -84,9 +84,9 @@ def load_model(
     changes: dict[str, Any] | None = None,
     dtype: torch.dtype | None = None,
 ) -> LoadedModel:
-    """The weights stay in their files, read-only and in their stored type, until placed.
+    """Load a model whose weights stay memory-mapped and read-only until `place` copies them.
 
-    Fusing experts would copy them all. Without `read_experts`, that too is left to `place`.
+    Fusing experts copies all of them. With `read_experts=False`, that is left to `place` too.
     """
     empty = build_empty_model(
         read_model_config(folder, trust_remote_code, changes), trust_remote_code
@@ -125,7 +125,7 @@ def load_model(
         model._weight_conversions = layout.conversions
     stored = model.state_dict().keys()
     for name, buffer in empty.named_buffers():
-        if name not in stored:  # computed constants, which a 16-bit load has rounded
+        if name not in stored:  # non-persistent buffers, which a 16-bit load has rounded
             owner, _, leaf = name.rpartition(".")
             setattr(model.get_submodule(owner), leaf, buffer.clone())
     if (folder / "generation_config.json").is_file():
@@ -137,7 +137,7 @@ def load_model(
 
 
 def _lossless_dtype(layout: Layout, tensors: dict[str, torch.Tensor]) -> torch.dtype:
-    """The files' 16-bit type if a load in it rounds nothing, and else float32."""
+    """Return the files' 16-bit dtype if loading in it rounds nothing, and otherwise float32."""
     dtypes = {key: tensor.dtype for key, tensor in tensors.items() if tensor.is_floating_point()}
     others = set(dtypes.values()) - {torch.float32}
     if len(others) != 1:
@@ -148,7 +148,7 @@ def _lossless_dtype(layout: Layout, tensors: dict[str, torch.Tensor]) -> torch.d
 
 @contextmanager
 def _sparing_loaded_embeddings() -> Iterator[None]:
-    """Some models' init code zeroes the padding row even of an embedding that has been loaded."""
+    """Skip the init of loaded embeddings, since some models' init zeroes their padding row."""
     initialise = PreTrainedModel._initialize_weights
 
     def unless_loaded(model: PreTrainedModel, module: nn.Module, *options: Any) -> None:
@@ -163,7 +163,7 @@ def _sparing_loaded_embeddings() -> Iterator[None]:
 
 
 def _leave_experts_unread(layout: Layout, tensors: dict[str, torch.Tensor]) -> dict[str, Unfused]:
-    """Put an empty tensor, which takes no memory until it is written, in each stack's place."""
+    """Replace fused experts in `tensors` with empty tensors, which use no memory until written."""
     unread = {}
     for name in layout.experts.keys() & dict(layout.model.named_parameters()).keys():
         experts = layout.experts[name]
@@ -179,12 +179,12 @@ def _leave_experts_unread(layout: Layout, tensors: dict[str, torch.Tensor]) -> d
 
 
 def stored_dtype(folder: Path) -> torch.dtype:
-    """The type that most of a saved model's weights have."""
+    """Return the dtype that most of a saved model's weights have."""
     return commonest_dtype(map_base(folder))
 
 
 def random_model(empty: PreTrainedModel, seed: int) -> PreTrainedModel:
-    torch.manual_seed(seed)  # for what only a constructor initialises
+    torch.manual_seed(seed)  # for tensors that only a module's constructor initialises
     model = type(empty)._from_config(copy.deepcopy(empty.config), dtype=torch.float32)
     for _ in initialise_in_parts(model, seed):
         pass
@@ -192,10 +192,10 @@ def random_model(empty: PreTrainedModel, seed: int) -> PreTrainedModel:
 
 
 def initialise_in_parts(model: PreTrainedModel, seed: int) -> Iterator[list[nn.Module]]:
-    """Run the model's own init outside the blocks and then on each, yielding each part's modules.
+    """Initialise the modules outside the blocks, then each block, yielding each part's modules.
 
-    Each part has its own seed and is given memory only now, so that a model too large for one
-    process can start from the same numbers.
+    Each part has its own seed and is allocated only when its turn comes, so that a model too large
+    for one process can start from the same weights.
     """
     parts = [list(block.modules()) for block in blocks_of(model)]
     in_blocks = {module for part in parts for module in part}
@@ -216,7 +216,7 @@ def initialise_in_parts(model: PreTrainedModel, seed: int) -> Iterator[list[nn.M
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
-    """The repeated layers: the items of the outermost module lists."""
+    """Return the transformer blocks: the items of the outermost `nn.ModuleList`s."""
     blocks = []
     for child in model.children():
         if isinstance(child, nn.ModuleList):
@@ -227,18 +227,18 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
 
 
 def tied_weights(model: PreTrainedModel) -> dict[str, str]:
-    """Each parameter name that stands for another one, with that other name."""
+    """Map each tied parameter's name to the name of the parameter that it is tied to."""
     return model.get_expanded_tied_weights_keys(all_submodels=True)
 
 
 def plain_layout(model: PreTrainedModel) -> dict[str, torch.Tensor]:
-    """A meta tensor for each name that a saved model holds."""
+    """Return a meta tensor for each name that the model's weight files would hold."""
     left_out = {*tied_weights(model), *(model._keys_to_ignore_on_save or ())}
     return {name: t.to("meta") for name, t in model.state_dict().items() if name not in left_out}
 
 
 def untie(model: PreTrainedModel) -> None:
-    untie_parameters(model, clone=False)  # placing them copies each
+    untie_parameters(model, clone=False)  # `place` copies each of them later
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             module.config.tie_word_embeddings = False

@@ -1,4 +1,4 @@
-"""A model's rows for new tokens, in every layer that has a row for each token."""
+"""Adding rows for new tokens to a model's embeddings and LM head."""
 
 import copy
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ def vocabulary_size(model: PreTrainedModel) -> int:
 
 
 def token_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """The embedding, the head, and the per-layer embedding that some Gemma models have."""
+    """Return the embedding, the LM head, and the per-layer embedding of some Gemma models."""
     ends = model.get_input_embeddings(), model.get_output_embeddings()
     return {
         name: module
@@ -29,7 +29,7 @@ def token_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
 
 
 def token_parameters(model: PreTrainedModel) -> set[nn.Parameter]:
-    """Those layers' weights and biases, but not those of a norm inside an embedding."""
+    """Return the weights and biases of `token_layers`, without any norm inside an embedding."""
     return {p for layer in token_layers(model).values() for p in layer.parameters(recurse=False)}
 
 
@@ -53,16 +53,17 @@ def check_can_grow(empty: PreTrainedModel) -> None:
 
 
 def grow_vocabulary(model: PreTrainedModel, size: int) -> None:
-    """To at least `size` rows. The new ones are the mean of the old."""
+    """Grow the vocabulary to at least `size` tokens. New rows are the mean of the old ones."""
     before = vocabulary_size(model)
     if size > before:
         with no_init_weights():
-            model.resize_token_embeddings(size, mean_resizing=False)  # whose mean has random noise
+            # That option adds random noise.
+            model.resize_token_embeddings(size, mean_resizing=False)
         start_from_mean(model, range(before, size))
 
 
 def start_from_mean(model: PreTrainedModel, ids: Sequence[int]) -> None:
-    """Each of these rows becomes the mean of those before them, which leaves out spare rows.
+    """Set the rows `ids` to the mean of all rows before them, which leaves out unused padding.
 
     A new token is then as likely as an average one, so the model's predictions hardly change.
     """

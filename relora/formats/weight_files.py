@@ -81,7 +81,7 @@ def _write_shard(
 ) -> None:
     header: dict[str, dict] = {"__metadata__": {"format": "pt"}}
     end = 0
-    # The format allows no gaps, so only this order aligns every tensor for readers that map it.
+    # safetensors allows no gaps, so put the largest dtypes first to keep every tensor aligned.
     for name, (dtype, shape) in sorted(specs.items(), key=lambda item: -item[1][0].itemsize):
         start, end = end, end + sizes[name]
         header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": (start, end)}
@@ -102,14 +102,14 @@ def _write_shard(
                     raise ValueError(f"{block.dtype} {block.shape} is no part of {name}")
                 flat = block.detach().contiguous().as_strided([block.numel()], [1])
                 left -= write(flat.view(torch.uint8).numpy().data)
-                del block, flat  # or two blocks are alive while the next is made
+                del block, flat  # free this block before the next one is computed
             if hasattr(os, "posix_fadvise") and sizes[name] > 2**22:
-                # Starts the disk now, so that a final fsync has little left to wait for.
+                # Start writing to disk now, so that the final fsync has little left to wait for.
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def map_weights(folder: Path, prefix: str = "") -> dict[str, torch.Tensor]:
-    """The tensors of a model or a PEFT adapter, as `map_file` gives them."""
+    """Memory-map all tensors of a model or a PEFT adapter. See `map_file`."""
     files = weight_files(folder, prefix)
     tensors: dict[str, torch.Tensor] = {}
     for path in files:
@@ -126,7 +126,7 @@ def map_weights(folder: Path, prefix: str = "") -> dict[str, torch.Tensor]:
 
 
 def map_base(folder: Path) -> dict[str, torch.Tensor]:
-    """`map_weights` of a model to train or to merge into, which must not be quantized."""
+    """Memory-map a base model's tensors, and refuse a quantized model."""
     refuse_quantized(folder)  # first, since its files may be of types that cannot be mapped
     tensors = map_weights(folder)
     refuse_quantized(folder, quantized_tensor(tensors))
@@ -134,7 +134,7 @@ def map_base(folder: Path) -> dict[str, torch.Tensor]:
 
 
 def quantized_tensor(tensors: dict[str, torch.Tensor]) -> str | None:
-    """The name and type of one that shows the model to be quantized."""
+    """Return the name and dtype of a tensor that shows the model to be quantized, if any."""
     for name, tensor in tensors.items():
         is_float = tensor.is_floating_point()
         is_code = tensor.dtype.itemsize == 1 if is_float else name.endswith(".weight")
@@ -151,12 +151,12 @@ def commonest_dtype(tensors: dict[str, torch.Tensor]) -> torch.dtype:
 
 
 def has_nan(tensor: torch.Tensor) -> bool:
-    """By the maximum, which NaN spreads to, since `isnan` would allocate a whole mask."""
+    """Whether the tensor holds a NaN. It uses `amax`, since `isnan` would allocate a full mask."""
     return tensor.is_floating_point() and tensor.numel() > 0 and bool(tensor.amax().isnan())
 
 
 def check_no_nan(folder: Path, prefix: str = "") -> None:
-    """Reads all of a model's or an adapter's weights, a block at a time."""
+    """Refuse a model or an adapter with a NaN. This reads all weights, a block at a time."""
     for name, tensor in (map_weights(folder, prefix) if prefix else map_base(folder)).items():
         for block in tensor.flatten().split(2**24):
             if has_nan(block):
@@ -165,7 +165,7 @@ def check_no_nan(folder: Path, prefix: str = "") -> None:
 
 
 def map_file(path: Path) -> dict[str, torch.Tensor]:
-    """Tensors that take memory only from when they are read until `drop_mapped_pages`.
+    """Memory-map a file's tensors, which use RAM only between a read and `drop_mapped_pages`.
 
     They are read-only: writing to one crashes the process, so clone it first.
     """
@@ -174,7 +174,7 @@ def map_file(path: Path) -> dict[str, torch.Tensor]:
 
 
 class Unfused:
-    """Stands for the stack of experts that a file holds one by one, and reads it when moved."""
+    """Experts that are stored one by one. `to` reads them and stacks them into one tensor."""
 
     def __init__(self, experts: list[list[torch.Tensor]]) -> None:
         self._experts, self.dtype = experts, experts[0][0].dtype
@@ -188,8 +188,8 @@ def copied(
     device: torch.device | None = None,
     dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
-    """A writable copy of a tensor that may be mapped, whose pages are then given back."""
-    # Moved first and converted there: the narrower type is less to send, and a GPU converts faster.
+    """Return a writable copy of a tensor, and release the memory of all mapped files."""
+    # Move first, then cast: low precision is less to transfer, and a GPU casts faster.
     moved = tensor.to(device)
     copy = moved.to(
         dtype or tensor.dtype, copy=moved is tensor, memory_format=torch.contiguous_format
@@ -199,7 +199,7 @@ def copied(
 
 
 def drop_mapped_pages() -> None:
-    """Give back the memory of all that has been read. The tensors stay valid."""
+    """Release the RAM that mapped files use. Their tensors stay valid and are reread on use."""
     if hasattr(mmap, "MADV_DONTNEED"):
         for mapping in _MAPPINGS:
             mapping.madvise(mmap.MADV_DONTNEED)
@@ -223,16 +223,16 @@ def explain_damage(path: Path) -> Iterator[None]:
 
 
 def _map_bytes(path: Path) -> torch.Tensor:
-    # The libraries' own mappings are private, and their pages cannot safely be given back.
+    # torch and safetensors map files copy-on-write, and such pages cannot safely be released.
     with path.open("rb") as file:
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     _MAPPINGS.add(mapping)
-    with warnings.catch_warnings(action="ignore"):  # that the buffer is not writable
+    with warnings.catch_warnings(action="ignore"):  # torch warns that the buffer is not writable
         return torch.frombuffer(mapping, dtype=torch.uint8)
 
 
 def _view(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Bytes as numbers, in a storage that starts with them: files need not align their tensors."""
+    """View bytes as `dtype` through a new storage, since a file need not align its tensors."""
     if not len(data):
         return torch.empty(0, dtype=dtype)
     return torch.frombuffer(data.numpy(), dtype=dtype)

@@ -1,1 +1,1 @@
-"""What merge_lora.py needs around its main job."""
+"""The parts of merge_lora.py: finding adapters, planning a merge, writing and verifying it."""

@@ -1,4 +1,4 @@
-"""Which stored tensor each adapter tensor goes to. All is checked here, before any writing."""
+"""Matching each adapter tensor to a stored tensor, and checking that it fits before writing."""
 
 import math
 import re
@@ -24,7 +24,7 @@ class MergePlan:
 
 
 def find_changes(adapter: Adapter, weight: float, layout: Layout) -> dict[str, Change]:
-    """What a plain adapter does to each tensor of the model in memory."""
+    """Return what a plain adapter does to each tensor, keyed by the tensor's name in memory."""
     changes: dict[str, Change] = defaultdict(lambda: Change(weight))
     for name, tensor in adapter.tensors.items():
         known = _resolve(name, layout)
@@ -71,7 +71,7 @@ def find_changes(adapter: Adapter, weight: float, layout: Layout) -> dict[str, C
 def plan_merge(
     stored: dict[str, torch.Tensor], layout: Layout, adapters: list[dict[str, Change]]
 ) -> MergePlan:
-    """Move changes from names in memory to stored names, and bring `layout.config` up to date."""
+    """Key the changes by stored name instead of name in memory, and update `layout.config`."""
     plan = MergePlan(dict(stored))
     changes = defaultdict(list)
     for adapter in adapters:
@@ -86,7 +86,7 @@ def plan_merge(
             if untie:
                 _add(name, stored[layout.stored_as[present[0]]], layout, plan)
             else:
-                changes.pop(name, None)  # its stored twin gets the same change
+                changes.pop(name, None)  # the stored weight it is tied to gets the same change
     if untie and hasattr(layout.model, "model_dim"):
         warn("the tied weights now differ; config.json still ties them, as T5 scales by that flag")
     elif untie:
@@ -108,7 +108,7 @@ def plan_merge(
 
 
 def _check_complete(layout: Layout, plan: MergePlan) -> None:
-    """What no file holds was random in training, and would be random anew in each load."""
+    """Refuse a weight that no file holds, since every load would give it new random values."""
     model = layout.model
     if model is None or (model.base_model is model and not plan.adopted):
         return  # a model with no head may have parts that it never uses, such as a pooler
@@ -157,7 +157,7 @@ def _add(name: str, tensor: torch.Tensor, layout: Layout, plan: MergePlan) -> No
 def _new_tensor(
     change: Change, base: torch.Tensor | None, shape: torch.Size
 ) -> torch.Tensor | None:
-    """The tensor as the adapter has it, if the adapter can give it the new shape."""
+    """Return the adapter's version of a new or resized tensor, or None if it has none."""
     tensor = change.replacement
     if tensor is None and base is not None and max(change.token_rows, default=-1) >= len(base):
         tensor = torch.cat([base, base.new_zeros(shape[0] - len(base), *shape[1:])])
@@ -168,7 +168,7 @@ def _new_tensor(
 
 
 def _fit_shape(name: str, changes: list[Change], layout: Layout, plan: MergePlan) -> None:
-    """Give a tensor that is new, or that follows the vocabulary, a starting value of its shape."""
+    """Give a new or resized tensor a starting value of the right shape in `plan`."""
     base, shape = plan.tensors.get(layout.stored_as.get(name, "")), layout.shapes[name]
     if base is not None and base.shape == shape:
         return

@@ -23,7 +23,7 @@ from relora.util.hub import model_folder, read_json
 
 
 def needs_base(adapter: Adapter | None, saved: SavedModel | None) -> bool:
-    """False where the factors alone give the update."""
+    """Whether the base's weights are needed, because the factors alone do not give the update."""
     if adapter is None or (saved and saved.is_dense):
         return True
     has_stacks = adapter.config.get("target_parameters")
@@ -31,7 +31,7 @@ def needs_base(adapter: Adapter | None, saved: SavedModel | None) -> bool:
 
 
 def pretrained_base(saved: SavedModel, given: str | None = None) -> str:
-    """What the run behind a dense checkpoint started from, checked to be unchanged."""
+    """Return the pretrained model that a checkpoint's run started from, if it is unchanged."""
     folder = saved.adapter or Path(saved.base)
     if not (folder / MANIFEST).exists():
         raise UserError(
@@ -53,7 +53,10 @@ def closest(
     trust_remote_code: bool = False,
     device: torch.device | None = None,
 ) -> tuple[Adapter, str]:
-    """The adapter for `base`, and a line on what it keeps. `saved` is what `adapter` lies on."""
+    """Return the closest adapter of this rank for `base`, and a line on how much it keeps.
+
+    `saved` is the model that `adapter` applies to.
+    """
     if adapter and not needs_base(adapter, saved):
         found, share = closest_adapter(adapter, rank)
     else:

@@ -1,4 +1,4 @@
-"""Write a model that is stored in FP8 or MXFP4 as a plain one in bf16, a tensor at a time."""
+"""Convert an FP8 or MXFP4 model to an unquantized bf16 one, one tensor at a time."""
 
 import re
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from relora.util.hub import model_folder, read_json
 from relora.util.terminal import say
 
 _SCALE_SUFFIXES = ("_scale_inv", "_scale", "_scales")
-# These quantize activations and the attention cache, which a plain model does not.
+# These scales are for activations and the KV cache, so an unquantized model does not need them.
 _RUNTIME_SCALE = re.compile(r".*[._](input|output|activation|k|v|kv|q|prob)_scale(_ub)?")
 
 
@@ -60,7 +60,7 @@ def _scale_name(key: str, stored: dict[str, torch.Tensor]) -> str | None:
 
 
 def _scaled(key: str, codes: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    """FP8 has a scale for the tensor, for each row, or for each block of 2^n rows and columns."""
+    """Dequantize a tensor. FP8 scales are per tensor, per row, or per block of 2^n x 2^m."""
     if key.endswith("_blocks"):
         from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 

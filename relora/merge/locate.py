@@ -1,4 +1,4 @@
-"""From what the user typed after `--adapter` to an adapter and its base."""
+"""Finding and reading the adapter that `--adapter` names, and finding its base model."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -31,7 +31,7 @@ _OTHER_FORMATS = {
 
 
 def resolve_adapter(name: str) -> tuple[Path | None, SavedModel | None]:
-    """The file or folder that holds the adapter, and the base that it names.
+    """Return the file or folder that holds the adapter, and the base model that it names.
 
     A checkpoint of fully trained weights has no adapter, and is its own base.
     """
@@ -61,7 +61,7 @@ def resolve_adapter(name: str) -> tuple[Path | None, SavedModel | None]:
 
 
 def _inner_adapter(folder: Path) -> Path:
-    """The only one in a subfolder, where all checkpoints count as the newest."""
+    """Return the only adapter in a subfolder. Of checkpoint-N folders, only the newest counts."""
     steps = list(numbered_checkpoints(folder).values())
     # SWIFT keeps every adapter in a subfolder, and PEFT those not named "default".
     inner = [p.parent for p in folder.glob(f"*/{_CONFIG}") if p.parent.name != "extra_states"]
@@ -86,7 +86,7 @@ def _refuse_other_formats(path: Path) -> None:
 
 
 def read_any_adapter(path: Path) -> Adapter:
-    """Read any of the formats, told apart by content, and check what needs no base."""
+    """Detect an adapter's format, read it, and run the checks that do not need the base."""
     if path.is_file():
         with path.open("rb") as file:
             start = file.read(262)
@@ -107,7 +107,7 @@ def read_any_adapter(path: Path) -> Adapter:
 
 def _check_trained(adapter: Adapter, path: Path) -> None:
     untrained = set()
-    # Just after a restart, a checkpoint of ours may have all that it has learnt in its base.
+    # Just after a restart, our updates are zero and all that was learnt may be in the base.
     has_more = bool(adapter.tensors or adapter.token_rows or (path / DENSE_BASE).is_dir())
     for module, update in adapter.updates.items():
         has_more |= update.magnitude is not None or update.bias is not None

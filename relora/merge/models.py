@@ -1,4 +1,4 @@
-"""A base and adapters, from their files to those of a plain model."""
+"""Merging adapters into a base model's files, or converting an adapter to PEFT's format."""
 
 import math
 import os
@@ -51,7 +51,7 @@ def merge(
     config = _config_as_trained(base_config, unweighted)
     needs_model = verify or quantization is not None
     layout = find_layout(base, deepcopy(config), stored, unweighted, needs_model, trust_remote_code)
-    layout.resized |= config != base_config  # labels and learned positions have weights
+    layout.resized |= config != base_config  # new labels or positions may resize weights
     check_tokenizers(base, folders, layout.config)
     quantizers = quantization.quantizers(layout) if quantization else {}
 
@@ -106,7 +106,7 @@ def merge(
 def convert(adapter: Adapter, base: str | None, output: Path) -> str:
     """Replace the model in `output` with the adapter in PEFT's format, and return a report."""
     if base:
-        adapter.config.pop("revision", None)  # which was the earlier base's
+        adapter.config.pop("revision", None)  # it belongs to the previous base
         adapter.config |= base_entries(base)
     with atomic_folder(output, _earlier_model) as staging:
         write_peft(adapter, staging)
@@ -123,10 +123,10 @@ def convert(adapter: Adapter, base: str | None, output: Path) -> str:
 
 
 def check_output(output: Path, inputs: list[Path], overwrite: bool) -> Path:
-    """The real place of `output`, once it is sure that writing there loses nothing."""
+    """Return `output` as an absolute path, after checking that writing there destroys nothing."""
     place = output.expanduser().resolve()
     for source in inputs:
-        # The files too, since those of a cached or linked model lie elsewhere.
+        # Check the files too, since those of a cached or symlinked model are elsewhere.
         for path in [source, *source.glob("*")]:
             if place.is_relative_to(source.resolve()) or path.resolve().is_relative_to(place):
                 raise UserError(f"{output} overlaps the input {source}. Pass another --output_dir.")
@@ -145,14 +145,14 @@ def check_output(output: Path, inputs: list[Path], overwrite: bool) -> Path:
 
 
 def _earlier_model(folder: Path) -> list[Path]:
-    """What --overwrite may delete. With no weights beside it, a config.json is no model's."""
+    """Return the model files that --overwrite may delete: none, if the folder has no weights."""
     paths = [path for path in folder.iterdir() if is_model_file(path.name) and not path.is_dir()]
     has_weights = any(path.suffix in (".safetensors", ".bin") for path in paths)
     return paths if has_weights else []
 
 
 def _config_as_trained(config: dict[str, Any], adapters: list[Adapter]) -> dict[str, Any]:
-    """The base's, with each adapter's changes. An adapter may not undo another's."""
+    """Return the base's config with each adapter's changes, and refuse changes that conflict."""
     for adapter in adapters:
         config = changed_config(config, adapter.model_config)
     for adapter in adapters:
@@ -168,14 +168,15 @@ def _config_as_trained(config: dict[str, Any], adapters: list[Adapter]) -> dict[
 def _specs(
     plan: MergePlan, stored: dict[str, torch.Tensor], layout: Layout, dtype: torch.dtype | None
 ) -> Specs:
-    """Without `dtype`, a tensor keeps the base's type for it, and a new one takes the commonest.
+    """Return the dtype and shape of each output tensor.
 
+    Without `dtype`, a tensor keeps its dtype in the base, and a new one gets the most common dtype.
     A tensor that transformers keeps in float32 is never rounded.
     """
     usual = commonest_dtype(stored)
     if layout.model is not None:
         sensitive = keys_kept_in_float32(layout, dtype or usual)
-    elif layout.is_unknown and usual != torch.float32:  # its authors have chosen these
+    elif layout.is_unknown and usual != torch.float32:  # trust the files' choice
         sensitive = {key for key, tensor in stored.items() if tensor.dtype == torch.float32}
     else:
         sensitive = set()

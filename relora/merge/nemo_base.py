@@ -1,4 +1,4 @@
-"""Merging into a NeMo 1.x model, which gives a `.nemo` file again. One rank is held at a time."""
+"""Merging into a NeMo 1.x model to give a new `.nemo` file, one rank's shard at a time."""
 
 import re
 import shutil
@@ -60,7 +60,7 @@ def merge_into_nemo(
                     merged.addfile(member, content)
                     continue
                 with explain_damage(base):
-                    shutil.copyfileobj(content, scratch)  # a packed member is slow to seek in
+                    shutil.copyfileobj(content, scratch)  # seeking in a compressed file is slow
                     scratch.seek(0)
                     state = load_rank(scratch)
                 place = archive.ranks[path]
@@ -69,7 +69,7 @@ def merge_into_nemo(
                 torch.save(state, scratch)
                 del state
                 member.size = scratch.tell()
-                member.pax_headers = {}  # which may hold the old size
+                member.pax_headers = {}  # these may hold the old size
                 scratch.seek(0)
                 merged.addfile(member, scratch)
         if unused := updates.keys() - used:
@@ -130,7 +130,7 @@ def _merge_rank(
 def _views(
     weight: torch.Tensor, parts: tuple[str, ...], config: dict[str, Any], ranks: int
 ) -> tuple[torch.Tensor, ...]:
-    """A rank has its own gate and up halves, and whole groups of query, key and value heads."""
+    """Split one rank's fused weight into views of its parts: gate and up, or Q, K and V."""
     if len(parts) < 3:
         return weight.chunk(len(parts))
     groups, rows = attention_groups(config)

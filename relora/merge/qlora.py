@@ -29,7 +29,7 @@ class Quantization:
         return f"rounded to {self.kind}, as QLoRA saw it (--quantize none leaves it exact)"
 
     def quantizers(self, layout: Layout) -> dict[str, Callable[[torch.Tensor], torch.Tensor]]:
-        """For each quantized weight, a function to the values that bitsandbytes computes with."""
+        """Map each quantized weight to a function that rounds it as bitsandbytes does."""
         from relora.weights.precision import quantizable_layers  # which imports transformers
 
         names = [f"{n}.weight" for n in quantizable_layers(layout.model) if not self._skips(n)]
@@ -48,7 +48,7 @@ class Quantization:
 
 
 def recorded_quantization(adapters: list[Adapter]) -> Quantization | None:
-    """What the files beside the adapters say of the base in training."""
+    """Return how the base was quantized in training, according to the adapters' files."""
     found = set(map(_recorded, adapters))
     if len(found) > 1:
         raise UserError(
@@ -69,7 +69,8 @@ def _recorded(adapter: Adapter) -> Quantization | None:
         method = settings.get("quant_method") or "bitsandbytes"
         if method in ("bitsandbytes", "bnb"):
             return _from_bitsandbytes(settings)
-        # Any other base that is stored quantized is refused, so the user has chosen one instead.
+        # Only the adapter's own record matters here. A quantized base is refused elsewhere, so the
+        # user must have passed an unquantized one.
         if folder in adapter.folders and method not in ("fp8", "mxfp4"):
             raise UserError(
                 f"the adapter in {folder} was trained on a base quantized with {method}, "
@@ -79,11 +80,11 @@ def _recorded(adapter: Adapter) -> Quantization | None:
 
 
 def _settings_in(folder: Path) -> dict[str, Any]:
-    """A `quantization_config`, or ms-swift's arguments, which have most of its names."""
+    """Return the folder's `quantization_config`, or ms-swift's arguments, with similar keys."""
     config = trained_config_path(folder)
     if config and (entries := quantization_entries(read_json(config))):
         return entries[0]
-    if holds_model(folder):  # whose arguments are those of an earlier run
+    if holds_model(folder):  # a model's args.json is from an earlier run
         return {}
     for path in filter(Path.is_file, [folder / "args.json", folder / "sft_args.json"]):
         arguments = read_json(path)

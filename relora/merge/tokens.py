@@ -22,7 +22,7 @@ _READABLE = {"tokenizer.json", "vocab.json"}
 
 
 def check_tokenizers(base: Path, adapters: list[Path], config: dict[str, Any]) -> None:
-    """The last tokenizer is the output's. It must serve every adapter, and fit the embedding."""
+    """Check that the output's tokenizer (the last one) suits every adapter and the embedding."""
     owners = list(filter(vocabulary_files, adapters))
     for folder in owners[:-1]:
         if not _has_tokens_of(owners[-1], folder):
@@ -61,7 +61,7 @@ def finish_tokenizer(output: Path, base: Path, sources: list[Path], trust: bool 
     for folder in sources:
         if not (folder / GENERATION_CONFIG).is_file():  # as other tools save an adapter
             ends += _end_token_ids(folder)
-    if version and version < 3:  # these left the end of a response out of the stop tokens
+    if version and version < 3:  # formats 1 and 2 did not save the chat's end token as a stop
         with suppress(UserError):
             ends += _chat_end_ids(output, stops, trust)
 
@@ -77,7 +77,7 @@ def finish_tokenizer(output: Path, base: Path, sources: list[Path], trust: bool 
 
 
 def format_version(folders: list[Path]) -> int | None:
-    """That of the oldest checkpoint of ours among the folders, if there is one."""
+    """Return the lowest format version of the relora checkpoints among `folders`, if any."""
     versions = [read_json_or_empty(folder / MANIFEST).get("format_version") for folder in folders]
     return min(filter(None, versions), default=None)
 
@@ -99,7 +99,7 @@ def _end_token_ids(folder: Path) -> list[int]:
 
 
 def _token_ids(folder: Path) -> dict[str, int]:
-    """Read without transformers, which most merges do not import."""
+    """Return the vocabulary, read without transformers, which most merges do not import."""
     saved = read_json_or_empty(folder / "tokenizer.json")
     ids = saved.get("model", {}).get("vocab") or read_json_or_empty(folder / "vocab.json")
     if isinstance(ids, list):  # Unigram's pairs of a token and its score

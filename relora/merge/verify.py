@@ -1,4 +1,4 @@
-"""`--verify`: the output of a merge, against what PEFT makes of the same files."""
+"""`--verify`: comparing a merge's output with PEFT's own result for the same files."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -60,7 +60,7 @@ def _round_as_written(
     trained: set[str],
     rounding: str,
 ) -> None:
-    """Round PEFT's weights with the output's own noise, and demand that they then agree.
+    """Round PEFT's weights with the same noise as the output, and fail unless they then agree.
 
     The logits alone could not tell: rounding may move them more than a small update does.
     """
@@ -97,7 +97,7 @@ def _distance(logits: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 def _tokens(model: Any, adapters: list[Adapter]) -> torch.Tensor:
-    """Random ones, after the vocabulary's last and some whose rows the adapters have trained."""
+    """Return test input ids: the last token, some tokens with trained rows, then random ones."""
     vocabulary = getattr(model.config.get_text_config(), "vocab_size", 1)
     trained = {token for a in adapters for rows in a.token_rows.values() for token in rows}
     chosen = [vocabulary - 1, *sorted(trained)[-15:]]

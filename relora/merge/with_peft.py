@@ -21,7 +21,7 @@ from relora.util.hub import read_json
 
 
 def needs_peft(adapter: Adapter, layout: Layout) -> str | None:
-    """Why this adapter cannot be streamed, if it cannot."""
+    """Return why PEFT must merge this adapter, or None if it can be streamed."""
     init = str(adapter.config.get("init_lora_weights"))
     if init in ("lora_ga", "corda", "astra") or init.startswith("pissa_niter"):
         raise UserError(
@@ -45,11 +45,11 @@ def needs_peft(adapter: Adapter, layout: Layout) -> str | None:
 
 
 def load_in_fp32(folder: Path, layout: Layout, entries: dict[str, Any] | None = None) -> Any:
-    """The model in fp32, with the class, vocabulary and labels of the output.
+    """Load the model in fp32, with the class, vocabulary and labels of the output.
 
-    `entries` stand in for its config.json.
+    `entries`, if given, are used instead of the folder's config.json.
     """
-    import transformers  # which a streamed merge does without
+    import transformers  # slow to import, and a streamed merge does not need it
 
     transformers.logging.disable_progress_bar()  # --verify loads four times
     cls, wanted = type(layout.model), layout.model.config
@@ -67,7 +67,7 @@ def load_in_fp32(folder: Path, layout: Layout, entries: dict[str, Any] | None = 
 
 
 def merge_into(model: Any, adapter: Adapter, layout: Layout | None = None) -> Any:
-    """The model after PEFT's own merge, with its tied weights apart."""
+    """Merge the adapter with PEFT's own code, and return the model with its weights untied."""
     wrapped = attach(model, adapter, layout)
     untie_parameters(wrapped)  # or PEFT adds a head's update to the embedding too
     with _asking_peft("merge", "Use it unmerged."):
@@ -77,7 +77,7 @@ def merge_into(model: Any, adapter: Adapter, layout: Layout | None = None) -> An
 def tensors_changed_by_peft(
     model: Any, adapter: Adapter, layout: Layout
 ) -> dict[str, torch.Tensor]:
-    """The tensors that PEFT's own merge changes, by name in memory. Uses `model` up."""
+    """Merge into `model` in place with PEFT, and return the changed tensors by name in memory."""
     before = {name: _fingerprint(tensor) for name, tensor in model.state_dict().items()}
     state = merge_into(model, adapter, layout).state_dict()
     if new := state.keys() - before.keys():
@@ -88,7 +88,7 @@ def tensors_changed_by_peft(
 def changes_by_peft(
     model: Any, adapter: Adapter, weight: float, layout: Layout, stored: dict[str, torch.Tensor]
 ) -> dict[str, Change]:
-    """PEFT's merge as replacements, so that it is weighted, rounded and written like any other."""
+    """Return PEFT's merge as replacement tensors, to be weighted, rounded and written as usual."""
     from transformers.core_model_loading import revert_weight_conversion
 
     changed = tensors_changed_by_peft(model, adapter, layout)
@@ -106,7 +106,7 @@ def changes_by_peft(
 
 
 def attach(model: Any, adapter: Adapter, layout: Layout | None) -> Any:
-    """The PEFT model, with every tensor of the adapter in it."""
+    """Wrap `model` with PEFT and load the adapter, refusing any missing or unused tensor."""
     import peft
 
     names = layout or layout_of(model, {}, {})

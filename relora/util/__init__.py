@@ -1,1 +1,1 @@
-"""Errors, files, the terminal and the hub: what any program needs."""
+"""General helpers for errors, files, the terminal and the Hugging Face Hub."""

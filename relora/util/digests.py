@@ -25,7 +25,7 @@ def digest_as_written(path: Path) -> str | None:
 
 @contextmanager
 def digesting(path: Path, file: Any) -> Iterator[Callable[[Any], int]]:
-    """Yields the file's `write`. The digest counts only if the bytes come in the file's order."""
+    """Yield a `write` that also hashes. The digest is kept only if the writes are sequential."""
     if not _KNOWN:
         yield file.write
         return

@@ -12,7 +12,7 @@ from typing import NoReturn
 from relora.util.terminal import printable, tolerant_output
 
 _SMALLER_MODEL = "--dtype bfloat16, --quantize nf4, or --fsdp on several devices"
-# What saves memory in each phase.
+# What to suggest after running out of memory, by phase.
 _LESS_MEMORY = {
     "preparing the data": "a lower --max_length, shorter records, or --streaming true",
     "loading the model": f"a lower --lora_r, {_SMALLER_MODEL}",
@@ -26,7 +26,7 @@ _LESS_MEMORY = {
     "merging": "without --verify and --quantize, which hold more than a block of rows",
     "analysing the runs": "--no_spectra",
 }
-# Only some allocators raise a type of their own.
+# Not every allocator raises an out-of-memory error type, so the message is checked too.
 _NO_MEMORY = re.compile(
     "out of memory|(can't|cannot) allocate memory|not enough memory|bad_alloc|STATUS_ALLOC_FAILED",
     re.IGNORECASE,
@@ -42,7 +42,7 @@ class _OutOfMemory(UserError):
 
 
 class ArgumentParser(argparse.ArgumentParser):
-    """Reports a wrong flag as any other mistake is reported."""
+    """An argument parser that raises `UserError` for a wrong flag."""
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See --help.")
@@ -50,7 +50,7 @@ class ArgumentParser(argparse.ArgumentParser):
 
 @contextmanager
 def exit_on_user_error() -> Iterator[None]:
-    """A script's frame: a `UserError` becomes one line and exit status 2, and printing is safe."""
+    """Wrap a script: print a `UserError` as one line and exit with 2. Ignore failed prints."""
     with tolerant_output():
         try:
             yield
@@ -62,7 +62,7 @@ def exit_on_user_error() -> Iterator[None]:
 
 @contextmanager
 def explain_out_of_memory(phase: str) -> Iterator[None]:
-    """Also a decorator. Where these are nested, the innermost phase is named."""
+    """Turn running out of memory into a `UserError` with advice for the innermost `phase`."""
     advice = _LESS_MEMORY[phase]
     try:
         yield
@@ -88,6 +88,6 @@ def warn(message: str) -> None:
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence to append to an error, or nothing when no known name is close."""
+    """Return a suggestion to append to an error, or "" if no known name is close."""
     close = difflib.get_close_matches(name, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""

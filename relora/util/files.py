@@ -1,4 +1,4 @@
-"""Writing files so that they appear whole or not at all, and nobody else's are lost."""
+"""Writing files and folders atomically, without ever deleting a user's own files."""
 
 import errno
 import filecmp
@@ -32,8 +32,8 @@ def atomic_folder(
             yield staging
             for path in [*staging.rglob("*"), staging]:
                 _flush(path)
-            # A rename cannot replace a folder, so the old one steps aside until the new is in.
-            # What may hold a user's files never gets a name that a later run would clear away.
+            # A rename cannot replace a folder, so move the old one aside first. If it may hold a
+            # user's files, it must not get a temporary name, which a later run would delete.
             aside = superseded_name(target) if own_files else temporary_name(target)
             replaced = target.rename(aside) if os.path.lexists(target) else None
             staging.rename(target)
@@ -75,7 +75,7 @@ def find_leftovers(folder: Path) -> list[Path]:
 
 
 def remove_leftovers(folder: Path) -> list[str]:
-    """Delete what our killed writers left in `folder`, and return the names they were writing."""
+    """Delete our temporary files from killed processes, and return their targets' names."""
     leftovers = find_leftovers(folder)
     for path in leftovers:
         if path.is_dir():
@@ -92,7 +92,7 @@ def explain_full_disk(target: Path) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
-        # safetensors and tokenizers raise their own types, with the system's words inside.
+        # safetensors and tokenizers raise their own error types, so match the OS's message.
         for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             if os.strerror(code) in str(error):
                 raise UserError(
@@ -103,19 +103,19 @@ def explain_full_disk(target: Path) -> Iterator[None]:
 
 
 def temporary_name(target: Path, tag: str | None = None) -> Path:
-    """A name beside `target` that `remove_leftovers` knows. `tag` is 8 hexadecimal digits."""
+    """Return a name beside `target` that `remove_leftovers` recognises. `tag` is 8 hex digits."""
     return target.with_name(f".{target.name}.{_MARK}{tag or uuid.uuid4().hex[:8]}.partial")
 
 
 def superseded_name(path: Path) -> Path:
-    """A free name beside `path`, for setting it aside."""
+    """Return an unused name beside `path`, to move it out of the way."""
     stem, suffix = (path.stem, path.suffix) if path.is_file() else (path.name, "")
     names = (path.with_name(f"{stem}.superseded-{n}{suffix}") for n in itertools.count(1))
     return next(name for name in names if not os.path.lexists(name))
 
 
 def rename_unless_ours(path: Path, signature: str) -> None:
-    """Before writing `path`. A file that lacks our `signature` is a user's, and is kept."""
+    """Move `path` aside unless it contains our `signature`, so that no user's file is lost."""
     if path.exists() and not (path.is_file() and signature.encode() in path.read_bytes()):
         warn(f"{path} may be yours, and is now {path.rename(superseded_name(path))}.")
 

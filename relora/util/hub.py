@@ -1,4 +1,4 @@
-"""From a model's name to its files on disk."""
+"""Finding a model's files on disk, and downloading them from the Hub if needed."""
 
 import json
 import re
@@ -38,9 +38,9 @@ _MODEL_FILE = re.compile(
 
 
 def model_folder(name: str, weights: bool = True) -> Path:
-    """A local folder as it is, or the needed files of a hub repository, downloaded.
+    """Return a local folder as it is, or download the needed files of a Hub repository.
 
-    The latter may be written as owner/name@revision.
+    A repository may be written as owner/name@revision.
     """
     path = Path(name).expanduser()
     if path.is_dir():
@@ -55,7 +55,7 @@ def model_folder(name: str, weights: bool = True) -> Path:
         return _download(name, weights)
     except UserError:
         raise
-    except Exception as error:  # the hub's client raises its own types and its HTTP library's
+    except Exception as error:  # the Hub client and its HTTP library raise many types
         if "/" in name and path.parent.is_dir():
             raise UserError(f"{missing}.{hint or ' Check the path.'}") from error
         raise UserError(
@@ -65,21 +65,21 @@ def model_folder(name: str, weights: bool = True) -> Path:
 
 
 def at_revision(name: str, revision: Any) -> str:
-    """A local folder has no revisions."""
+    """Return `name@revision` for a Hub id with a revision, and otherwise `name`."""
     is_remote = re.fullmatch(_HUB_ID, name) and not Path(name).exists()
     return f"{name}@{revision}" if revision and is_remote else name
 
 
 def hub_commit(name: str) -> str | None:
-    """That which a model's name on the hub stands for now. None for anything else."""
-    with suppress(UserError):  # whoever reads the model will say what is wrong
+    """Return the commit that a Hub id resolves to now, or None for anything else."""
+    with suppress(UserError):  # the error is reported when the model is loaded
         if not Path(name).expanduser().exists():
             return model_folder(name, weights=False).name
     return None
 
 
 def base_entries(name: Any) -> dict[str, Any]:
-    """How PEFT's config names a base."""
+    """Return the adapter_config.json entries that name the base model and its revision."""
     found = re.fullmatch(f"({_HUB_ID})@(.+)", str(name))
     if not found or Path(name).exists():
         return {"base_model_name_or_path": name}
@@ -87,7 +87,7 @@ def base_entries(name: Any) -> dict[str, Any]:
 
 
 def weight_files(folder: Path, prefix: str = "") -> list[Path]:
-    """The files that hold a model's tensors, or else an adapter's; `prefix` narrows the names."""
+    """Return a model's weight files, or else an adapter's. `prefix="adapter"` skips the model."""
     names = [name for name in _WEIGHTS if name.startswith(prefix)]
     found = next((folder / name for name in names if (folder / name).is_file()), None)
     if found is None:
@@ -104,12 +104,12 @@ def holds_weights(folder: Path, prefix: str | tuple[str, ...] = "") -> bool:
 
 
 def holds_model(folder: Path) -> bool:
-    """As opposed to an adapter alone."""
+    """Whether the folder holds a full model, and not just an adapter."""
     return (folder / "config.json").is_file() and holds_weights(folder, ("model", "pytorch_model"))
 
 
 def quantization_entries(config: dict[str, Any]) -> list[dict[str, Any]]:
-    """Those at the top of a config, and those of its parts."""
+    """Return the quantization settings in a config and in its sub-configs."""
     found: list[dict[str, Any]] = []
     for key, value in config.items():
         if isinstance(value, dict) and value:
@@ -118,7 +118,7 @@ def quantization_entries(config: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def refuse_quantized(folder: Path, quantized_tensor: str | None = None) -> None:
-    """Read as plain weights, a quantized model's codes would lack their scales."""
+    """Refuse a quantized model, whose values would be wrong if read without their scales."""
     files = filter(Path.is_file, [folder / "config.json", folder / "hf_quant_config.json"])
     entries = [entry for path in files for entry in quantization_entries(read_json(path))]
     if entries:
@@ -157,7 +157,7 @@ def _shard_names(index: Path) -> list[str]:
     if not isinstance(weight_map, dict) or not weight_map:
         raise UserError(f"{index} has no weight_map. Correct or restore it.")
     for name in weight_map.values():
-        # Names are checked and links are not, since the hub's cache is made of links.
+        # Check the name but allow symlinks, since the Hub cache is made of them.
         if not isinstance(name, str) or not re.fullmatch(r"[^/\\:\x00]{1,255}", name):
             raise UserError(f"{index} lists {name!r}, which is not a file beside it. Correct it.")
     return sorted(set(weight_map.values()))

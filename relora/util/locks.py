@@ -1,4 +1,4 @@
-"""A lock between processes, which a kill does not leave held."""
+"""A file lock between processes that is released even if its holder is killed."""
 
 import errno
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ _LEASE_SECONDS = 60.0
 
 @contextmanager
 def file_lock(path: Path, wait: bool) -> Iterator[None]:
-    """Unless told to `wait`, raises filelock.Timeout if a living process holds it."""
+    """Hold the lock. Without `wait`, raise filelock.Timeout if a live process has it."""
     with ExitStack() as held:
         try:
             held.enter_context(filelock.FileLock(path, blocking=wait, fallback_to_soft=False))

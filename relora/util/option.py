@@ -5,7 +5,10 @@ from typing import Any
 
 
 def option(default: Any, help: str, *, harmless: bool = False, within: str = "") -> Any:
-    """`harmless` options may differ on resume. `within` is an interval, such as "[0, 1)"."""
+    """Declare an option as a dataclass field.
+
+    A `harmless` option may change on resume. `within` is the allowed range, such as "[0, 1)".
+    """
     metadata = {"help": help, "harmless": harmless, "within": within}
     if callable(default):
         return field(default_factory=default, metadata=metadata)

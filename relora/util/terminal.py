@@ -1,4 +1,4 @@
-"""Printing that cannot harm: users' text stays text, and a broken stream costs no save."""
+"""Safe printing: control characters are escaped, and a broken stdout cannot interrupt a save."""
 
 import os
 import re
@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any
 
-# Control characters but tab and newline, those that reorder a line, and halves of characters.
+# Control characters except tab and newline, bidirectional overrides, and lone surrogates.
 _NOT_TEXT = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: object) -> str:
-    """With every character that a terminal would obey written out, as in `\\x1b`."""
+    """Return the text with the terminal's control characters escaped, as in `\\x1b`."""
     return _NOT_TEXT.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
@@ -25,7 +25,7 @@ def say(*lines: object) -> None:
 
 @contextmanager
 def tolerant_output() -> Iterator[None]:
-    """What a closed pipe or a full disk does not take is dropped."""
+    """Drop output that cannot be written, as to a closed pipe or a full disk, and do not raise."""
     streams = _Tolerant(sys.stdout), _Tolerant(sys.stderr)
     try:
         with redirect_stdout(streams[0]), redirect_stderr(streams[1]):
@@ -39,7 +39,7 @@ def tolerant_output() -> Iterator[None]:
 
 
 def discard_blocked_output() -> None:
-    """A pipe that nobody reads fills up, and a write to it then waits forever."""
+    """Send stdout or stderr to /dev/null if it is a full pipe, where a write would hang."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError):  # a stream that has no descriptor cannot block
             if not select.select([], [stream], [], 1)[1]:

@@ -39,7 +39,7 @@ def stream_text(path: Path, encoding: str = "utf-8") -> Iterator[str]:
             while piece := file.readline(_PIECE_CHARACTERS):
                 if _NOT_TEXT.search(piece):
                     raise UnicodeError
-                yield piece.lstrip("\ufeff")  # joined files have a mark on any line
+                yield piece.lstrip("\ufeff")  # concatenated files may have a BOM on any line
                 line += piece.count("\n")
     except UnicodeError as error:
         raise UserError(

@@ -23,7 +23,7 @@ def merged(tmp_path, *flags):
 
 @pytest.mark.parametrize(("width", "stacks"), [(8, 2), (12, 2), (8, 1)])
 def test_experts_from_before_peft_0_19_are_transposed(tmp_path, width, stacks):
-    """At a width of 8, gate_up_proj is square. Alone, only the version then tells."""
+    """At width 8, gate_up_proj is square. If it is the only target, peft_version must decide."""
     state = load(save_base(tmp_path / "base", "mixtral", intermediate_size=width)).state_dict()
     targets, tensors, owner = (
         ["gate_up_proj", "down_proj"][:stacks],
@@ -195,7 +195,8 @@ def test_torchtunes_dora_has_no_flag_and_its_own_order_of_rows(tmp_path, interle
 
 
 def test_a_converted_adapter_keeps_neither_the_old_bases_commit_nor_its_init(tmp_path):
-    config = lora(r=4, init_lora_weights="orthogonal", revision="abc")  # for even ranks alone
+    # This init needs an even rank.
+    config = lora(r=4, init_lora_weights="orthogonal", revision="abc")
     save_adapter(tmp_path / "adapter", load(save_base(tmp_path / "base")), config)
     out = run(tmp_path / "adapter", tmp_path / "out", "--to_peft", "--rank", 3, "--base", "a/b")
     loaded = peft.PeftModel.from_pretrained(load(tmp_path / "base"), out).active_peft_config

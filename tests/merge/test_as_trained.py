@@ -1,4 +1,4 @@
-"""A merge is the model that was trained: its config, its base as it saw it, and its last step."""
+"""A merge reproduces the trained model: its config, its base's quantization and its last step."""
 
 import json
 import shutil
@@ -129,7 +129,7 @@ def test_layers_that_qlora_skipped_stay_exact_and_other_quantizers_are_refused(t
 
 @pytest.fixture
 def trainers_folder(tmp_path):
-    """As transformers' Trainer leaves it, and the model of its newest checkpoint."""
+    """Return an output folder of transformers' Trainer, and its newest checkpoint's model."""
     base = save_base(tmp_path / "base")
     save_adapter(tmp_path / "run/checkpoint-9", load(base), seed=9)
     return tmp_path / "run", save_adapter(tmp_path / "run/checkpoint-10", load(base), seed=10)

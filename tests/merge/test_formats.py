@@ -1,4 +1,4 @@
-"""Foreign adapters merge to the model that they stand for, and any adapter can be rewritten."""
+"""Other tools' adapters merge to the right model, and any adapter converts to PEFT's format."""
 
 import tarfile
 

@@ -19,7 +19,7 @@ FP8 = {"quant_method": "fp8", "weight_block_size": [8, 8]}
 
 
 def to_fp8(base, suffix, rows, columns):
-    """With a scale for each block of this size. Returns the values that the files stand for."""
+    """Quantize the base with a scale per block of this size, and return the dequantized values."""
     torch.manual_seed(0)
     exact, stored = tiny.tensors(base), tiny.tensors(base)
     for name in [name for name in exact if name.endswith("_proj.weight")]:

@@ -61,7 +61,7 @@ def states(path):
 
 
 def as_llama(ranks):
-    """Two ranks' weights in transformers' model. Each rank has one group of heads."""
+    """Load two tensor-parallel ranks' weights into a Llama. Each rank has one group of heads."""
 
     def joined(key, rows=slice(None), dim=0):
         return torch.cat([state[f"model.{key}.weight"][rows] for state in ranks], dim)
@@ -103,7 +103,7 @@ def unpacked(folder, files, **config):
 
 
 def relaid(ranks, prefix, older, stages, whole):
-    """The same weights as another job would have saved them."""
+    """Return the same weights' files as a job with other names or parallelism would save them."""
     if whole:
         both = {
             key: [s[key] for s in ranks] for key, value in ranks[0].items() if value is not None

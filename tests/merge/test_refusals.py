@@ -1,4 +1,4 @@
-"""Bad input ends in one line that names it, and costs the user nothing."""
+"""Bad input ends in a one-line error that names the cause, and no file is changed."""
 
 import errno
 import json

@@ -20,7 +20,7 @@ def distance(found, wanted):
 
 
 def cancelling(outputs, inputs, rank):
-    """As after PiSSA: the trained factors, beside the large ones that they started as."""
+    """Return an update as after PiSSA: the trained factors minus their large initial values."""
     a, b = torch.randn(rank, inputs), torch.randn(outputs, rank)
     moved = [factor + 1e-4 * torch.randn_like(factor) for factor in (a, b)]
     return Update(torch.cat([moved[0], a]), torch.cat([moved[1], -b], 1), 2.0)

@@ -116,7 +116,7 @@ def run(adapter, output, *flags):
 
 
 def refusal(capsys, adapter, output, *flags):
-    """The one line of a merge that must end with status 2 and write nothing."""
+    """Run a merge that must exit with status 2 and write nothing, and return its error line."""
     before = set(output.parent.rglob("*"))
     capsys.readouterr()
     with pytest.raises(SystemExit) as stop:
