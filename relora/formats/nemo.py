@@ -63,7 +63,7 @@ def open_nemo(path: Path) -> Iterator[Archive]:
                 tar = stack.enter_context(tarfile.open(path))
                 members |= {member.name.removeprefix("./"): member for member in tar}
             if NEMO_CONFIG not in members:
-                raise UserError(f"{path} has no {NEMO_CONFIG}. NeMo 2's files are not read here.")
+                raise UserError(f"{path} has no {NEMO_CONFIG}. NeMo 2 is not supported.")
             with open_member(NEMO_CONFIG) as content:
                 config = yaml.safe_load(content)
             ranks = _rank_files(path, config, list(members))
@@ -95,7 +95,7 @@ def read_nemo(path: Path) -> Adapter:
 def _rank_files(path: Path, config: dict[str, Any], names: list[str]) -> dict[str, tuple[int, int]]:
     if any(name.startswith("model_weights/") for name in names):
         raise UserError(
-            f"{path} is a distributed checkpoint (zarr or torch_dist), which is not read here. "
+            f"{path} is a distributed checkpoint (zarr or torch_dist), which is not supported. "
             "Merge it with NeMo, or pass a base in transformers' format."
         )
     ranks = config.get("tensor_model_parallel_size") or 1
@@ -138,7 +138,7 @@ def _shards(path: Path, archive: Archive) -> dict[tuple[int, str], dict[str, lis
                 continue
             match = _KEY.fullmatch(key)
             if not match or match[2] not in (*_MODULES, "kqv", "hto4h"):
-                raise UserError(f"{key} in {path} is no known LoRA factor. Merge it with NeMo.")
+                raise UserError(f"{key} in {path} is not a known LoRA factor. Merge it with NeMo.")
             shards[first_layer + int(match[1]), match[2]][match[3]].append(tensor)
     for (layer, kind), factors in shards.items():
         if not len(factors["in"]) == len(factors["out"]) == ranks:

@@ -35,7 +35,7 @@ def read_opennmt(path: Path) -> Adapter:
     path = path.with_suffix(".pt") if path == tensor_file else path
     if not path.is_file():
         raise UserError(
-            f"{tensor_file} does not give its scale. Pass a PEFT adapter's folder, or put "
+            f"{tensor_file} does not record the LoRA scale. Pass a PEFT adapter's folder, or put "
             f"OpenNMT's {path.name} beside it."
         )
     with explain_damage(path):
@@ -43,7 +43,7 @@ def read_opennmt(path: Path) -> Adapter:
             saved = torch.load(path, map_location="cpu", weights_only=True)
         opt = saved.get("opt")
         if not hasattr(opt, "lora_rank"):
-            raise UserError(f"{path} is no OpenNMT LoRA checkpoint. For PEFT, pass the folder.")
+            raise UserError(f"{path} is not an OpenNMT LoRA file. For PEFT, pass the folder.")
         if not saved.get("model") and not tensor_file.is_file():
             raise UserError(f"{path} holds no tensors. Put {tensor_file.name} beside it.")
         state = dict(saved.get("model") or map_file(tensor_file))

@@ -71,7 +71,7 @@ def read_peft(folder: Path, mapped: bool = False) -> Adapter:
                     "If the model does not need it, move it out of that folder."
                 )
             tensors |= map_file(file)
-            say(f"taking the fully trained weights in {file} too")
+            say(f"also loading the fully trained weights in {file}")
         if not mapped:
             tensors = {key: tensor.clone() for key, tensor in tensors.items()}
         adapter = from_peft_keys(config, tensors)
@@ -106,7 +106,7 @@ def from_peft_keys(config: dict[str, Any], tensors: dict[str, torch.Tensor]) -> 
         elif part and not adapter.not_plain:
             role = _PARTS.get("lora_" + part.replace(".default", ""))
             if role is None or role in parts[module]:
-                raise UserError(f"the adapter's tensor {key} is no part of a LoRA layer. Check it.")
+                raise UserError(f"the adapter's tensor {key} is not a LoRA parameter. Check it.")
             parts[module][role] = tensor
             if "embedding" in part:
                 embeddings.add(module)
@@ -119,7 +119,7 @@ def from_peft_keys(config: dict[str, Any], tensors: dict[str, torch.Tensor]) -> 
     needed = {"A", "B", *(role for role, option in options.items() if config.get(option))}
     for module, found in parts.items():
         if odd := needed ^ found.keys():
-            state = "lacks its" if min(odd) in needed else "has, against its config, a"
+            state = "lacks its" if min(odd) in needed else "has an unexpected"
             raise UserError(f"the adapter's {module} {state} LoRA {min(odd)}. Save it again.")
         rank, scale = rank_and_scale(config, module)
         # The rank of fused experts is checked later, when their number is known from the model.

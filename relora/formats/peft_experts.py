@@ -21,7 +21,7 @@ def name_parameters(adapter: Adapter, layout: Layout) -> Adapter:
         rank, scale = rank_and_scale(adapter.config, target or module)  # patterns match that name
         experts = layout.shapes[stacks[module]][0] if module in stacks else 0
         if (len(update.A), update.B.shape[1]) != (rank * (experts or 1),) * 2:
-            raise UserError(f"{module} has another rank than its config gives. Correct that.")
+            raise UserError(f"the rank of {module} differs from adapter_config.json. Correct it.")
         update = replace(update, scale=scale)
         if module in stacks:
             flip = is_old and stacks[module] not in layout.transposed

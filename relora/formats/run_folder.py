@@ -125,15 +125,15 @@ def newest_intact_checkpoint(run: Path) -> Checkpoint | None:
             warm_start = open_checkpoint(run / WARM_START, verify=False)
             candidates.append((warm_start.manifest.step, warm_start.folder))
         except DamagedCheckpoint as error:
-            warn(f"{error} Passing over it.")
+            warn(f"{error} Skipping it.")
     for step, folder in sorted(candidates, key=lambda candidate: -candidate[0]):
         try:
             checkpoint = open_checkpoint(folder)
             if checkpoint.manifest.step == step:
                 return checkpoint
-            warn(f"{folder} is a copy of step {checkpoint.manifest.step}. Passing over it.")
+            warn(f"{folder} is a copy of step {checkpoint.manifest.step}. Skipping it.")
         except DamagedCheckpoint as error:
-            warn(f"{error} Passing over it.")
+            warn(f"{error} Skipping it.")
     return None
 
 

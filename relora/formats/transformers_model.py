@@ -115,7 +115,7 @@ def load_model(
     if unfit := [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]:
         raise UserError(
             f"{folder} does not fit its config.json: {len(unfit)} weights are missing or have "
-            f"another shape, such as {min(unfit)}."
+            f"a different shape, such as {min(unfit)}."
         )
     if unused := report["unexpected_keys"]:
         warn(f"{len(unused)} tensors in {folder} are not used in training, such as {min(unused)}.")

@@ -99,7 +99,7 @@ def _write_shard(
                     raise ValueError(f"the blocks end before {name} is complete")
                 fits = block.shape[1:] in (shape[1:], ()) and block.nbytes <= left
                 if block.dtype != dtype or not fits:
-                    raise ValueError(f"{block.dtype} {block.shape} is no part of {name}")
+                    raise ValueError(f"{block.dtype} {block.shape} does not fit into {name}")
                 flat = block.detach().contiguous().as_strided([block.numel()], [1])
                 left -= write(flat.view(torch.uint8).numpy().data)
                 del block, flat  # free this block before the next one is computed

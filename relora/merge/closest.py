@@ -40,7 +40,7 @@ def pretrained_base(saved: SavedModel, given: str | None = None) -> str:
         )
     manifest = open_checkpoint(folder, verify=False).manifest
     if manifest.base is None:
-        raise UserError(f"{folder} was trained from a random init, so no base takes an adapter.")
+        raise UserError(f"{folder} was trained from a random init, so an adapter has no base.")
     SavedModel(given or manifest.base, folder, manifest.base_fingerprint).checked_fingerprint()
     return given or manifest.base
 

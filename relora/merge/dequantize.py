@@ -83,7 +83,7 @@ def _scaled(key: str, codes: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
 def main(argv: list[str] | None = None) -> None:
     with exit_on_user_error():
         parser = ArgumentParser(description=__doc__)
-        parser.add_argument("model", help="a folder or a hub id")
+        parser.add_argument("model", help="a folder or a Hub id")
         parser.add_argument("output_dir", type=Path, help="a new folder")
         args = parser.parse_args(argv)
         if args.output_dir.expanduser().exists():

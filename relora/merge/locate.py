@@ -80,7 +80,7 @@ def _refuse_other_formats(path: Path) -> None:
         is_found = path.match(pattern) if path.is_file() else any(path.glob(pattern))
         if is_found and not holds_weights(path):
             raise UserError(
-                f"{path} is in {owner} format, which is not read here. "
+                f"{path} is in {owner} format, which is not supported. "
                 "Merge it with that tool, or export it as a PEFT adapter."
             )
 
@@ -113,7 +113,7 @@ def _check_trained(adapter: Adapter, path: Path) -> None:
         has_more |= update.magnitude is not None or update.bias is not None
         for factor in (update.A, update.B):
             if factor.dim() < 2 or not factor.numel() or not factor.is_floating_point():
-                raise UserError(f"{module} in {path} has an empty or odd factor. Save it again.")
+                raise UserError(f"{module} in {path} has an empty or bad factor. Save it again.")
             values = copied(factor, dtype=torch.float32)
             if not values.any():
                 untrained.add(module)

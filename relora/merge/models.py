@@ -131,7 +131,7 @@ def check_output(output: Path, inputs: list[Path], overwrite: bool) -> Path:
             if place.is_relative_to(source.resolve()) or path.resolve().is_relative_to(place):
                 raise UserError(f"{output} overlaps the input {source}. Pass another --output_dir.")
     if place.is_relative_to(Path(constants.HF_HUB_CACHE).resolve()):
-        raise UserError(f"{output} lies in the hub's cache. Pass another --output_dir.")
+        raise UserError(f"{output} is inside the Hub cache. Pass another --output_dir.")
     if Path.cwd().is_relative_to(place) or os.path.ismount(place):
         raise UserError(f"{output} is in use and cannot be replaced. Pass a new folder inside it.")
     parent = next(path for path in place.parents if path.exists())

@@ -105,7 +105,7 @@ def _merge_rank(
         if not updates.keys() & set(modules):
             continue
         if key.replace("4h.", "4h_2.") in state.keys() - {key}:
-            raise UserError(f"{key} has its gate in dense_h_to_4h_2, a layout not read here.")
+            raise UserError(f"{key} has its gate in dense_h_to_4h_2, which is not supported.")
         start = weight.float()
         exact = start.clone()
         for module, target in zip(modules, _views(exact, parts, config, ranks), strict=True):

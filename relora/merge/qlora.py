@@ -74,7 +74,7 @@ def _recorded(adapter: Adapter) -> Quantization | None:
         if folder in adapter.folders and method not in ("fp8", "mxfp4"):
             raise UserError(
                 f"the adapter in {folder} was trained on a base quantized with {method}, "
-                f"which cannot be repeated here. {_EXACT_INSTEAD}"
+                f"which cannot be reproduced here. {_EXACT_INSTEAD}"
             )
     return None
 

@@ -28,8 +28,8 @@ def check_tokenizers(base: Path, adapters: list[Path], config: dict[str, Any]) -
         if not _has_tokens_of(owners[-1], folder):
             raise UserError(
                 f"the adapters have different tokenizers: that of {owners[-1]} lacks tokens of "
-                f"{folder}, or numbers them otherwise. If one has all the other's tokens, name it "
-                "last; otherwise merge them apart."
+                f"{folder}, or gives them other ids. If one has all the other's tokens, pass it "
+                "last; otherwise merge them separately."
             )
     # A folder with no vocabulary may still add tokens to the last one.
     folders = [base, *adapters]

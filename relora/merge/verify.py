@@ -84,7 +84,7 @@ def _round_as_written(
             wrong = int(((found < low) | (found > high)).sum())
             is_cast = name not in trained and torch.equal(found, exact.to(found.dtype))
             if wrong and not is_cast:
-                raise _failure(f"{wrong} entries of {key} are not PEFT's, rounded")
+                raise _failure(f"{wrong} entries of {key} differ from PEFT's after rounding")
             exact.copy_(found)
 
 
@@ -116,7 +116,7 @@ def _logits(model: Any, tokens: torch.Tensor) -> torch.Tensor:
         size = getattr(config, "image_size", 224)
         inputs = {"pixel_values": torch.randn(1, 3, size, size, generator=generator)}
     else:
-        raise UserError(f"--verify cannot make up {model.main_input_name}. Leave it out.")
+        raise UserError(f"--verify cannot generate {model.main_input_name}. Drop --verify.")
     if getattr(config, "is_encoder_decoder", False):
         inputs["decoder_input_ids"] = tokens
     options = {"use_cache": False} if model.can_generate() else {}

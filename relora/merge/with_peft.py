@@ -25,7 +25,7 @@ def needs_peft(adapter: Adapter, layout: Layout) -> str | None:
     init = str(adapter.config.get("init_lora_weights"))
     if init in ("lora_ga", "corda", "astra") or init.startswith("pissa_niter"):
         raise UserError(
-            f"the init {init} changed the base in a way that cannot be repeated from the adapter. "
+            f"the init {init} changed the base in a way that the adapter does not record. "
             "Save it with PEFT's path_initial_model_for_weight_conversion; or pass the changed "
             "model as --base, and set init_lora_weights to true in adapter_config.json."
         )
@@ -98,7 +98,7 @@ def changes_by_peft(
         changed = {name: tensor for name, tensor in changed.items() if name not in rearranged}
         for key, tensor in revert_weight_conversion(model, state).items():
             if key not in stored or stored[key].shape != tensor.shape:
-                raise UserError(f"{key} is stored in an unknown layout. Save the base anew.")
+                raise UserError(f"{key} is stored in an unknown layout. Save the base again.")
             if not same_values(tensor, stored[key]):
                 changed[key] = tensor
                 layout.add_as_stored(key, tensor)

@@ -81,7 +81,7 @@ def test_trained_adapter_on_a_hub_model(tmp_path, capsys, name):
         tokenizer = tf.AutoTokenizer.from_pretrained(name)
         model = tf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     except OSError:
-        pytest.skip("the hub cannot be reached")
+        pytest.skip("the Hub cannot be reached")
     torch.manual_seed(0)
     model = peft.get_peft_model(model, lora(r=8, lora_alpha=16, task_type="CAUSAL_LM"))
     text = tokenizer("The harbour of Quillmarsh exports blue turnips.", return_tensors="pt")

@@ -204,7 +204,7 @@ def test_a_model_in_the_hubs_cache_is_never_the_output(root, capsys, monkeypatch
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(root / "cache"))
     cached = shutil.copytree(root / "base", root / "cache/models--me--m/snapshots/abc")
     flags = ["--base", "me/m", "--to_peft", "--rank", 1, "--overwrite"]
-    assert "hub's cache" in refusal(capsys, root / "adapter", cached, *flags)
+    assert "Hub cache" in refusal(capsys, root / "adapter", cached, *flags)
 
 
 def test_the_target_of_a_linked_input_is_never_the_output(root, capsys):
