@@ -10,7 +10,7 @@ from relora.util.hub import read_json
 
 TRAINED_CONFIG = "base_model_config.json"
 # Ignored keys: they say how the model was loaded or trained, or follow from the adapter's tensors.
-_NO_BEARING = re.compile(
+_IGNORED_KEYS = re.compile(
     r"_.*|.*(version|path|dtype|drop|dropout|dropout_prob|dropout_rate|loss_coef)|output_.*|"
     r"(quantization|compression)_config|quantization|architectures|auto_map|model_type|use_cache|"
     r"return_dict|gradient_checkpointing|pretraining_tp|init.*|vocab_size.*|tie_word_embeddings"
@@ -32,7 +32,7 @@ def trained_config_path(folder: Path) -> Path | None:
 def read_trained_config(folder: Path) -> dict[str, Any]:
     """Return the entries of the folder's model config that may affect predictions."""
     path = trained_config_path(folder)
-    return _with_bearing(read_json(path)) if path else {}
+    return _relevant_entries(read_json(path)) if path else {}
 
 
 def changed_config(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -50,15 +50,15 @@ def changed_config(config: dict[str, Any], changes: dict[str, Any]) -> dict[str,
     return config
 
 
-def _with_bearing(config: dict[str, Any]) -> dict[str, Any]:
+def _relevant_entries(config: dict[str, Any]) -> dict[str, Any]:
     return {
-        key: _with_bearing(value) if _is_part(key, value) else value
+        key: _relevant_entries(value) if _is_sub_config(key, value) else value
         for key, value in config.items()
-        if not _NO_BEARING.fullmatch(key)
+        if not _IGNORED_KEYS.fullmatch(key)
     }
 
 
-def _is_part(key: str, value: Any) -> bool:
+def _is_sub_config(key: str, value: Any) -> bool:
     return key.endswith("_config") and isinstance(value, dict)
 
 
@@ -67,7 +67,7 @@ def _apply(config: dict[str, Any], changes: dict[str, Any]) -> None:
         current = config.get(key)
         if value == current or (value is None and key.endswith("_token_id")):
             continue
-        if _is_part(key, value) and _is_part(key, current):
+        if _is_sub_config(key, value) and _is_sub_config(key, current):
             _apply(config[key], value)
         elif _SETTINGS.fullmatch(key):
             config[key] = value

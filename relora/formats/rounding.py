@@ -27,25 +27,25 @@ def round_to(
         raise ValueError(f"unknown rounding {rounding!r}")
     if rounding == "nearest" or dtype not in _SPARE_BITS or exact.dtype == dtype:
         return exact.to(dtype)
-    wide, spare = exact.float().contiguous(), _SPARE_BITS[dtype]
+    fp32, spare = exact.float().contiguous(), _SPARE_BITS[dtype]
     start = (derive_seed("rounding", name) + offset) % _PERIOD
     noise = _noise(spare, exact.device)[start : start + _PERIOD]
     if dtype == torch.bfloat16:
-        return _cut(wide, noise, spare).to(dtype)
+        return _truncate(fp32, noise, spare).to(dtype)
     # float16's subnormals are spaced like its smallest normals, so shift them there and back.
-    size, smallest = wide.abs(), torch.finfo(dtype).smallest_normal
+    size, smallest = fp32.abs(), torch.finfo(dtype).smallest_normal
     lift = (size < smallest) * smallest
-    return _cut(size.add_(lift), noise, spare).sub_(lift).copysign_(wide).to(dtype)
+    return _truncate(size.add_(lift), noise, spare).sub_(lift).copysign_(fp32).to(dtype)
 
 
-def _cut(wide: torch.Tensor, noise: torch.Tensor, spare: int) -> torch.Tensor:
+def _truncate(fp32: torch.Tensor, noise: torch.Tensor, spare: int) -> torch.Tensor:
     """Add noise to the low `spare` bits, which may carry into the higher ones, then clear them."""
-    bits = wide.view(-1).view(torch.int32)
+    bits = fp32.view(-1).view(torch.int32)
     noisy = torch.empty_like(bits)
     end = len(bits) - len(bits) % _PERIOD  # of the last full period
     torch.add(bits[:end].view(-1, _PERIOD), noise, out=noisy[:end].view(-1, _PERIOD))
     torch.add(bits[end:], noise[: len(bits) - end], out=noisy[end:])
-    return noisy.bitwise_and_(-(1 << spare)).view(torch.float32).view(wide.shape)
+    return noisy.bitwise_and_(-(1 << spare)).view(torch.float32).view(fp32.shape)
 
 
 @cache

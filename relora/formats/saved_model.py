@@ -97,8 +97,8 @@ def needs_quantized_base(run: Path) -> bool:
     """Whether the run's last eval was worse on the unquantized base, so final/ does not use it."""
     if not is_run_folder(run):
         return False
-    rows = (run / METRICS).read_bytes()
-    return b'"exact_base_loss"' in rows.rpartition(b'"eval_loss"')[2]
+    metrics = (run / METRICS).read_bytes()
+    return b'"exact_base_loss"' in metrics.rpartition(b'"eval_loss"')[2]
 
 
 def last_step(run: Path) -> SavedModel:

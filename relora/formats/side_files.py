@@ -43,7 +43,9 @@ def find_side_files(folders: list[Path]) -> dict[str, Path | str]:
     tokenizer: list[str] = []
     for folder in folders:
         own_tokenizer = _tokenizer_files(folder)
-        files = _matching(folder, f"{_TEMPLATE}|{_OTHER}") | _named_code(folder) | own_tokenizer
+        files = (
+            _matching(folder, f"{_TEMPLATE}|{_OTHER}") | _custom_code_files(folder) | own_tokenizer
+        )
         # A later tokenizer or template drops all files of the earlier one, which could override it.
         if _embedded_templates(files) or any(_is(_TEMPLATE, name) for name in files):
             chosen = {name: path for name, path in chosen.items() if not _is(_TEMPLATE, name)}
@@ -108,7 +110,7 @@ def restore_tokenizer(base: Path, folder: Path, trust_remote_code: bool) -> None
         copy_side_files(_tokenizer_files(base), trial)
         _embed_own_template(trial)
         ours, its = (read_tokenizer(place, trust_remote_code) for place in (folder, trial))
-        if _rules(ours) == _rules(its):
+        if _tokenizer_state(ours) == _tokenizer_state(its):
             for path in _tokenizer_files(folder).values():
                 path.unlink()
             copy_side_files(_tokenizer_files(trial), folder)
@@ -141,7 +143,7 @@ def json_text(settings: dict[str, Any]) -> str:
     return json.dumps(settings, indent=2) + "\n"
 
 
-def _rules(tokenizer: Any) -> list[Any]:
+def _tokenizer_state(tokenizer: Any) -> list[Any]:
     """Return everything that determines how a tokenizer encodes a text."""
     settings = ["special_tokens_map", "chat_template", "model_max_length", "split_special_tokens"]
     settings += ["padding_side", "truncation_side"]
@@ -159,7 +161,7 @@ def _tokenizer_files(folder: Path) -> dict[str, Path]:
     return _matching(folder, f"{_TOKENIZER}|{_CUSTOM_VOCABULARY}" if has_own_code else _TOKENIZER)
 
 
-def _named_code(folder: Path) -> dict[str, Path]:
+def _custom_code_files(folder: Path) -> dict[str, Path]:
     """Return the Python files that the folder's `auto_map` entries name, and their imports."""
     modules = []
     for path in _matching(folder, _SETTINGS).values():

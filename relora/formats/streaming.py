@@ -174,7 +174,7 @@ def _jobs(
             raise UserError(f"{name} holds NaN, so the model is not written. Use intact weights.")
         if not changes and matrix.dtype == dtype:
             return matrix[rows].flatten(), Totals()
-        exact = start = matrix[rows].to(_wide(matrix))
+        exact = start = matrix[rows].to(_compute_dtype(matrix))
         for adapt, weight in adapters:
             block = adapt(rows, start)
             alone = exact is start and weight == 1  # a replacement then stays exact
@@ -195,7 +195,7 @@ def _jobs(
     yield from (partial(merge_rows, rows) for rows in _row_blocks(matrix))
 
 
-def _wide(tensor: torch.Tensor) -> torch.dtype:
+def _compute_dtype(tensor: torch.Tensor) -> torch.dtype:
     return torch.float64 if tensor.dtype == torch.float64 else torch.float32
 
 
@@ -214,25 +214,27 @@ def _row_blocks(matrix: torch.Tensor) -> Iterator[slice]:
 
 def _adapted_rows(base: torch.Tensor, change: Change) -> Callable[..., torch.Tensor]:
     """Return a function that maps (rows, the base's values there) to the adapted values."""
-    wide, update = _wide(base), change.update
+    precision, update = _compute_dtype(base), change.update
     if update:
         left, right = change.factors()
-        right = right.to(wide).contiguous()
+        right = right.to(precision).contiguous()
 
     def summed(rows: slice, block: torch.Tensor) -> torch.Tensor:
         if change.replacement is not None:
-            block = change.replacement.reshape(base.shape)[rows].to(wide)
+            block = change.replacement.reshape(base.shape)[rows].to(precision)
         if tokens := [token for token in change.token_rows if rows.start <= token < rows.stop]:
-            values = torch.stack([change.token_rows[token] for token in tokens]).to(wide)
+            values = torch.stack([change.token_rows[token] for token in tokens]).to(precision)
             block = block.index_copy(0, torch.tensor(tokens) - rows.start, values)
-        return block.addmm(left[rows].to(wide), right, alpha=update.scale) if update else block
+        return block.addmm(left[rows].to(precision), right, alpha=update.scale) if update else block
 
     if not update or update.magnitude is None:
         return summed
     # DoRA rescales each output's weights. If transposed, those are a column, so read twice.
     magnitude = update.magnitude.flatten()
     if change.transposed:
-        squares = (summed(rows, base[rows].to(wide)).square().sum(0) for rows in _row_blocks(base))
+        squares = (
+            summed(rows, base[rows].to(precision)).square().sum(0) for rows in _row_blocks(base)
+        )
         gain = magnitude / sum(squares, torch.zeros(())).sqrt()
         return lambda rows, block: summed(rows, block) * gain
 

@@ -100,7 +100,7 @@ def load_model(
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # its loading report is replaced by the lines below
     try:
-        with _sparing_loaded_embeddings():
+        with _skip_init_of_loaded_embeddings():
             model, report = type(empty).from_pretrained(
                 None,
                 config=copy.deepcopy(empty.config),
@@ -142,12 +142,16 @@ def _lossless_dtype(layout: Layout, tensors: dict[str, torch.Tensor]) -> torch.d
     others = set(dtypes.values()) - {torch.float32}
     if len(others) != 1:
         return torch.float32
-    dtype, wide = others.pop(), {key for key in dtypes if dtypes[key] == torch.float32}
-    return dtype if not wide or wide <= keys_kept_in_float32(layout, dtype) else torch.float32
+    dtype, fp32_keys = others.pop(), {key for key in dtypes if dtypes[key] == torch.float32}
+    return (
+        dtype
+        if not fp32_keys or fp32_keys <= keys_kept_in_float32(layout, dtype)
+        else torch.float32
+    )
 
 
 @contextmanager
-def _sparing_loaded_embeddings() -> Iterator[None]:
+def _skip_init_of_loaded_embeddings() -> Iterator[None]:
     """Skip the init of loaded embeddings, since some models' init zeroes their padding row."""
     initialise = PreTrainedModel._initialize_weights
 

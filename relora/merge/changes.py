@@ -29,7 +29,7 @@ def find_changes(adapter: Adapter, weight: float, layout: Layout) -> dict[str, C
     for name, tensor in adapter.tensors.items():
         known = _resolve(name, layout)
         if known in changes or tensor.shape != layout.shapes[known]:
-            raise _misfit(name, tensor.shape, layout.shapes[known])
+            raise _shape_error(name, tensor.shape, layout.shapes[known])
         changes[known].replacement = tensor
     saved_modules = "|".join(map(re.escape, adapter.config.get("modules_to_save") or ()))
     for name, tensor in adapter.tensors.items():
@@ -41,7 +41,7 @@ def find_changes(adapter: Adapter, weight: float, layout: Layout) -> dict[str, C
         shape = layout.shapes[_resolve(name, layout)]
         needed = (max(rows) + 1, *rows[max(rows)].shape)
         if needed[0] > shape[0] or needed[1:] != shape[1:]:
-            raise _misfit(name, needed, shape)
+            raise _shape_error(name, needed, shape)
         changes[name].token_rows = rows
 
     for module, update in name_parameters(adapter, layout).updates.items():
@@ -57,12 +57,12 @@ def find_changes(adapter: Adapter, weight: float, layout: Layout) -> dict[str, C
         product = (A.shape[-1], B.shape[-2]) if change.transposed else (B.shape[-2], A.shape[-1])
         fits_magnitude = update.magnitude is None or update.magnitude.numel() == len(B)
         if product != matrix or B.shape[-1] != A.shape[-2] or not fits_magnitude or change.update:
-            raise _misfit(module, product, shape)
+            raise _shape_error(module, product, shape)
         change.update = replace(update, A=A, B=B)
         if update.bias is not None:
             bias = _resolve(f"{module}.bias", layout)
             if update.bias.shape != layout.shapes[bias]:
-                raise _misfit(f"{module}.lora_B.bias", update.bias.shape, layout.shapes[bias])
+                raise _shape_error(f"{module}.lora_B.bias", update.bias.shape, layout.shapes[bias])
             # As a matrix of one column, a bias takes an update of rank 1.
             changes[bias].update = Update(torch.ones(1, 1), update.bias[:, None], update.scale)
     return dict(changes)
@@ -131,7 +131,7 @@ def _resolve(name: str, layout: Layout) -> str:
     raise UserError(f"the adapter changes {name}, which the base lacks.{hint} {_WRONG_BASE}")
 
 
-def _misfit(name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> UserError:
+def _shape_error(name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> UserError:
     return UserError(
         f"the adapter's {name} {tuple(found)} does not fit the base's {tuple(wanted)}, "
         f"or is there twice. {_WRONG_BASE}"

@@ -70,7 +70,7 @@ def merge_into(model: Any, adapter: Adapter, layout: Layout | None = None) -> An
     """Merge the adapter with PEFT's own code, and return the model with its weights untied."""
     wrapped = attach(model, adapter, layout)
     untie_parameters(wrapped)  # or PEFT adds a head's update to the embedding too
-    with _asking_peft("merge", "Use it unmerged."):
+    with _explain_peft_errors("merge", "Use it unmerged."):
         return wrapped.merge_and_unload(safe_merge=True)
 
 
@@ -130,7 +130,7 @@ def attach(model: Any, adapter: Adapter, layout: Layout | None) -> Any:
             write_peft(replace(named, updates=updates, tensors=tensors, token_rows=rows), folder)
         else:
             folder = readable_by_peft(folder, Path(scratch))
-        with _asking_peft("load", "Check its adapter_config.json and --base."):
+        with _explain_peft_errors("load", "Check its adapter_config.json and --base."):
             config = peft.PeftConfig.from_pretrained(folder)
             config.base_model_name_or_path = model.name_or_path
             wrapped = peft.get_peft_model(model, config)
@@ -150,7 +150,7 @@ def _shares_rows(module: Any) -> bool:
 
 
 @contextmanager
-def _asking_peft(action: str, remedy: str) -> Iterator[None]:
+def _explain_peft_errors(action: str, remedy: str) -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*tie_word_embeddings")  # ties are handled here
         try:

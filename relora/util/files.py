@@ -39,7 +39,7 @@ def atomic_folder(
             staging.rename(target)
             _flush(target.parent)
         if replaced and own_files:
-            _sort_out(replaced, target, own_files)
+            _clean_up_old_folder(replaced, target, own_files)
         elif replaced:
             shutil.rmtree(replaced, ignore_errors=True)
     finally:
@@ -120,7 +120,7 @@ def rename_unless_ours(path: Path, signature: str) -> None:
         warn(f"{path} may be yours, and is now {path.rename(superseded_name(path))}.")
 
 
-def _sort_out(old: Path, new: Path, own_files: Callable[[Path], Iterable[Path]]) -> None:
+def _clean_up_old_folder(old: Path, new: Path, own_files: Callable[[Path], Iterable[Path]]) -> None:
     if _is_folder(old):
         remove_files(old, own_files(old))
         _move_back(old, new)

@@ -102,7 +102,7 @@ def unpacked(folder, files, **config):
     return folder
 
 
-def relaid(ranks, prefix, older, stages, whole):
+def in_layout(ranks, prefix, older, stages, whole):
     """Return the same weights' files as a job with other names or parallelism would save them."""
     if whole:
         both = {
@@ -144,10 +144,10 @@ def relaid(ranks, prefix, older, stages, whole):
 def test_every_layout_of_a_nemo_base_gets_the_same_weights(tmp_path, layout):
     sizes = {"pipeline_model_parallel_size": layout[2], "tensor_model_parallel_size": 2 - layout[3]}
     base = unpacked(
-        tmp_path / "base", relaid(states(BASE), *layout) | {"a/tokenizer.model": b"T"}, **sizes
+        tmp_path / "base", in_layout(states(BASE), *layout) | {"a/tokenizer.model": b"T"}, **sizes
     )
     found = members(run(LORA, tmp_path / "out", "--base", base) / "base.nemo")
-    expected = relaid(states(run(LORA, tmp_path / "usual", "--base", BASE) / BASE.name), *layout)
+    expected = in_layout(states(run(LORA, tmp_path / "usual", "--base", BASE) / BASE.name), *layout)
     assert found.pop("a/tokenizer.model") == b"T"
     assert found.pop("model_config.yaml") == (base / "model_config.yaml").read_bytes()
     torch.testing.assert_close({n: torch.load(io.BytesIO(c)) for n, c in found.items()}, expected)
@@ -158,7 +158,7 @@ def test_a_bf16_base_stays_so_and_keeps_its_notes_and_a_small_update(tmp_path, c
         {k: io.BytesIO(b"notes") if v is None else v.bfloat16() for k, v in s.items()}
         for s in states(BASE)
     ]
-    base = unpacked(tmp_path / "base", relaid(ranks, "model.", False, 1, False))
+    base = unpacked(tmp_path / "base", in_layout(ranks, "model.", False, 1, False))
     merged = states(run(LORA, tmp_path / "out", "--base", base, "--weights", 1e-3) / "base.nemo")
     assert {v.dtype if torch.is_tensor(v) else v.getvalue() for v in merged[1].values()} == {
         torch.bfloat16,
@@ -178,7 +178,7 @@ def test_what_cannot_be_read_is_refused_by_name(tmp_path, capsys):
         "virtual or uneven": (files, {"virtual_pipeline_model_parallel_size": 2}),
         "mp_rank_02": (files, {"tensor_model_parallel_size": 3}),
         "heads that its config names": (files, {"num_query_groups": 4}),
-        "no weight for model.layers.1": (relaid(one_layer, "model.", False, 1, False), {}),
+        "no weight for model.layers.1": (in_layout(one_layer, "model.", False, 1, False), {}),
         "cut short": (files | {"mp_rank_01/model_weights.ckpt": b"PK"}, {}),
     }
     for message, (content, config) in cases.items():
