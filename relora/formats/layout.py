@@ -39,7 +39,7 @@ class Layout:
     transposed: set[str] = field(default_factory=set)  # kept as (in, out)
     ties: list[list[str]] = field(default_factory=list)
     converted: set[str] = field(default_factory=set)  # rearranged by transformers as it loads
-    # Stored names, by expert.
+    # For each fused tensor, the stored names of every expert's parts.
     experts: dict[str, list[tuple[str, ...]]] = field(default_factory=dict)
     unused: list[str] = field(default_factory=list)  # stored names that the model has no place for
     conversions: list[Any] = field(default_factory=list)  # those of transformers that apply

@@ -241,7 +241,8 @@ def _peft_config(adapter: Adapter) -> dict[str, Any]:
         ranks[pattern] = len(update.A)
         alpha = update.scale * len(update.A)
         alphas[pattern] = int(alpha) if alpha % 1 == 0 else alpha
-    rank, alpha = max(zip(ranks.values(), alphas.values(), strict=True))  # servers allocate for r
+    # Servers size buffers by r.
+    rank, alpha = max(zip(ranks.values(), alphas.values(), strict=True))
     config = {key: value for key, value in adapter.config.items() if not key.startswith("layers_")}
     config.pop("init_lora_weights", None)  # PEFT reruns the init on load, which may reject the rank
     config |= {

@@ -57,7 +57,7 @@ def grow_vocabulary(model: PreTrainedModel, size: int) -> None:
     before = vocabulary_size(model)
     if size > before:
         with no_init_weights():
-            # That option adds random noise.
+            # `mean_resizing` would add random noise to the mean.
             model.resize_token_embeddings(size, mean_resizing=False)
         start_from_mean(model, range(before, size))
 
