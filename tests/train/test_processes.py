@@ -155,7 +155,7 @@ def test_three_uneven_shards_equal_one_process_and_pass_over_damage(two, recipes
         ("two_to_three", pretraining | {"resume_from_checkpoint": "auto"}),
     ]
     done = launch(two, 3, [*jobs, ("three_rank_2", recipes["untied"] | FSDP | {"lora_r": 2})])
-    assert done.returncode == 0 and "Passing over it" in done.stderr, done.stderr
+    assert done.returncode == 0 and "Skipping it" in done.stderr, done.stderr
     assert all(report["weights"] < 0.36 for report in reports(two, "three"))
     for name, _ in jobs:
         assert_alike(two / name, alone["pretraining"], tolerance=5e-6)

@@ -87,7 +87,7 @@ def test_auto_passes_over_a_damaged_checkpoint_and_says_so(
 
     train(run, **pretraining, **AUTO, save_total_limit=1)
     shown = capsys.readouterr()
-    assert "checkpoint-8" in shown.err and "Passing over it" in shown.err
+    assert "checkpoint-8" in shown.err and "Skipping it" in shown.err
     assert "after step 6" in shown.out
     assert_identical(run, reference)
 
