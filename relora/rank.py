@@ -55,7 +55,7 @@ def used_entries(old: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor] | N
 
     `old` is the result of `merge_and_reinit`.
     """
-    masks = {}
+    masks: dict[str, torch.Tensor] = {}
     for name in (key.removesuffix(".A") for key in old if key.endswith(".A")):
         a, b = old[f"{name}.A"], old[f"{name}.B"]
         masks |= _entry_masks(name, a, b, used_components(a, b))

@@ -176,7 +176,8 @@ def _write_rescaled(weights: ExactWeights, folder: Path | None) -> None:
 
     The saved adapter has B converted to the first scale, and converting it back would round.
     """
-    tensors, live = {}, named_factors(weights.model)
+    tensors: dict[str, torch.Tensor] = {}
+    live = named_factors(weights.model)
     for module, scale in weights.changed_scales().items():
         tensors[f"{module}.B"] = live[f"{module}.B"]
         tensors[f"{module}.scale"] = torch.tensor([scale], dtype=torch.float64)
