@@ -22,7 +22,8 @@ class Result:
 
     @property
     def learning_rate(self) -> float:
-        return last_peak_rate(self.seeds[0].config)
+        """The mean, since a default rate can differ a little with the adapters' random init."""
+        return statistics.fmean(last_peak_rate(run.config) for run in self.seeds)
 
     @property
     def perplexities(self) -> list[float]:

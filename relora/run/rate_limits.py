@@ -91,7 +91,7 @@ def _gradient_norms(
     """Every process takes the same sequence, so the rates do not depend on how many there are."""
     config, train = plan.config, plan.data.train
     ids = torch.from_numpy(train[number * len(train) // _SEQUENCES].input_ids)[None, :_LENGTH]
-    seed_dropout(config.seed, number, "rates")
+    seed_dropout(number, "rates")
 
     def norm(gradient: torch.Tensor) -> torch.Tensor:
         return torch.linalg.vector_norm(gradient, order, dtype=torch.float32)

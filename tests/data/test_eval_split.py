@@ -334,3 +334,15 @@ def test_a_model_that_goes_on_is_not_judged_on_what_it_has_learnt(tmp_path, base
     write_jsonl(path, [questions(150)[n] for n in learnt])
     assert "trained on every record" in refused(tmp_path / "no", **flags | {"dataset": path})
     assert not list(second.glob("*/trained_records.npz"))[1:]  # in the checkpoint, and in no export
+
+
+def test_a_document_whose_passages_were_trained_on_is_not_evaluated_on_whole(
+    tmp_path, base, refused
+):
+    rng = random.Random(0)
+    sentences = (" ".join(rng.choices(["red", "fox", "tree", "sees"], k=14)) for _ in range(840))
+    documents = [{"text": ". ".join(itertools.islice(sentences, 70))} for _ in range(12)]
+    data = {"dataset": write_jsonl(tmp_path / "documents.jsonl", documents), "max_steps": 1}
+    first = train(tmp_path / "first", model_name_or_path=base, **data)
+    error = refused(tmp_path / "next", model_name_or_path=first / "final", **data, packing=False)
+    assert "trained on" in error and "--eval_dataset" in error

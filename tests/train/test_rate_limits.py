@@ -80,6 +80,12 @@ def test_without_the_limits_it_gets_worse_and_says_so_last(
     assert "worse" in last and f"{before:.4f} to {after:.4f}" in last and "--learning_rate" in last
 
 
+def test_the_advice_after_a_worse_run_halves_each_rate(tmp_path, sensitive, capsys):
+    rates = {"learning_rate": 0.02, "embedding_learning_rate": 0.004}
+    train(tmp_path, **sensitive | rates | {"max_steps": 4}, method="full")
+    assert "--learning_rate 0.01 --embedding_learning_rate 0.002" in capsys.readouterr().err
+
+
 def test_rates_that_are_given_stay(tmp_path, sensitive):
     short = sensitive | {"max_steps": 2, "warmup_steps": 0, "method": "full"}
     every = rates_of(train(tmp_path / "every", **short | {"learning_rate": 0.01}))

@@ -62,7 +62,8 @@ def test_its_restarts_are_counted_logged_and_warmed_up(tmp_path, fine_tuning, as
     low, half = DIP_FLOOR, (1 + DIP_FLOOR) / 2
     factors = [1, 1, low, half, 1, 1, 1, low, low, half, 1, 1]
     assert [row["lr"] / 5e-3 for row in rows(run)] == pytest.approx(factors)
-    assert "plain LoRA" not in capsys.readouterr().err
+    printed = capsys.readouterr()
+    assert "step 7: restart 2" in printed.out and "plain LoRA" not in printed.err
 
     (history,) = read_runs([run], None)
     history.rows[:] = [row for row in history.rows if "lr" not in row or row["step"] == 12]

@@ -45,13 +45,15 @@ class Split:
         """Return what the model will have been trained on, if the run reads all of `train`."""
         large = _large_groups([_first_records(part) for part in self.train])
         not_copies = np.concatenate([large, distinct(self.eval, "group"), [NO_GROUP]])
-        groups = np.setdiff1d(distinct(self.train, "group"), not_copies)
+        all_groups = distinct(self.train, "group")
+        groups = np.setdiff1d(all_groups, not_copies)
+        partly = np.union1d(before.partly_trained, np.intersect1d(all_groups, not_copies))
         files = np.array(
             [p.file_hash for p in self.train if not p.folder and p.sequences], np.int64
         )
         hashes = np.concatenate([before.hashes, distinct(self.train, "record"), groups, files])
         sentences = np.union1d(before.sentences, first_sentences(self.train))
-        return TrainedRecords(np.unique(hashes), sentences, fingerprint, self.by_position)
+        return TrainedRecords(np.unique(hashes), sentences, fingerprint, self.by_position, partly)
 
 
 def eval_share(options: DataOptions) -> float | None:

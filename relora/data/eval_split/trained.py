@@ -24,10 +24,14 @@ class TrainedRecords:
     # split by position. In the others, every record that is not in `hashes` is in the eval set.
     fingerprint: str = ""
     by_position: tuple[int, ...] = ()
+    # Documents of which only some passages were trained on. Unpacked, each is a single record.
+    partly_trained: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # sorted
 
     def includes(self, entries: np.ndarray) -> np.ndarray:
         """Return a mask of the index entries that were trained on, or whose group was."""
-        return is_in(entries["record"], self.hashes) | is_in(entries["group"], self.hashes)
+        records, groups = entries["record"], entries["group"]
+        is_trained = is_in(records, self.hashes) | is_in(groups, self.hashes)
+        return is_trained | is_in(records, self.partly_trained)
 
     def to_bytes(self) -> bytes:
         buffer = BytesIO()
@@ -39,7 +43,7 @@ class TrainedRecords:
         try:
             with np.load(path) as saved:
                 split = str(saved["fingerprint"]), tuple(saved["by_position"].tolist())
-                return cls(saved["hashes"], saved["sentences"], *split)
+                return cls(saved["hashes"], saved["sentences"], *split, saved["partly_trained"])
         except (OSError, ValueError, KeyError, EOFError, BadZipFile) as error:
             raise UserError(
                 f"{path}, which lists the records that this model was trained on, cannot be "

@@ -85,7 +85,8 @@ def recover_trained_records(
     keeps_sequences = keeps_sequences and not np.isin(eval_records, earlier.hashes).any()
     sentences = np.union1d(trained.sentences, earlier.sentences)
     by_position = trained.by_position if keeps_sequences else ()
-    return TrainedRecords(hashes, sentences, today.fingerprint, by_position)
+    partly_trained = np.union1d(trained.partly_trained, earlier.partly_trained)
+    return TrainedRecords(hashes, sentences, today.fingerprint, by_position, partly_trained)
 
 
 def with_saved_targets(selection: Selection, model: nn.Module, checkpoint: Path) -> Selection:

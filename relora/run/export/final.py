@@ -24,6 +24,7 @@ from relora.run.checkpoint.own_files import record_finish
 from relora.run.checkpoint.save import OutputFolder
 from relora.run.checkpoint.state import TrainState
 from relora.run.checkpoint.write_weights import write_adapter, write_model
+from relora.run.default_rates import RATES
 from relora.run.export.model_card import write_card
 from relora.run.export.sample import sample
 from relora.run.metrics.evaluate import export_losses, loss_if_different
@@ -124,9 +125,11 @@ def _warn_if_worse(config: Config) -> None:
     losses = [line["eval_loss"] for line in logged if "eval_loss" in line]
     before, after = (math.inf if loss is None else loss for loss in (losses[0], losses[-1]))
     if after > before:
+        # All are named, since a rate that is left out would follow --learning_rate.
+        halves = [f"--{name} {rate / 2:g}" for name in RATES if (rate := getattr(config, name))]
         warn(
             f"training made the model worse: the held-out loss rose from {before:.4f} to "
-            f"{after:.4f}. Try a --learning_rate below {config.learning_rate:g}, or fewer epochs."
+            f"{after:.4f}. Try fewer epochs, or {' '.join(halves)}."
         )
 
 

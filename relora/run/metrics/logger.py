@@ -130,6 +130,8 @@ class Monitor:
             after = compute_eval_loss(*probe)
             metrics |= {"loss_before_restart": before, "loss_after_restart": after}
             self.say(f"step {step}: the restart moves the loss from {before:.4f} to {after:.4f}")
+        elif step not in self._plan.schedule.restart_steps:  # the summary has listed the others
+            self.say(f"step {step}: restart {progress.restarts + 1}")
         self.log(metrics)
 
     def _show(self, metrics: dict[str, Any]) -> None:
