@@ -128,7 +128,7 @@ def test_mistakes_are_named(tmp_path, runs, capsys):
     mistakes = {
         "is not a run": [tmp_path / "absent"],
         "give one each": [runs / "tuned", "--labels", "a", "b"],
-        "line 2: not a row": [broken],
+        "line 2: not a JSON object": [broken],
     }
     for message, argv in mistakes.items():
         with pytest.raises(SystemExit, match="2"):

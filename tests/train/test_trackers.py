@@ -93,7 +93,7 @@ def test_a_broken_tracker_costs_the_run_nothing(
 def test_trackers_are_off_by_default(tmp_path, fine_tuning):
     names = {path.name for path in train(tmp_path, **fine_tuning).iterdir()}
     records = {".lock", ".relora-exports.json", "config.yaml", "metrics.jsonl"}
-    assert names == records | {"checkpoint-7", "final", "adapter"}
+    assert names == records | {"trained_records.npz", "checkpoint-7", "final", "adapter"}
 
 
 def test_a_missing_tracker_is_an_error(tmp_path, fine_tuning, refused, monkeypatch):
