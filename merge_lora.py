@@ -12,7 +12,7 @@ from relora.formats.adapter import Adapter
 from relora.formats.low_rank import for_serving
 from relora.formats.rounding import ROUNDINGS
 from relora.formats.run_folder import is_run_folder
-from relora.formats.saved_model import SavedModel, last_step, needs_quantized_base
+from relora.formats.saved_model import SavedModel, model_of_run, needs_quantized_base
 from relora.merge.closest import closest, needs_base, pretrained_base
 from relora.merge.locate import read_any_adapter, resolve_adapter
 from relora.merge.models import check_output, convert, merge
@@ -114,7 +114,7 @@ def _final_instead(args: argparse.Namespace, paths: list[Path]) -> Path | None:
         run = path.resolve().parent
         if args.quantize or not needs_quantized_base(run):
             continue
-        is_last = path.name == "adapter" or path.resolve() == last_step(run).adapter
+        is_last = path.name == "adapter" or path.resolve() == model_of_run(run).adapter
         if is_last and args.weights == [1] and not args.base and (run / "final").is_dir():
             say(f"{run} is worse on the unquantized base, so its final/ is used instead")
             return run / "final"

@@ -22,12 +22,13 @@ from relora.distributed import processes
 from relora.inits import start_cycle
 from relora.loss import autocast, predict
 from relora.methods.tuners import is_adalora, orthogonality_penalty
-from relora.optim import build_optimizer, clip_gradients, release_paged_state, set_learning_rate
+from relora.optim import build_optimizer, clip_gradients, set_learning_rate
 from relora.optimizers.stateless import Stateless
 from relora.rank import refusing_new_factors, used_entries
 from relora.reset import reset_optimizer
 from relora.restart import merge_and_reinit, named_factors
 from relora.run.checkpoint import stopping
+from relora.run.checkpoint.best import resume_at
 from relora.run.checkpoint.progress import Progress
 from relora.run.checkpoint.save import OutputFolder
 from relora.run.checkpoint.state import TrainState, restore_training_state
@@ -35,11 +36,12 @@ from relora.run.cli.parse import parse_config
 from relora.run.cli.validate import check_options
 from relora.run.commands.eval_only import evaluate_only
 from relora.run.commands.start import locked_folder, plan_run, print_plan
-from relora.run.export.final import export, report_result
-from relora.run.metrics.evaluate import compute_eval_losses
+from relora.run.export.final import export
+from relora.run.export.report import report_result
+from relora.run.metrics.evaluate import evaluate
 from relora.run.metrics.logger import Monitor
 from relora.run.model import prepare
-from relora.run.model.load import load_weights
+from relora.run.model.load import free_device_memory, load_weights
 from relora.run.plan import Phase, Plan
 from relora.run.rate_limits import limit_default_rates
 from relora.seeds import seed_dropout
@@ -85,6 +87,7 @@ def set_up_phase(
     phase: Phase, plan: Plan, progress: Progress, accelerator: Accelerator
 ) -> TrainState:
     """Build a phase's model and optimizer, from the newest checkpoint (such as the warm start)."""
+    free_device_memory(accelerator)  # the model of an earlier phase
     config, is_resumed = plan.config, progress.step > phase.start
     source = plan.weights_at(progress.checkpoint)
     weights, selection = load_weights(plan, phase, source, is_resumed, accelerator)
@@ -136,19 +139,17 @@ def train_phase(
             progress.restarts, progress.last_restart = progress.restarts + 1, progress.step
 
     def evaluate_if_due() -> None:
-        if progress.eval_loss is None and plan.evaluates_at(progress.step):
-            stoppable = stopping.Stoppable(state.weights.model, stop)
-            loss, by_source = compute_eval_losses(stoppable, plan, accelerator)
-            progress.eval_loss = loss if math.isfinite(loss) else None
-            monitor.log_evaluation(progress.step, loss, by_source)
+        if progress.step not in progress.evaluations and plan.evaluates_at(progress.step):
+            evaluation = evaluate(state.weights.model, plan, accelerator, progress.step, stop)
+            monitor.log_evaluation(evaluation, progress)
 
     if progress.step == plan.saved_max_steps:  # if --max_steps was raised, do the skipped restart
         restart_if_due()
     evaluate_if_due()  # at step 0, or if a stop signal interrupted this step's evaluation
 
     batch = plan.batch(progress.step, rank, world_size)
-    for step in range(progress.step, end):
-        began = time.perf_counter()
+    while progress.step < end and not progress.has_ended(config):  # by early stopping
+        step, began = progress.step, time.perf_counter()
         lr = set_learning_rate(optimizer, schedule.lr_factor(step, progress.last_restart))
 
         losses: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(()))
@@ -189,20 +190,40 @@ def train_phase(
         restart_if_due()
 
         monitor.count_step(time.perf_counter() - began)
-        if (
-            schedule.is_due(progress.step, config.logging_steps)
-            or progress.nonfinite_steps
-            or not is_finite
-        ):
+        is_bad_step = progress.nonfinite_steps or not is_finite
+        if schedule.is_due(progress.step, config.logging_steps) or is_bad_step:
             monitor.log_step(row, progress, state.weights.model, skipped=not is_finite)
         evaluate_if_due()
         if progress.step == config.warm_start_steps:
             progress.checkpoint = folder.save(state, as_warm_start=True)
         has_diverged = progress.nonfinite_steps >= config.max_nonfinite_steps
-        if schedule.is_due(progress.step, config.save_steps) or has_diverged:
+        if folder.needs_checkpoint(progress) or has_diverged:
             progress.checkpoint = folder.save(state)
         if has_diverged:
             stopping.exit_after_bad_steps(state, accelerator)
+
+
+def train(plan: Plan, progress: Progress, folder: OutputFolder, accelerator: Accelerator) -> Plan:
+    """Run the phases that are left, and export the result. Returns the plan that was followed."""
+    with ExitStack() as cleanup:
+        monitor = None
+        for phase in plan.phases_left(progress.step):  # the warm start, then the adapters
+            state = set_up_phase(phase, plan, progress, accelerator)
+            if monitor is None:  # write to the output folder only after a model has loaded
+                plan = folder.prepare(state.config)  # state.config has the final learning rates
+                monitor = cleanup.enter_context(Monitor(plan, progress, folder.run_id, accelerator))
+                stop = cleanup.enter_context(stopping.stop_requests(accelerator))
+                cleanup.enter_context(stop.exiting(progress))
+            with folder.saving_if_stopped(state):
+                train_phase(phase.end, state, plan, folder, accelerator, monitor, stop)
+            if progress.has_ended(plan.config):
+                if best := folder.better_checkpoint(progress):  # by --load_best_model_at_end
+                    del state
+                    state = set_up_phase(*resume_at(best, plan), accelerator)
+                export(state, progress, plan, folder, accelerator, monitor, stop)
+                break
+            del state
+    return plan
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -220,29 +241,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         cleanup.enter_context(locked_folder(given, accelerator))
         plan, folder = plan_run(given, accelerator)  # tokenize the data, find any checkpoint
         progress = Progress.at(folder.identity, plan.checkpoint)
-        if folder.is_finished(progress):
-            return report_result(plan, accelerator, is_new=False)
-
-        monitor = None
-        for phase in plan.phases_left(progress.step):  # the warm start, then the adapters
-            state = set_up_phase(phase, plan, progress, accelerator)
-            if monitor is None:  # write to the output folder only after a model has loaded
-                plan = folder.prepare(state.config)  # state.config has the final learning rates
-                monitor = cleanup.enter_context(Monitor(plan, progress, folder.run_id, accelerator))
-                stop = cleanup.enter_context(stopping.stop_requests(accelerator))
-            try:
-                train_phase(phase.end, state, plan, folder, accelerator, monitor, stop)
-            except stopping.Stopped:
-                if progress.has_unsaved_steps:
-                    ends_warm_start = progress.step == plan.config.warm_start_steps
-                    folder.save(state, as_warm_start=ends_warm_start)
-                stop.exit(progress.step)
-            if phase == plan.phases[-1]:
-                export(state, plan, folder, accelerator, monitor)
-            del state
-            release_paged_state()
-            accelerator.free_memory()  # before the next model loads
-        report_result(plan, accelerator)
+        is_new = not folder.is_finished(progress)
+        plan = train(plan, progress, folder, accelerator) if is_new else plan
+        report_result(plan, accelerator, is_new)
 
 
 if __name__ == "__main__":

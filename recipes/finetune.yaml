@@ -15,3 +15,4 @@ logging_steps: 5
 eval_steps: 50
 save_steps: 50
 save_total_limit: 2
+keep_best_checkpoint: true

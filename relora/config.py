@@ -275,6 +275,47 @@ class LengthOptions:
 
 
 @dataclass(frozen=True)
+class EvaluationOptions:
+    eval_generations: int | None = option(
+        None,
+        "answer this many held-out prompts at each evaluation, and log the accuracy",
+        harmless=True,
+        within="[0, 1e6]",
+    )
+    answer_pattern: str | None = option(
+        None,
+        "a regex: compare its group in the last match (default: compare whole answers)",
+        harmless=True,
+    )
+    eval_max_new_tokens: int | None = option(
+        None,
+        "the longest answer (default: twice the longest reference, and at least 32)",
+        harmless=True,
+        within="[1, 1e6]",
+    )
+    load_best_model_at_end: bool | None = option(
+        None,
+        "export the best evaluated step (default: only with --early_stopping_patience)",
+        harmless=True,
+    )
+    metric_for_best_model: Literal["loss", "accuracy"] | None = option(
+        None, "what the best step is best in (default: loss)", harmless=True
+    )
+    early_stopping_patience: int | None = option(
+        None,
+        "end the run after this many evaluations without a gain; 0 for never",
+        harmless=True,
+        within=_NOT_NEGATIVE,
+    )
+
+    @property
+    def exports_best(self) -> bool:
+        if self.load_best_model_at_end is None:
+            return bool(self.early_stopping_patience)
+        return self.load_best_model_at_end
+
+
+@dataclass(frozen=True)
 class RunOptions:
     output_dir: str | None = option(
         None, "the run's folder (default: runs/RECIPE, or runs/METHOD)", harmless=True
@@ -337,7 +378,7 @@ class RunOptions:
         within=_RANK,
     )
     sample_prompt: str | None = option(
-        None, "a prompt for the trained model to continue or answer at the end", harmless=True
+        None, "a prompt for the model to continue or answer at the end", harmless=True
     )
     push_to_hub: bool = option(False, "upload the result when the run ends", harmless=True)
     hub_model_id: str | None = option(None, "the Hub repository, as OWNER/NAME", harmless=True)
@@ -351,12 +392,13 @@ class RunOptions:
     dry_run: bool = option(
         False, "prepare the data, check and print the plan; do not train", harmless=True
     )
-    eval_only: bool = option(False, "print the held-out loss; do not train", harmless=True)
+    eval_only: bool = option(False, "evaluate the model; do not train", harmless=True)
 
 
 @dataclass(frozen=True)
 class Config(
     RunOptions,
+    EvaluationOptions,
     LengthOptions,
     OptimizerOptions,
     CycleOptions,
@@ -372,6 +414,11 @@ class Config(
         """The run's optimizers in order: --warm_start_optim if it differs, and then --optim."""
         has_own = self.warm_start_steps and self.warm_start_optim not in (None, self.optim)
         return [str(self.warm_start_optim), self.optim] if has_own else [self.optim]
+
+    @property
+    def keeps_best(self) -> bool:
+        """Whether --save_total_limit must spare the best checkpoint."""
+        return self.keep_best_checkpoint or self.exports_best
 
     @property
     def uses_fp16(self) -> bool:

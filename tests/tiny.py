@@ -59,6 +59,14 @@ def write_corpus(path, seed=0, documents=150):
     return path
 
 
+def write_questions(path, numbers=range(80)):
+    """A task that takes a tiny model a few dozen steps: a fox gets a tree, and the rest water."""
+    pairs = [("fox", "tree"), ("every morning and", "water")]
+    records = ({"prompt": f"{pairs[n % 2][0]} {n}", "response": pairs[n % 2][1]} for n in numbers)
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
 def save_base(folder, corpus, model):
     model.save_pretrained(folder)
     load_tokenizer(DataOptions(dataset=[str(corpus)]), None, VOCAB, False).save_pretrained(folder)

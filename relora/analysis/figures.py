@@ -26,12 +26,17 @@ def colours_for(runs: Sequence[History]) -> dict[str, str]:
 
 
 def draw_curves(runs: Sequence[History], path: Path) -> None:
-    figure = Figure(figsize=(11, 5.7), layout="constrained")
+    heights = {"loss": 2.6, "eval_loss": 2.0, "eval_accuracy": 1.6, "lr": 1.2}  # in inches
+    if not any(run.series("eval_accuracy") for run in runs):
+        del heights["eval_accuracy"]
+    figure = Figure(figsize=(11, sum(heights.values()) + 1.5), layout="constrained")
     axes = figure.subplot_mosaic(
-        [["loss", "end"], ["lr", "end"]], width_ratios=[2, 1], height_ratios=[2.2, 1]
+        [[name, "end"] for name in heights], width_ratios=[2, 1], height_ratios=[*heights.values()]
     )
     loss, rate, end = axes["loss"], axes["lr"], axes["end"]
-    rate.sharex(loss)
+    for name in list(heights)[:-1]:
+        axes[name].sharex(rate)
+        axes[name].tick_params(labelbottom=False)
     colours = colours_for(runs)
     settled, lines = [], {}
     for label, colour in colours.items():
@@ -49,11 +54,11 @@ def draw_curves(runs: Sequence[History], path: Path) -> None:
         if restarts:
             rate.plot(restarts, np.zeros(len(restarts)), "|", color=colour, markersize=7)
         settled += [value for value in losses[len(losses) // 5 :] if math.isfinite(value)]
-    if settled and max(settled) > min(settled):  # zoom in: the early drop would hide differences
-        margin = (max(settled) - min(settled)) / 10
-        loss.set_ylim(min(settled) - margin, max(settled) + margin)
+    _zoom_in(loss, settled)
+    for key in ("eval_loss", "eval_accuracy"):
+        if key in axes:
+            _draw_evaluations(axes[key], key, runs, colours)
     loss.set(ylabel="training loss", title="Training; | marks a restart")
-    loss.tick_params(labelbottom=False)
     _legend(figure, lines, loc="outside lower center", ncols=4)
     rate.set(xlabel="step", ylabel="learning rate")
 
@@ -126,6 +131,25 @@ def draw_loss_by_rate(results: Sequence[Result], path: Path) -> None:
     panel.grid(alpha=0.25)
     _legend(figure, lines, loc="outside right center")
     _save(figure, path)
+
+
+def _draw_evaluations(
+    panel: Axes, key: str, runs: Sequence[History], colours: dict[str, str]
+) -> None:
+    for run in runs:
+        series = run.series(key)
+        panel.plot(list(series), list(series.values()), "o-", color=colours[run.label], ms=3, lw=1)
+    later = [v for run in runs for step, v in run.series(key).items() if step and math.isfinite(v)]
+    if key == "eval_loss" and len(later) > 2 * len(runs):
+        _zoom_in(panel, later)
+    panel.set(ylabel=key.replace("eval_", "held-out "))
+
+
+def _zoom_in(panel: Axes, losses: list[float]) -> None:
+    """Show only the range of these later losses, since the early drop would hide differences."""
+    if losses and max(losses) > min(losses):
+        margin = (max(losses) - min(losses)) / 10
+        panel.set_ylim(min(losses) - margin, max(losses) + margin)
 
 
 def _legend(owner: Axes | Figure, lines: dict[str, Line2D], **placing: Any) -> None:

@@ -38,9 +38,14 @@ class History:
         return next(reversed(self.series(key).values()), math.nan)
 
     @property
+    def exported_step(self) -> int:
+        """The step that final/ holds or will hold: the last, unless the run chose its best."""
+        return int(max(self.series("exported_step").values(), default=self.config.max_steps or 0))
+
+    @property
     def final_perplexity(self) -> float:
-        """The perplexity after the last step: inf if the run diverged, NaN if it is unfinished."""
-        final = self.series("eval_perplexity").get(self.config.max_steps or 0)
+        """The exported step's perplexity: inf if the run diverged, NaN if it is unfinished."""
+        final = self.series("eval_perplexity").get(self.exported_step)
         if final is not None:
             return math.inf if math.isnan(final) else final
         limit = self.config.max_nonfinite_steps
@@ -117,15 +122,18 @@ def comparison_table(runs: Sequence[History]) -> list[list[str]]:
     for run in runs:
         speeds = run.series("tokens_per_second")
         late = [speed for step, speed in speeds.items() if step > run.config.warm_start_steps]
-        step, total = max(run.series("eval_perplexity"), default=0), run.config.max_steps
+        step = min(run.exported_step, max(run.series("eval_perplexity"), default=0))
+        total = run.config.max_steps
         figures = [
             (run.last("trainable_parameters"), ",.0f"),
             (statistics.median(late or speeds.values() or [math.nan]), ",.0f"),
             (max(run.series("peak_memory").values(), default=math.nan) / 1e6, ",.0f"),
         ]
         cells = ["-" if math.isnan(value) else format(value, form) for value, form in figures]
-        has_diverged = run.final_perplexity == math.inf
-        cells.insert(0, shown(math.inf if has_diverged else run.last("eval_perplexity")))
+        perplexity = run.final_perplexity
+        cells.insert(
+            0, shown(run.last("eval_perplexity") if math.isnan(perplexity) else perplexity)
+        )
         table.append([run.label, str(step) if step == total else f"{step} of {total}", *cells])
     return table
 

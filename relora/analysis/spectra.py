@@ -36,7 +36,7 @@ def update_spectra(run: History) -> Spectra:
     Both models stay in their files, and one matrix at a time is read.
     """
     config, final = run.config, run.folder / "final"
-    if not final.is_dir() or config.max_steps not in run.series("eval_loss"):  # or was extended
+    if not final.is_dir() or run.exported_step not in run.series("eval_loss"):  # or was extended
         raise UserError("it has no final/ yet.")
     if config.method == "llamapro":
         raise UserError("its new blocks have no weights to start from.")

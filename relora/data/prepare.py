@@ -117,7 +117,8 @@ def prepare_data(
             f"{pairs:,} records are preference pairs. They are trained as plain examples, and the "
             "rejected answers are not used. For DPO, use TRL's trainer: see docs/library.md."
         )
-    thinking = {True: _count(training, "thinking on"), False: _count(training, "thinking off")}
+    main_parts = training or evaluation  # --eval_only may have no training data
+    thinking = {on: _count(main_parts, f"thinking {'on' if on else 'off'}") for on in (True, False)}
 
     groups = sequences_by_group(training)
     weights = options.dataset_weights if len(groups) > 1 else None
@@ -149,7 +150,7 @@ def prepare_data(
         fingerprint,
         notes,
         eval_sources if len(eval_sources) > 1 else {},
-        encoder.chat.end_token if _has_chats(training) else None,
+        encoder.chat.end_token if _has_chats(main_parts) else None,
         options.max_length or max(part.longest for part in every),
         training,
         [(encoder.chat.switch_kwargs(on), n) for on, n in (+Counter(thinking)).most_common()],

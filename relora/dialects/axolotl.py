@@ -205,7 +205,7 @@ AXOLOTL: dict[str, Rule] = {
         (eval_)?sample_packing.* .*multipack.* batch_flattening shuffle_before_merging_datasets
         (wandb|mlflow|hf_mlflow|comet|trackio|otel|gradio|ray|bench|generation|profiler|gc)_.*
         use_otel_metrics do_\\w+_eval generate_samples
-        eval_(table_size|max_new_tokens|causal_lm_metrics) device world_size gpu_memory_limit
+        eval_(table_size|causal_lm_metrics) device world_size gpu_memory_limit
         hf_use_auth_token dp_\\w+_size fp32_norm.* merge_(lora|method) image_.*
         peft_autocast_adapter_dtype qlora_sharded_model_loading deepcompile
         embeddings_skip_upcast freeze_mm_modules

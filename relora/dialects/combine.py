@@ -34,6 +34,7 @@ def combine(options: Options, tool: str) -> None:
     _choose_batch(options, tool)
     _choose_model(options)
     _choose_packing(options)
+    _choose_best_metric(options)
     if "_jinja" in options:  # a dataset's own template comes first
         options.setdefault("chat_template", options["_jinja"])
     if options.get("_own_template"):
@@ -116,6 +117,18 @@ def _choose_packing(options: Options) -> None:
     # text stays packed, since it would be truncated otherwise
     if "_packing" in options and (packs or not options.get("_has_text")):
         options["packing"] = options["_packing"]
+
+
+def _choose_best_metric(options: Options) -> None:
+    """Other tools have more metrics. Naming one is harmless until something is chosen by it."""
+    users = ("load_best_model_at_end", "early_stopping_patience", "keep_best_checkpoint")
+    is_used = not all(is_off(options.get(name)) for name in users)
+    metric = options.get("_best_metric", "loss")
+    if "_best_metric" in options and (is_used or metric in ("loss", "accuracy")):
+        options["metric_for_best_model"] = metric
+    is_greater = options.get("_greater_is_better")
+    if is_used and (metric, is_greater) in (("loss", True), ("accuracy", False)):
+        raise Unsupported(f"greater_is_better {word(is_greater)} would choose the worst {metric}")
 
 
 def _choose_method(options: Options, tool: str) -> None:

@@ -146,6 +146,7 @@ OWN: dict[str, Rule] = {
     ),
     "dataset_split": sliced_split("dataset_split", "dataset_slice"),
     "eval_split": sliced_split("eval_split", "eval_slice"),
+    "metric_for_best_model": lambda value: {"_best_metric": word(value).removeprefix("eval_")},
     "fsdp": _sharding,
     "dataset": _counted_datasets,
     "special_tokens": special_tokens,
@@ -181,7 +182,8 @@ TRANSFORMERS: dict[str, Rule] = {
     "(push_to_)?hub_token": _token,
     "use_cpu": refused("launch with launch/cpu.yaml"),
     **each("ignore_data_skip parallelism_config do_predict", refused()),
-    "load_best_model_at_end": refused("--keep_best_checkpoint keeps it; merge_lora.py exports it"),
+    "early_stop_interval": "early_stopping_patience",
+    "greater_is_better": lambda value: {"_greater_is_better": is_on(value)},
     **each("lr_scheduler_kwargs optim_args", refused(harmless="{}")),
     **each(
         "neftune_noise_alpha label_smoothing_factor early_stop.* (train_)?sampling_strategy",
@@ -193,7 +195,7 @@ TRANSFORMERS: dict[str, Rule] = {
         eval_(accumulation_steps|on_start|delay) logging_(dir|strategy|first_step) log_level
         dataloader_.* ddp(_.*)? local_rank disable_tqdm remove_unused_columns
         gradient_checkpointing_kwargs save_(safetensors|only_model|first_step) hub_always_push
-        metric_for_best_model greater_is_better torch_(compile_.*|empty_cache_steps) include_.*
+        torch_(compile_.*|empty_cache_steps) include_.*
         low_cpu_mem_usage preprocessing_num_workers fsdp_.*
         average_tokens_across_devices (bf|fp)16_full_eval activation_checkpointing_kwargs use_cache
         liger_kernel_config (log|save)_on_each_node logging_nan_inf_filter log_level_replica

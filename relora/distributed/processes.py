@@ -1,6 +1,7 @@
 """The processes of a job: setting them up, and keeping them in agreement."""
 
 import itertools
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -41,6 +42,8 @@ def launched(config: Config) -> Iterator[None]:
     """Create the `Accelerator` inside this block, which closes its process group at the end."""
     _set_up_kernels(config)
     transformers.logging.disable_progress_bar()
+    # PEFT imports bitsandbytes, which may warn that it could not fetch a kernel that we never use.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     owns_group = not distributed.is_initialized()
     # We apply FSDP ourselves. Hide these variables, or Accelerate shards the model twice and
     # transformers loads it on one rank only.

@@ -1,12 +1,8 @@
 """Other libraries' kernels, where the options ask for them."""
 
-import sys
-from types import ModuleType
 from typing import Any
 
 from relora.util.errors import UserError
-
-_BEFORE_LIGER: dict[ModuleType, dict[str, Any]] = {}
 
 
 def set_attention(model: Any, name: str) -> None:
@@ -33,13 +29,4 @@ def apply_liger(model: Any) -> None:
     unused = {"cross_entropy": False, "fused_linear_cross_entropy": False}
     if any("xpert" in type(module).__name__ for module in model.modules()):
         unused["swiglu"] = False
-    for source in {sys.modules[type(module).__module__] for module in model.modules()}:
-        _BEFORE_LIGER.setdefault(source, dict(vars(source)))
     monkey_patch._apply_liger_kernel_to_instance(model, **unused)
-
-
-def remove_liger() -> None:
-    """Undo Liger's patches to transformers' modules, or a later model on the CPU would use them."""
-    while _BEFORE_LIGER:
-        source, names = _BEFORE_LIGER.popitem()
-        vars(source).update(names)

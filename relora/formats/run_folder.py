@@ -23,13 +23,14 @@ from relora.util.hub import (
 FORMAT_VERSION = 4
 MANIFEST = "checkpoint.json"
 WARM_START = "warm_start"
-CONFIG, METRICS = "config.yaml", "metrics.jsonl"
+CONFIG, METRICS, GENERATIONS = "config.yaml", "metrics.jsonl", "generations.jsonl"
 EXPORTS = ("final", "adapter", "ema")
 # This file records each export's checksums, and what the last complete exports were made from.
 EXPORT_RECORD = ".relora-exports.json"
 DENSE_BASE = "base"
 # This file is in each checkpoint and the run's folder, but not in exports, which get published.
 TRAINED_RECORDS = "trained_records.npz"
+_GENERATION = re.compile(rb'\{"step": \d+, "prompt": .*, "correct": \w+, "stopped": \w+\}\r?\n')
 
 
 class DamagedCheckpoint(UserError):
@@ -55,6 +56,7 @@ class Manifest:
     new_tokens: list[int] = field(default_factory=list)  # the ids that the run adds to its base
     grown_to: int | None = None  # the embedding's rows, if the base has fewer
     first_format: int = FORMAT_VERSION  # the format of the release that started the run
+    changes: list[str] = field(default_factory=list)  # the rates and lengths that resumes changed
 
 
 @dataclass(frozen=True)
@@ -157,7 +159,16 @@ def is_run_output(path: Path) -> bool:
     """Whether `path` is one of the files or folders that a run writes into its output folder."""
     names = [METRICS, TRAINED_RECORDS, WARM_START, *EXPORTS, "wandb", "tensorboard"]
     is_named_so = path.name in names or re.search(r"(checkpoint|superseded)-\d+$", path.name)
-    return bool(is_named_so) and is_run_folder(path.parent)
+    return bool(is_named_so or is_own_generations(path)) and is_run_folder(path.parent)
+
+
+def is_own_generations(path: Path) -> bool:
+    """Whether a run wrote this generations.jsonl. Users give their own data that name too."""
+    with suppress(OSError):
+        if path.name == GENERATIONS:
+            with path.open("rb") as file:
+                return bool(_GENERATION.fullmatch(file.readline()))
+    return False
 
 
 def json_digest(content: object) -> str:

@@ -1,6 +1,7 @@
 """Finding the weights that a path or Hub id stands for: a model, an adapter or a run."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +11,9 @@ from relora.formats.run_folder import (
     EXPORT_RECORD,
     MANIFEST,
     METRICS,
+    WARM_START,
     Checkpoint,
+    DamagedCheckpoint,
     file_digests,
     is_run_folder,
     json_digest,
@@ -56,8 +59,8 @@ def find_model(name: str) -> SavedModel:
     """Return the weights that a model, an adapter, a checkpoint or a run folder stands for."""
     folder = model_folder(name, weights=False)
     if is_run_folder(folder):
-        last = last_step(folder)  # first, since it refuses a run whose last step is lost
-        return _final(folder) if needs_quantized_base(folder) else last
+        result = model_of_run(folder)  # first, since it refuses a run whose result is lost
+        return _final(folder) if needs_quantized_base(folder) else result
     if (folder / MANIFEST).is_file():
         return checkpoint_model(open_checkpoint(folder))
     if not _holds_adapter(name):
@@ -101,8 +104,10 @@ def needs_quantized_base(run: Path) -> bool:
     return b'"exact_base_loss"' in metrics.rpartition(b'"eval_loss"')[2]
 
 
-def last_step(run: Path) -> SavedModel:
-    """Return the weights of a run's final step, or of its last saved step if it is unfinished."""
+def model_of_run(run: Path) -> SavedModel:
+    """Return the weights of a run's exported step, or of its last saved one if it is unfinished."""
+    if step := _last_number(run / METRICS, r'"exported_step": (\d+)'):
+        return _earlier_step(run, step)
     logged = _last_number(run / METRICS, r'^\{"step": (\d+)')
     has_ended = logged == _last_number(run / CONFIG, r"^max_steps: (\d+)")
     ended_at = logged if has_ended else 0
@@ -123,6 +128,18 @@ def last_step(run: Path) -> SavedModel:
         f"the run in {run} reached step {last}, but has no whole copy of it. Resume the run, or "
         f"pass {checkpoint.folder} to take step {checkpoint.manifest.step}."
     )
+
+
+def _earlier_step(run: Path, step: int) -> SavedModel:
+    """The weights of a run that stopped early, or exported its best step and not its last."""
+    for folder in (run / f"checkpoint-{step}", run / WARM_START):
+        with suppress(DamagedCheckpoint):
+            if open_checkpoint(folder, verify=False).manifest.step == step:
+                return checkpoint_model(open_checkpoint(folder))
+    is_exported = (run / EXPORT_RECORD).is_file() and "made_from" in read_json(run / EXPORT_RECORD)
+    if is_exported and holds_model(run / "final"):
+        return _final(run)
+    raise UserError(f"the run in {run} has no whole copy of its best step, {step}. Resume the run.")
 
 
 def _final(run: Path) -> SavedModel:

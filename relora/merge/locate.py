@@ -10,7 +10,7 @@ from relora.formats.nemo import NEMO_CONFIG, read_nemo
 from relora.formats.opennmt import read_opennmt
 from relora.formats.peft import read_peft
 from relora.formats.run_folder import DENSE_BASE, MANIFEST, is_run_folder, numbered_checkpoints
-from relora.formats.saved_model import SavedModel, check_is_last_step, find_model, last_step
+from relora.formats.saved_model import SavedModel, check_is_last_step, find_model, model_of_run
 from relora.formats.swift import read_swift
 from relora.formats.weight_files import copied
 from relora.util.errors import UserError, warn
@@ -41,7 +41,7 @@ def resolve_adapter(name: str) -> tuple[Path | None, SavedModel | None]:
         return path, None
     folder = path.parent if path.is_file() else model_folder(name)
     if is_run_folder(folder) or (folder / MANIFEST).is_file():
-        saved = last_step(folder) if is_run_folder(folder) else find_model(str(folder))
+        saved = model_of_run(folder) if is_run_folder(folder) else find_model(str(folder))
         return saved.adapter, replace(saved, is_dense=saved.is_dense or not saved.adapter)
     if (folder / NEMO_CONFIG).is_file():
         return folder, None

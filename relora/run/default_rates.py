@@ -18,6 +18,7 @@ _FINETUNING_SHARES = {"adamw": 0.2, "stateless": 0.4}
 _SGD_RATE = 0.2  # not scaled by the width, since SGD's steps scale with the gradient
 
 RATES = ("learning_rate", "lora_learning_rate", "embedding_learning_rate")
+ALL_RATES = (*RATES, "lora_embedding_learning_rate")  # the last has no default of its own
 
 
 def rates_to_measure(given: Config) -> list[str]:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch import Tensor
@@ -13,6 +13,7 @@ from relora.data.batches import StepBatch, step_batch
 from relora.data.encode import USUAL_LENGTH
 from relora.data.eval_split.trained import TrainedRecords
 from relora.data.prepare import Data, prepare_data
+from relora.data.prompts import Prompt, choose_prompts
 from relora.data.tokens.new_tokens import extend_tokenizer
 from relora.data.tokens.tokenizer import find_chat_templates, load_tokenizer, require_end_token
 from relora.distributed.mesh import check_layout
@@ -60,13 +61,16 @@ class Plan:
     data: Data
     schedule: Schedule
     new_tokens: NewTokens
+    stop_ids: list[int]  # the tokens that end an answer
+    prompts: list[Prompt]  # for --eval_generations
 
     @property
     def phases(self) -> list[Phase]:
-        config, switch = self.config, self.config.warm_start_steps
+        config, end = self.config, self.schedule.max_steps
+        switch = min(config.warm_start_steps, end)  # a resume may end the run in its warm start
         warm_start = Phase(FULL_RANK, 0, switch, config.optimizers[0])
-        main = Phase(method_named(config.method), switch, self.schedule.max_steps, config.optim)
-        return [warm_start, main] if switch else [main]
+        main = Phase(method_named(config.method), switch, end, config.optim)
+        return [phase for phase in (warm_start, main) if phase.start < phase.end]
 
     @property
     def steps_done(self) -> int:
@@ -74,7 +78,7 @@ class Plan:
 
     @property
     def saved_max_steps(self) -> int:
-        """--max_steps when the checkpoint was saved. It may have been raised since."""
+        """--max_steps when the checkpoint was saved. It may have been changed since."""
         options = self.checkpoint.manifest.options if self.checkpoint else vars(self.config)
         return options["max_steps"]
 
@@ -100,7 +104,20 @@ class Plan:
     def weights_at(self, checkpoint: Checkpoint | None) -> SavedModel | None:
         if checkpoint is None or checkpoint == self.checkpoint:
             return self.source  # unlike the checkpoint, it has the base model's current path
-        return checkpoint_model(checkpoint)
+        return self.on_current_base(checkpoint_model(checkpoint))
+
+    def on_current_base(self, saved: SavedModel) -> SavedModel:
+        """A checkpoint names the base model by the path that it had then, and it may have moved."""
+        return replace(saved, base=self.source.base) if saved.fingerprint and self.source else saved
+
+    def starting_from(self, source: SavedModel | None, checkpoint: Checkpoint | None) -> "Plan":
+        """The plan for loading weights that this run has saved, which have its new tokens."""
+        rows = self.new_tokens.grown_to or self.new_tokens.saved_rows
+        new_tokens = replace(self.new_tokens, unstarted=[], saved_rows=rows)
+        given = replace(self.given, learning_rate=self.config.learning_rate)  # it is settled
+        return replace(
+            self, given=given, source=source, checkpoint=checkpoint, new_tokens=new_tokens
+        )
 
     def evaluates_at(self, step: int) -> bool:
         config, is_due = self.config, self.schedule.is_due
@@ -189,31 +206,47 @@ def make_plan(
     sequences_needed = 0 if given.eval_only else None
     if given.max_steps and not given.eval_only:
         sequences_needed = given.max_steps * given.global_batch_size(processes)
-    data = prepare_data(
-        given,
-        tokenizer,
-        vocab_size,
-        sequences_needed,
-        stops,
-        positions,
-        trained_before,
-        by_position,
-    )
+
+    def prepare(options: Config, trained: TrainedRecords | None) -> Data:
+        return prepare_data(
+            options, tokenizer, vocab_size, sequences_needed, stops, positions, trained, by_position
+        )
+
+    data = prepare(given, trained_before)
     if not len(data.eval) and (given.eval_only or not checkpoint):
         raise UserError(
             "the model was trained on every record of the eval set, so its loss would mean "
             "nothing. Give other data as --eval_dataset."
         )
+    stops = _answer_stop_ids(given, tokenizer, data, stops)
+    prompts = []
+    if given.eval_generations:
+        marked = data
+        if given.train_on_prompts:  # then the labels do not show where a response starts
+            trained = trained_before if given.eval_only else data.trained_records()
+            marked = prepare(replace(given, train_on_prompts=False), trained)
+        prompts = _held_out_prompts(given, tokenizer, marked, stops)
 
     steps_done = checkpoint.manifest.step if checkpoint else 0
     config = resolve_options(given, model, data, processes, steps_done, source)
     schedule = schedule_of(config, config.max_steps or 0)
     if not config.eval_only:
-        check_length(config, schedule)
+        check_length(config, schedule, bool(checkpoint and given.resume_from_checkpoint))
     config_file = model_files / "config.json" if model_files.is_dir() else model_files
     base_files = BaseFiles(read_json(config_file))
     return Plan(
-        config, given, source, checkpoint, model, base_files, tokenizer, data, schedule, new_tokens
+        config,
+        given,
+        source,
+        checkpoint,
+        model,
+        base_files,
+        tokenizer,
+        data,
+        schedule,
+        new_tokens,
+        stops,
+        prompts,
     )
 
 
@@ -236,6 +269,28 @@ def _stop_ids(folders: list[Path | None], text_config: PreTrainedConfig) -> list
         if generation.is_file() and (stops := stop_ids(read_json(generation))):
             return stops
     return stop_ids(vars(text_config))
+
+
+def _answer_stop_ids(
+    config: Config, tokenizer: PreTrainedTokenizerBase, data: Data, of_model: list[int]
+) -> list[int]:
+    if config.tokenizer:  # the model's stop ids may be ordinary words in another tokenizer
+        of_model = [token for token in of_model if token in tokenizer.added_tokens_decoder]
+    ends = filter(None, [tokenizer.eos_token, data.end_token])
+    return list(dict.fromkeys([*of_model, *map(tokenizer.convert_tokens_to_ids, ends)]))
+
+
+def _held_out_prompts(
+    config: Config, tokenizer: PreTrainedTokenizerBase, data: Data, stop_ids: list[int]
+) -> list[Prompt]:
+    start_tokens = len(tokenizer("").input_ids)
+    prompts = choose_prompts(data.eval, config.eval_generations or 0, stop_ids, start_tokens)
+    if not prompts:
+        raise UserError(
+            "--eval_generations needs instructions or chats, and no held-out record has a prompt "
+            "and a response that ends within --max_length. For plain text, use --sample_prompt."
+        )
+    return prompts
 
 
 def _context_length(config: Config, text_config: object) -> int | None:

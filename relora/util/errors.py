@@ -20,6 +20,7 @@ _LESS_MEMORY = {
     f"--optim adamw_8bit, no --warm_start_steps, {_SMALLER_MODEL}",
     "restarting the adapters": "--merge_on_cpu, or a lower --gradient_batch_size",
     "evaluating": "a lower --per_device_train_batch_size",
+    "generating answers": "a lower --per_device_train_batch_size or --eval_max_new_tokens",
     "saving a checkpoint": "--merge_on_cpu, or a lower --per_device_train_batch_size",
     "exporting the model": "--merge_on_cpu, or merge_lora.py on the last checkpoint",
     "sampling from the model": "without --sample_prompt",

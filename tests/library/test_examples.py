@@ -96,6 +96,20 @@ def test_trl_sft(tmp_path, base, corpus):
     assert torch.linalg.matrix_rank(update, rtol=1e-4) == 12
 
 
+def test_trl_dpo_moves_a_finished_run_towards_the_chosen_answers(tmp_path, fine_tuning):
+    final = train(tmp_path / "run", **fine_tuning) / "final"
+    pair = {"prompt": "the red fox", "chosen": " sees water", "rejected": " finds a tree"}
+    (tmp_path / "pairs.jsonl").write_text(f"{json.dumps(pair)}\n" * 4)
+    paths = map(str, (final, tmp_path / "pairs.jsonl", tmp_path / "dpo"))
+    trainer = example("trl_dpo")["main"](*paths)
+    history = trainer.state.log_history
+    assert [row["step"] for row in history if "restart" in row] == [10, 20]
+    margins = [row["rewards/margins"] for row in history if "rewards/margins" in row]
+    assert 0 < margins[0] < margins[1] < margins[-1]  # a restart leaves the reference as it was
+    loaded = PeftModel.from_pretrained(load(final), tmp_path / "dpo")
+    torch.testing.assert_close(logits(loaded), logits(trainer.model))
+
+
 def test_z_loss_is_trained_and_logged_apart_and_not_evaluated(tmp_path, fine_tuning, fork):
     plain, run = train(tmp_path / "plain", **fine_tuning), fork("z_loss", tmp_path / "run")
     assert rows(run)[0]["z_loss"] == pytest.approx(1e-2 * losses(run)[0] ** 2, rel=0.05)

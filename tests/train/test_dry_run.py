@@ -34,7 +34,8 @@ def test_it_prints_every_line_that_the_run_does_before_step_one(tmp_path, corpus
     train(tmp_path / "run", **settings)
     real = capsys.readouterr()
     before = real.out.partition("step 0:")[0]
-    assert dry.out.startswith(before)
+    answer, _, rest = dry.out.partition("\n\n")
+    assert answer.startswith("This run fits the device.") and rest.startswith(before)
     assert set(dry.err.splitlines()) <= set(real.err.splitlines())
     for part in ("new tokens: zorblax", "untied", "rows trained in model.embed_tokens: zorblax"):
         assert part in before

@@ -1,10 +1,13 @@
 """The held-out loss of final/, where that is not the model in training."""
 
-import pytest
-from tiny import eval_losses, rows, save_base, tiny_model, train, write_corpus
+import os
+import signal
 
-from relora.run.export import final
-from relora.run.metrics import evaluate
+import pytest
+from tiny import assert_identical, eval_losses, rows, save_base, tiny_model, train, write_corpus
+
+import train_relora
+from relora.run.export import final, loss
 
 
 @pytest.mark.parametrize(
@@ -33,15 +36,53 @@ def test_nothing_is_measured_twice_in_float32(tmp_path, fine_tuning):
     assert not rows(train(tmp_path, **fine_tuning), "final_loss")
 
 
-@pytest.mark.parametrize(("negligible", "is_measured"), [(0.001, False), (0, True)])
-def test_of_much_data_a_sample_decides_whether_to_measure(
-    tmp_path, fine_tuning, monkeypatch, negligible, is_measured
+@pytest.mark.parametrize("options", [{"quantize": "nf4"}, {"ema_decay": 0.5}], ids=str)
+def test_a_large_eval_set_does_not_read_the_export_more_often(
+    tmp_path, fine_tuning, monkeypatch, capsys, options
 ):
-    monkeypatch.setattr(evaluate, "_FEW_BATCHES", 1)
-    monkeypatch.setattr(evaluate, "_NEGLIGIBLE", negligible)
-    other = write_corpus(tmp_path / "other.jsonl", seed=1, documents=40)
-    run = train(tmp_path / "run", **fine_tuning, eval_dataset=other, export_dtype="float16")
-    assert bool(rows(run, "final_loss")) == is_measured
+    reads, read = [], loss._ReadOnUse.forward
+    monkeypatch.setattr(loss._ReadOnUse, "forward", lambda m, x: reads.append(m) or read(m, x))
+    data = {"eval_dataset": write_corpus(tmp_path / "other.jsonl", seed=1, documents=300)}
+    data |= {"per_device_train_batch_size": 2}
+    run = train(tmp_path / "run", **fine_tuning, **data, **options)
+    assert 0 < max(map(reads.count, set(reads))) <= 16 + 2  # two passes check the head
+    assert "(estimated from a sample)" in capsys.readouterr().out
+
+    name = "ema" if "ema_decay" in options else "final"
+    (row,) = rows(run, f"{name}_loss")
+    exported = fine_tuning | {"model_name_or_path": run / name, "eval_only": True}
+    (exact,) = eval_losses(train(tmp_path / "eval", **exported, **data))
+    assert row["sample_share"] < 0.5
+    assert abs(row[f"{name}_loss"] - exact) < abs(eval_losses(run)[-1] - exact) / 2
+
+
+@pytest.mark.parametrize(("trained", "is_shared"), [("none", True), ("lm_head", False)])
+def test_a_head_that_the_device_has_already_is_not_copied(
+    tmp_path, corpus, monkeypatch, trained, is_shared
+):
+    addresses, build = set(), loss._streamed_model
+
+    def watched(folder, live, *rest):
+        model = build(folder, live, *rest)
+        addresses.update(m.get_output_embeddings().weight.data_ptr() for m in (model, live))
+        return model
+
+    monkeypatch.setattr(loss, "_streamed_model", watched)
+    base = save_base(tmp_path / "base", corpus, tiny_model().bfloat16())
+    settings = {"model_name_or_path": base, "dataset": corpus, "dtype": "bfloat16"}
+    train(tmp_path / "run", **settings, modules_to_save=trained)
+    assert (len(addresses) == 1) == is_shared
+
+
+def test_a_signal_stops_the_measuring_and_a_resume_exports(tmp_path, fine_tuning, monkeypatch):
+    settings = fine_tuning | {"export_dtype": "bfloat16", "resume_from_checkpoint": "auto"}
+    straight, export = train(tmp_path / "straight", **settings), train_relora.export
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setattr(
+            train_relora, "export", lambda *a: os.kill(os.getpid(), signal.SIGTERM) or export(*a)
+        )
+        train(tmp_path / "run", **settings)
+    assert_identical(train(tmp_path / "run", **settings), straight)
 
 
 def quantized_run(folder, corpus, kind, **options):

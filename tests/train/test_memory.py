@@ -23,6 +23,7 @@ import train_relora
 from benchmarks.memory import measure
 from relora.run.cli.parse import parse_config
 from relora.run.memory.estimate import USABLE
+from relora.run.memory.host import host_needs
 from relora.run.memory.peaks import GIB
 
 LLAMA_8B = {"model_type": "llama", "vocab_size": 128256, "hidden_size": 4096}
@@ -129,6 +130,57 @@ def test_auto_takes_the_largest_pass_that_fits(plan_8b):
     rows = int(re.search(r"of up to (\d+) sequences \(auto\)", shown)[1])
     assert "batch: 32 sequences" in shown and needed(shown) <= USABLE * 40
     assert needed(plan_8b(f"{flags} --per_device_train_batch_size {rows + 1}")) > USABLE * 40
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("memory", "method"), [(24, "--optim stateless"), (12, "--quantize nf4")], ids=str
+)
+def test_another_method_is_named_before_more_devices(plan_8b, memory, method):
+    run = f"--device_memory {memory} --method full --per_device_train_batch_size 1"
+    answer, needs, advice, *_ = (shown := plan_8b(run)).splitlines()
+    assert answer == "This run does not fit the device." and needs.startswith("needs ")
+    assert "next method in the README's table" in advice and method in advice
+    assert "such devices" not in shown  # a step of one sequence cannot use them
+    flags = re.search(r"with (--.*) \(", advice)[1]
+    assert plan_8b(f"{run} {flags}").startswith("This run fits the device.")
+
+
+@pytest.mark.slow
+def test_advice_leaves_a_wider_margin_than_a_run_must(plan_8b):
+    shown = plan_8b("--device_memory 24 --total_batch_size 32")
+    assert float(re.search(r"it fits with .* \(([\d.]+) GiB", shown)[1]) <= 0.8 * 24
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"save_steps": 0},
+        {"method": "full", "save_steps": 2, "ema_decay": 0.5},
+        {"warm_start_steps": 2, "save_steps": 3, "dtype": "bfloat16"},
+    ],
+    ids=str,
+)
+def test_the_planned_disk_space_is_what_the_run_writes(tmp_path, fine_tuning, monkeypatch, options):
+    planned, export = [], train_relora.export
+
+    def watched(state, progress, plan, *rest):
+        planned.append(host_needs(plan))
+        held = [*state.weights._sums.values(), *sum(state.weights.cycles.values(), ())]
+        held += state.average._rows.values() if state.average else []
+        assert 0 < sum(tensor.nbytes for tensor in held) <= planned[0].memory
+        export(state, progress, plan, *rest)
+
+    monkeypatch.setattr(train_relora, "export", watched)
+    run = train(tmp_path, **fine_tuning, **options)
+    written = sum(path.stat().st_size for path in run.rglob("*.safetensors"))
+    assert planned[0].disk == pytest.approx(written, rel=0.15)
+
+
+def test_absurdly_many_epochs_get_a_warning(tmp_path, fine_tuning, capsys):
+    for epochs, warns in {3: False, 500: True}.items():
+        train(tmp_path, **fine_tuning, dry_run=True, max_steps=None, num_train_epochs=epochs)
+        assert (f"over its data {epochs} times" in capsys.readouterr().err) == warns
 
 
 def test_a_run_that_nothing_can_fit_is_told_so(tmp_path, fine_tuning, capsys):

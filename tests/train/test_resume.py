@@ -112,8 +112,8 @@ def test_changes_to_the_run_are_refused_and_listed(tmp_path, fine_tuning, tuned,
     run = interrupted_at(4, tuned, tmp_path / "run")
     before = snapshot(run)
     settings = fine_tuning | EVERY_STEP | {"resume_from_checkpoint": "auto"}
-    message = refused(run, **settings, learning_rate=0.1, seed=1, max_steps=6, max_length=16)
-    for part in ("--learning_rate was 0.005, now 0.1", "--seed was 42", "--max_steps was 7"):
+    message = refused(run, **settings, weight_decay=0.1, seed=1, lora_r=4, max_length=16)
+    for part in ("--weight_decay was 0.0, now 0.1", "--seed was 42", "--lora_r was 3"):
         assert part in message
     assert "--max_length was 24, now 16" in message
     other = write_corpus(tmp_path / "other.jsonl", seed=9)
@@ -136,7 +136,7 @@ def test_a_finished_run_can_grow_even_from_the_end_of_a_cycle(
     settings = fine_tuning | {"lr_scheduler_type": "constant", "resume_from_checkpoint": "auto"}
     run = train(tmp_path / "run", **settings, max_steps=first_length)
     train(run, **settings, max_steps=10)
-    assert "reshapes the learning-rate schedule" in capsys.readouterr().err
+    assert f"schedule changes after step {first_length}: --max_steps" in capsys.readouterr().err
     straight = train(tmp_path / "straight", **settings, max_steps=10)
     assert losses(run) == losses(straight) and rows(run)[-1]["restarts"] == 3
 

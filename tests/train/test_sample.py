@@ -2,9 +2,16 @@
 
 import json
 import shutil
+import weakref
 
+import pytest
+from huggingface_hub import list_repo_files
 from tiny import train
 from transformers import AutoTokenizer
+
+import train_relora
+from relora.run.export import sample
+from relora.weights.precision import QuantizedLinear
 
 
 def test_a_chat_is_sampled_through_its_template_until_it_stops(tmp_path, base, capsys):
@@ -46,3 +53,30 @@ def test_the_sample_and_the_exports_prompt_as_training_did(tmp_path, base, capsy
     second = train(tmp_path / "second", model_name_or_path=first / "adapter", **options)
     for export in (first / "final", first / "adapter", second / "final"):
         assert AutoTokenizer.from_pretrained(export).chat_template == named
+
+
+@pytest.mark.parametrize("options", [{"warm_start_steps": 2}, {"quantize": "nf4"}], ids=str)
+def test_a_model_loads_only_once_the_last_is_freed(tmp_path, fine_tuning, monkeypatch, options):
+    earlier, quantized, load_weights = [], [], train_relora.load_weights
+
+    def watched(*arguments):
+        assert not any(parameter() is not None for parameter in earlier)
+        weights, selection = load_weights(*arguments)
+        earlier.extend(map(weakref.ref, weights.model.parameters()))
+        quantized.append(any(isinstance(m, QuantizedLinear) for m in weights.model.modules()))
+        return weights, selection
+
+    for module in (train_relora, sample):
+        monkeypatch.setattr(module, "load_weights", watched)
+    train(tmp_path, **fine_tuning, **options, sample_prompt="fox")
+    assert quantized == ([True] * 2 if "quantize" in options else [False] * 3)
+
+
+def test_a_failed_sample_does_not_cost_the_upload(tmp_path, fine_tuning, hub, refused, monkeypatch):
+    def fail(*_, **__):
+        raise MemoryError
+
+    monkeypatch.setattr(sample, "generate", fail)
+    upload = {"push_to_hub": True, "hub_model_id": "me/tuned"}
+    assert "while sampling" in refused(tmp_path, **fine_tuning, **upload, sample_prompt="fox")
+    assert "model.safetensors" in list_repo_files("me/tuned")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -156,3 +157,11 @@ def test_control_characters_never_reach_the_terminal(tmp_path, base, fine_tuning
     shown = capsys.readouterr()
     assert shown.out.count(printable(ESCAPES)) >= 4 and "\\x1b[2J" in shown.err
     assert not set(shown.out + shown.err) & set("\x1b\x07\x9b\r\u202e")
+
+
+def test_bitsandbytes_does_not_warn_of_a_kernel_that_no_run_uses(tmp_path, fine_tuning):
+    from bitsandbytes.backends.cpu import ops
+
+    ops.logger.setLevel("NOTSET")
+    train(tmp_path, **fine_tuning, max_steps=1)
+    assert not ops.logger.isEnabledFor(logging.WARNING)

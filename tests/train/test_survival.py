@@ -4,7 +4,6 @@ import resource
 import shutil
 import signal
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -25,9 +24,8 @@ from tiny import (
 from transformers import AutoTokenizer
 
 import train_relora
-from relora.formats.run_folder import numbered_checkpoints, open_checkpoint, write_manifest
+from relora.formats.run_folder import numbered_checkpoints, open_checkpoint
 from relora.run.checkpoint.lock import locked
-from relora.run.checkpoint.output_dir import delete_old_checkpoints
 from relora.run.metrics import evaluate as evaluation
 
 AUTO = {"resume_from_checkpoint": "auto", "save_steps": 2, "lora_dropout": 0.1}
@@ -180,18 +178,18 @@ def test_a_signal_cuts_a_step_or_an_evaluation_short(
 
 
 def test_the_best_checkpoint_is_kept_although_a_stop_cut_its_evaluation_short(
-    tmp_path, many_passes
+    tmp_path, fine_tuning, monkeypatch
 ):
-    run = shutil.copytree(many_passes[1], tmp_path / "run")
-    shutil.copytree(run / "checkpoint-6", run / "checkpoint-8")
-    shutil.copytree(run / "checkpoint-6", run / "checkpoint-4")
-    for step, eval_loss in [(4, 9.0), (6, None), (8, 9.0)]:
-        folder = run / f"checkpoint-{step}"
-        manifest = replace(open_checkpoint(folder).manifest, step=step, eval_loss=eval_loss)
-        (folder / "checkpoint.json").unlink()
-        write_manifest(folder, manifest)
-    delete_old_checkpoints(run, limit=1, keep_best=True)
-    assert list(numbered_checkpoints(run)) == [6, 8]
+    unrelated = tmp_path / "unrelated.txt"
+    unrelated.write_text("0123456789#%&" * 9)
+    settings = fine_tuning | AUTO | {"eval_dataset": unrelated, "method": "full", "save_steps": 2}
+    settings |= {"save_total_limit": 1, "keep_best_checkpoint": True, "max_eval_samples": 2}
+    settings |= {"per_device_train_batch_size": 1}
+    signal_in_call(monkeypatch, evaluation, "autocast", 3)  # the first batch after step 2
+    with pytest.raises(SystemExit, match="143"):
+        train(tmp_path / "run", **settings)
+    assert open_checkpoint(tmp_path / "run/checkpoint-2").manifest.eval_loss is None
+    assert list(numbered_checkpoints(train(tmp_path / "run", **settings))) == [2, 7]
 
 
 def test_two_runs_cannot_write_one_folder(tmp_path, fine_tuning, refused):

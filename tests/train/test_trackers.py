@@ -5,7 +5,7 @@ import threading
 import pytest
 from accelerate.tracking import TensorBoardTracker
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tiny import losses, train
+from tiny import losses, train, write_questions
 
 
 def wandb_records(path):
@@ -66,6 +66,23 @@ def test_trackers_mirror_the_metrics_and_continue_after_a_resume(
     assert [(row["step"], row["loss"]) for row in history] == list(enumerate(losses(run), 1))
     events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss")
     assert [event.value for event in events] == pytest.approx(losses(run))
+
+
+@pytest.mark.slow
+def test_wandb_gets_a_table_of_each_evaluations_answers(tmp_path, base, monkeypatch):
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / "wandb_data"))
+    settings = {"model_name_or_path": base, "dataset": write_questions(tmp_path / "q.jsonl")}
+    settings |= {"max_length": 64, "max_steps": 1, "val_set_size": 2, "eval_generations": 2}
+    run = train(
+        tmp_path / "run", **settings, report_to=["wandb", "tensorboard"], wandb_mode="offline"
+    )
+    paths = run.glob("wandb/offline-run-*/files/media/table/generations*.json")
+    tables = [json.loads(path.read_text()) for path in paths]
+    found = [dict(zip(t["columns"], row, strict=True)) for t in tables for row in t["data"]]
+    logged = (run / "generations.jsonl").read_text("utf-8").split("\n")[:-1]
+    assert sorted(found, key=lambda row: row["step"]) == list(map(json.loads, logged))
 
 
 @pytest.mark.parametrize("method", ["log", "finish"])

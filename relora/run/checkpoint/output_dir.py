@@ -2,21 +2,21 @@
 
 import dataclasses
 import itertools
-import json
 import os
 import re
 import shutil
-from functools import partial
 from pathlib import Path
 
 from relora.config import Config
 from relora.formats.run_folder import (
     CONFIG,
     EXPORTS,
+    GENERATIONS,
     MANIFEST,
     METRICS,
     WARM_START,
     Checkpoint,
+    is_own_generations,
     numbered_checkpoints,
 )
 from relora.run.checkpoint import own_files
@@ -105,19 +105,23 @@ def prepare_folder(config: Config, checkpoint: Checkpoint | None) -> None:
     for path, name in _unmarked_leftovers(folder).items():
         aside = _set_aside(folder, [path])
         warn(f"{folder / name} was only half written or deleted; its remains are in {aside}.")
-    if foreign := _foreign_files(folder, checkpoint):
+    if foreign := _foreign_files(config, checkpoint):
         names = " and ".join(path.name for path in foreign)
         warn(f"{names}: not as this run left it, and so moved to {_set_aside(folder, foreign)}.")
     if later := _later_work(config, checkpoint):
         aside = _set_aside(folder, later)
         with explain_full_disk(aside):
-            for path in filter(Path.is_file, [folder / CONFIG, folder / METRICS]):
+            for path in filter(Path.is_file, [folder / CONFIG, *own_files.logs(folder)]):
                 shutil.copy(path, aside)
         step = checkpoint.manifest.step if checkpoint else 0
         warn(f"what was saved after step {step} has been moved to {aside}.")
     metrics = (checkpoint.folder / METRICS).read_text("utf-8") if checkpoint else ""
     atomic_write(folder / CONFIG, own_files.options_as_text(dataclasses.asdict(config)))
     atomic_write(folder / METRICS, metrics)
+    if saved := _saved_generations(checkpoint):
+        atomic_write(folder / GENERATIONS, saved.read_bytes())
+    elif is_own_generations(folder / GENERATIONS):
+        (folder / GENERATIONS).unlink()
 
 
 def preview_folder(config: Config, checkpoint: Checkpoint | None) -> None:
@@ -125,19 +129,18 @@ def preview_folder(config: Config, checkpoint: Checkpoint | None) -> None:
     folder = Path(str(config.output_dir))
     for path in find_leftovers(folder):
         warn(f"{path} was only half written or deleted, and would be removed.")
-    moved = [*_unmarked_leftovers(folder), *_foreign_files(folder, checkpoint)]
+    moved = [*_unmarked_leftovers(folder), *_foreign_files(config, checkpoint)]
     if moved := [*moved, *_later_work(config, checkpoint)]:
         names = ", ".join(path.name for path in moved)
         warn(f"these would be moved aside, to {_next_aside(folder)}: {names}.")
 
 
 def delete_old_checkpoints(
-    folder: Path, limit: int | None, keep_best: bool, run_id: str | None = None
+    folder: Path, limit: int | None, spared: Path | None, run_id: str | None = None
 ) -> None:
     """Apply --save_total_limit. Call it only after a good save, since it keeps the newest."""
     checkpoints = own_files.own_checkpoints(folder, run_id) if limit else []
-    best = min(checkpoints, key=partial(_eval_loss, folder), default=None) if keep_best else None
-    for path in (old.folder for old in checkpoints[: -(limit or 1)] if old != best):
+    for path in (old.folder for old in checkpoints[: -(limit or 1)] if old.folder != spared):
         own = own_files.checkpoint_files(path)
         if set(path.rglob("*")) <= {*own, *(file.parent for file in own)}:
             atomic_remove(path)
@@ -157,12 +160,20 @@ def _unmarked_leftovers(folder: Path) -> dict[Path, str]:
     return {folder / match[0]: match[1] for match in matches if match}
 
 
-def _foreign_files(folder: Path, checkpoint: Checkpoint | None) -> list[Path]:
+def _foreign_files(config: Config, checkpoint: Checkpoint | None) -> list[Path]:
+    folder = Path(str(config.output_dir))
     are_ours = {
         folder / CONFIG: own_files.written_options(folder) is not None,
         folder / METRICS: own_files.holds_own_metrics(folder, checkpoint),
     }
+    if config.eval_generations or _saved_generations(checkpoint):
+        are_ours[folder / GENERATIONS] = is_own_generations(folder / GENERATIONS)
     return [path for path in are_ours if os.path.lexists(path) and not are_ours[path]]
+
+
+def _saved_generations(checkpoint: Checkpoint | None) -> Path | None:
+    path = checkpoint.folder / GENERATIONS if checkpoint else None
+    return path if path and is_own_generations(path) else None
 
 
 def _later_work(config: Config, checkpoint: Checkpoint | None) -> list[Path]:
@@ -190,12 +201,3 @@ def _set_aside(folder: Path, paths: list[Path]) -> Path:
         for path in paths:
             path.rename(aside / path.name)
     return aside
-
-
-def _eval_loss(folder: Path, checkpoint: Checkpoint) -> float:
-    loss = checkpoint.manifest.eval_loss
-    if loss is None:  # if a stop interrupted the evaluation, the resumed run logged it
-        lines = map(json.loads, (folder / METRICS).read_text("utf-8").splitlines())
-        logged = {line["step"]: line["eval_loss"] for line in lines if "eval_loss" in line}
-        loss = logged.get(checkpoint.manifest.step)
-    return float("inf") if loss is None else loss

@@ -11,10 +11,12 @@ import yaml
 from relora.formats.run_folder import (
     CONFIG,
     EXPORT_RECORD,
+    GENERATIONS,
     MANIFEST,
     METRICS,
     Checkpoint,
     Manifest,
+    is_own_generations,
     numbered_checkpoints,
     open_checkpoint,
     unchanged_files,
@@ -24,6 +26,7 @@ from relora.util.files import atomic_write
 from relora.util.hub import read_json
 
 _EXPORT_OPTIONS = ["export_dtype", "rounding", "adapter_rank"]
+_BEST_OPTIONS = ["load_best_model_at_end", "metric_for_best_model", "early_stopping_patience"]
 
 
 def options_as_text(options: dict[str, Any]) -> str:
@@ -53,6 +56,11 @@ def holds_own_metrics(folder: Path, checkpoint: Checkpoint | None) -> bool:
         has_ending = b'{"step": '.startswith(last[:9])
         return found.startswith(saved) and all(map(is_metrics_line, lines)) and has_ending
     return False
+
+
+def logs(folder: Path) -> list[Path]:
+    """The files that grow with the run. Each checkpoint has a copy, from which a resume goes on."""
+    return [folder / METRICS, *filter(is_own_generations, [folder / GENERATIONS])]
 
 
 def own_checkpoints(folder: Path, run_id: str | None) -> list[Checkpoint]:
@@ -85,7 +93,9 @@ def record_export(target: Path, files: dict[str, str | None]) -> None:
 
 
 def record_finish(folder: Path, manifest: Manifest) -> None:
-    record = _read_record(folder) | {"made_from": _origin(manifest)}
+    """Record that the exports are complete. `manifest` is that of the run's last step."""
+    stopped_early = manifest.step < manifest.options["max_steps"]
+    record = _read_record(folder) | {"made_from": _origin(manifest), "stopped_early": stopped_early}
     atomic_write(folder / EXPORT_RECORD, json.dumps(record, indent=1))
 
 
@@ -93,13 +103,16 @@ def is_finished(folder: Path, manifest: Manifest) -> bool:
     """Whether the run has no step left, and all its exports are there."""
     record = _read_record(folder)
     files = [folder / export / name for export, names in record["files"].items() for name in names]
-    has_ended = manifest.step == manifest.options["max_steps"]
+    has_ended = manifest.step == manifest.options["max_steps"] or record.get("stopped_early", False)
     is_current = record.get("made_from") == _origin(manifest)
     return has_ended and is_current and all(map(Path.exists, files))
 
 
 def _origin(manifest: Manifest) -> list[Any]:
-    return [manifest.run_id, manifest.step, *(manifest.options[name] for name in _EXPORT_OPTIONS)]
+    """What decides the exports. Unset `_BEST_OPTIONS` are left out, as format 3 had none."""
+    options = manifest.options
+    best = [f"{name}={options[name]}" for name in _BEST_OPTIONS if options[name] is not None]
+    return [manifest.run_id, manifest.step, *(options[name] for name in _EXPORT_OPTIONS), *best]
 
 
 def _read_record(folder: Path) -> dict[str, Any]:

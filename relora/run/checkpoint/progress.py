@@ -1,9 +1,11 @@
 """How far a run has come. The loop advances this, and each checkpoint records it."""
 
-from dataclasses import dataclass, fields
-from typing import Self
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
 
-from relora.formats.run_folder import Checkpoint, Manifest
+from relora.config import Config
+from relora.formats.run_folder import METRICS, Checkpoint, Manifest
+from relora.run.metrics.best import Evaluations, evaluations_in, is_out_of_patience, read_metrics
 
 
 @dataclass
@@ -16,13 +18,24 @@ class Progress:
     eval_loss: float | None = None  # of this step, once it has been measured
     nonfinite_steps: int = 0  # consecutive steps that were not finite, or above --max_loss
     checkpoint: Checkpoint | None = None  # the newest
+    evaluations: Evaluations = field(default_factory=dict)  # all so far, by step
 
     @classmethod
     def at(cls, manifest: Manifest, checkpoint: Checkpoint | None) -> Self:
         """The counters of `manifest`: a new run's, or the checkpoint's in the current format."""
-        names = [field.name for field in fields(cls) if field.name != "checkpoint"]
-        return cls(**{name: getattr(manifest, name) for name in names}, checkpoint=checkpoint)
+        counters = {name: getattr(manifest, name) for name in cls().counters()}
+        logged = read_metrics(checkpoint.folder / METRICS) if checkpoint else []
+        return cls(**counters, checkpoint=checkpoint, evaluations=evaluations_in(logged))
+
+    def counters(self) -> dict[str, Any]:
+        """The fields that a manifest has too."""
+        return {f.name: getattr(self, f.name) for f in fields(Manifest) if f.name in vars(self)}
 
     @property
     def has_unsaved_steps(self) -> bool:
         return self.step > (self.checkpoint.manifest.step if self.checkpoint else 0)
+
+    def has_ended(self, config: Config) -> bool:
+        """Whether the run is at --max_steps, or ends here by --early_stopping_patience."""
+        is_last = self.step == config.max_steps
+        return is_last or is_out_of_patience(config, self.evaluations, self.step)

@@ -20,13 +20,14 @@ from relora.formats.saved_model import SavedModel, checkpoint_model, config_fing
 from relora.formats.transformers_model import stored_dtype
 from relora.methods.table import ignored_options
 from relora.run.checkpoint.old_formats import migrate
-from relora.run.default_rates import rates_to_measure
+from relora.run.default_rates import ALL_RATES, rates_to_measure
 from relora.run.hub_commits import at_commit, model_name
 from relora.run.plan import Plan, shape_file
 from relora.util.errors import UserError, did_you_mean, warn
 from relora.util.hub import base_entries, model_folder
 
 _MODEL_PATHS = ["model_name_or_path", "model_config"]
+_SCORING_OPTIONS = ["eval_generations", "answer_pattern", "eval_max_new_tokens"]
 _WARM_START_OPTIONS = [
     *("seed", "total_batch_size", "max_steps", "optim", "warm_start_optim", "learning_rate"),
     *("lr_scheduler_type", "warmup_steps", "min_lr_ratio", "weight_decay", "max_grad_norm"),
@@ -97,7 +98,10 @@ def first_manifest(plan: Plan, reads_base: bool = True) -> Manifest:
     else:
         if plan.new_tokens.unstarted:
             other_data.append("the vocabulary would gain tokens")
-        _check_same_run(checkpoint.folder, saved, config, other_data)
+        if changes := _allowed_changes(checkpoint.folder, saved, plan, other_data):
+            change = f"after step {saved.step}: {'; '.join(changes)}"
+            warn(f"the learning-rate schedule changes {change}.")
+            saved = dataclasses.replace(saved, changes=[*saved.changes, change])
     return dataclasses.replace(
         saved,
         options=options,
@@ -151,24 +155,36 @@ def _check_warm_start(folder: Path, saved: Manifest, plan: Plan, other_data: lis
         warn(f"this run differs from the warm start that it takes: {'; '.join(unlike)}.")
 
 
-def _check_same_run(folder: Path, saved: Manifest, config: Config, other_data: list[str]) -> None:
-    """Refuse to resume if anything that affects training has changed, except more --max_steps."""
-    max_steps, planned = config.max_steps or 0, saved.options["max_steps"]
-    options = saved.options | {"max_steps": max(max_steps, planned)}
+def _allowed_changes(folder: Path, saved: Manifest, plan: Plan, other_data: list[str]) -> list[str]:
+    """Describe how the learning rates and the length change. Refuse any other change."""
+    config, now, max_steps = plan.config, vars(plan.config), plan.schedule.max_steps
+    free = ["max_steps", *(name for name in ALL_RATES if name not in ignored_options(config))]
+    if plan.given.warmup_ratio and max_steps != saved.options["max_steps"]:
+        free.append("warmup_steps")
+    options = saved.options | {name: now[name] for name in free}
     changed = _model_differences(config, saved) + other_data + run_differences(options, config)
     if config.dtype != "float32" and saved.step < max_steps:
-        changed += differences(options, vars(config), ["rounding"])
+        changed += differences(options, now, ["rounding"])
+    if config.metric_for_best_model == "accuracy" and options.get("eval_generations"):
+        changed += differences(options, now, _SCORING_OPTIONS)  # steps must be scored alike
     if changed:
         raise UserError(
             f"cannot resume {folder}, since the run would change: {'; '.join(changed)}. "
             "Restore these, or start a new run from its weights with --model_name_or_path "
             f"{folder} and another --output_dir."
         )
-    if max_steps > planned:
-        warn(
-            f"--max_steps grows from {planned} to {max_steps}, "
-            "which reshapes the learning-rate schedule from here on."
+    if max_steps < saved.step:
+        raise UserError(
+            f"{folder} is past --max_steps {max_steps}. Give at least {saved.step}, or name an "
+            "earlier checkpoint as --resume_from_checkpoint."
         )
+    new_rates = differences(saved.options, now, [name for name in free if name in ALL_RATES])
+    if new_rates and max_steps == saved.step:
+        raise UserError(
+            f"no step is left after {folder} for a new learning rate ({'; '.join(new_rates)}). "
+            "Raise --max_steps, or choose another --output_dir for a new run."
+        )
+    return differences(saved.options, now, free)
 
 
 def _named_model(config: Config) -> SavedModel:

@@ -13,7 +13,6 @@ from relora.config import Config
 from relora.distributed.processes import on_main, sum_over_ranks, wait_for_main
 from relora.formats.model_config import TRAINED_CONFIG
 from relora.formats.run_folder import (
-    METRICS,
     TRAINED_RECORDS,
     WARM_START,
     Checkpoint,
@@ -23,11 +22,13 @@ from relora.formats.run_folder import (
 )
 from relora.formats.side_files import restore_tokenizer
 from relora.run.checkpoint import own_files
+from relora.run.checkpoint.best import best_checkpoint, checkpoints_by_step
 from relora.run.checkpoint.output_dir import delete_old_checkpoints, prepare_folder
 from relora.run.checkpoint.progress import Progress
 from relora.run.checkpoint.state import TrainState, write_checkpoint
-from relora.run.checkpoint.stopping import exit_diverged
+from relora.run.checkpoint.stopping import Stopped, exit_diverged
 from relora.run.checkpoint.write_tokenizer import collect_side_files, folder_of, write_side_files
+from relora.run.metrics.best import ranked_steps
 from relora.run.plan import Plan
 from relora.sharded import local
 from relora.util.digests import keeping_digests
@@ -60,8 +61,7 @@ class OutputFolder:
         return TRAINED_CONFIG in self._side_files
 
     def manifest(self, progress: Progress) -> Manifest:
-        counters = {name: value for name, value in vars(progress).items() if name != "checkpoint"}
-        return dataclasses.replace(self.identity, **counters)
+        return dataclasses.replace(self.identity, **progress.counters())
 
     def is_finished(self, progress: Progress) -> bool:
         manifest = self.manifest(progress)
@@ -74,6 +74,34 @@ class OutputFolder:
         on_main(self._accelerator, lambda: prepare_folder(plan.config, plan.checkpoint))
         return plan
 
+    def needs_checkpoint(self, progress: Progress) -> bool:
+        """Whether this step is due by --save_steps, ends the run, or is the best to export."""
+        config, step = self._plan.config, progress.step
+        if self._plan.schedule.is_due(step, config.save_steps) or progress.has_ended(config):
+            return True
+        if not (
+            config.exports_best and progress.has_unsaved_steps and step in progress.evaluations
+        ):
+            return False
+        return on_main(self._accelerator, lambda: self._best_step(progress, step)) == step
+
+    def better_checkpoint(self, progress: Progress) -> Checkpoint | None:
+        """The checkpoint to export in place of the last step, by --load_best_model_at_end."""
+        if not self._plan.config.exports_best:
+            return None
+        find = partial(best_checkpoint, self._plan, progress, self.run_id)
+        return on_main(self._accelerator, find)
+
+    @contextmanager
+    def saving_if_stopped(self, state: TrainState) -> Iterator[None]:
+        """If a stop signal ends the block, save the steps that are done."""
+        try:
+            yield
+        except Stopped:
+            if state.progress.has_unsaved_steps:
+                self.save(state, state.progress.step == self._plan.config.warm_start_steps)
+            raise
+
     @explain_out_of_memory("saving a checkpoint")
     def save(self, state: TrainState, as_warm_start: bool = False) -> Checkpoint:
         """Write a checkpoint, and delete old ones beyond --save_total_limit."""
@@ -85,12 +113,12 @@ class OutputFolder:
             if folder or config.fsdp:
                 write_checkpoint(state, manifest.base, folder, target)
             if folder:
-                shutil.copy(self.path / METRICS, folder)
+                for log in own_files.logs(self.path):
+                    shutil.copy(log, folder)
                 self.save_trained_records(folder)
         # After skipped steps, an older checkpoint may be the last one worth having.
         if not as_warm_start and not progress.nonfinite_steps:
-            limits = config.save_total_limit, config.keep_best_checkpoint, self.run_id
-            on_main(self._accelerator, lambda: delete_old_checkpoints(self.path, *limits))
+            on_main(self._accelerator, lambda: self._delete_old_checkpoints(progress))
         return Checkpoint(target, manifest)
 
     def save_trained_records(self, checkpoint: Path | None = None) -> None:
@@ -119,6 +147,17 @@ class OutputFolder:
         else:
             yield None
         wait_for_main(self._accelerator)
+
+    def _best_step(self, progress: Progress, *unsaved: int) -> int | None:
+        """The best evaluated step among those with a checkpoint, and the `unsaved` ones."""
+        steps = {*checkpoints_by_step(self._plan, self.run_id), *unsaved}
+        ranked = ranked_steps(progress.evaluations, self._plan.config.metric_for_best_model)
+        return next((step for step in ranked if step in steps), None)
+
+    def _delete_old_checkpoints(self, progress: Progress) -> None:
+        config = self._plan.config
+        best = self.path / f"checkpoint-{self._best_step(progress)}" if config.keeps_best else None
+        delete_old_checkpoints(self.path, config.save_total_limit, best, self.run_id)
 
     def _refuse_broken_weights(self, state: TrainState, step: int) -> None:
         """Exit if a trained weight is NaN or infinite, since no run could resume from it."""

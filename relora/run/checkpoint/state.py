@@ -1,6 +1,7 @@
 """The tensors of a checkpoint: the model at that step in a standard form, and optimizer state."""
 
 import json
+from collections import defaultdict
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from itertools import chain
@@ -23,6 +24,7 @@ from relora.optimizers.unsharded import OnOneRank, announced
 from relora.restart import ADAPTER, factors, lora_layers, named_factors
 from relora.run.checkpoint.progress import Progress
 from relora.run.checkpoint.write_weights import write_adapter, write_model, write_tensors
+from relora.run.default_rates import ALL_RATES
 from relora.run.plan import Phase
 from relora.sharded import assign, whole
 from relora.util.hub import read_json
@@ -130,7 +132,10 @@ def restore_training_state(state: TrainState, checkpoint: Checkpoint, phase: Pha
     state.extra = {name: copied(t, device) for name, t in _read_named(folder, "extra").items()}
     if not (same_phase or takes_over):
         return
-    _load_optimizer(state, folder, same_phase)
+    _load_optimizer(state, folder)
+    if same_phase:
+        has_same_rates = all(saved.options.get(n) == getattr(state.config, n) for n in ALL_RATES)
+        _load_groups(state.optimizer, folder, has_same_rates)
     _load_rescaled(weights, folder)
     if saved.scaler:
         state.scaler.load_state_dict(saved.scaler)
@@ -237,7 +242,7 @@ def _read_named(folder: Path, stem: str) -> dict[str, torch.Tensor]:
     return {name: tensor for shard in shards for name, tensor in shard.items()}
 
 
-def _load_optimizer(state: TrainState, folder: Path, same_phase: bool) -> None:
+def _load_optimizer(state: TrainState, folder: Path) -> None:
     """Load the optimizer's state by parameter name, so the number of processes may differ."""
     optimizer: Any = state.optimizer
     parameters, owners = dict(state.weights.model.named_parameters()), state_owners(optimizer)
@@ -245,10 +250,6 @@ def _load_optimizer(state: TrainState, folder: Path, same_phase: bool) -> None:
     for path_of_value, value in saved.items():
         name, _, key = path_of_value.partition("/")
         if name.startswith(_GROUP):
-            if same_phase:
-                _load_group_entry(
-                    optimizer.param_groups[int(name.removeprefix(_GROUP))], key, value
-                )
             continue
         parameter = parameters[name]
         if not parameter.requires_grad:  # trained in the warm start, and frozen since
@@ -270,7 +271,25 @@ def _load_optimizer(state: TrainState, folder: Path, same_phase: bool) -> None:
             moments[key] = copied(value, parameter.device)
 
 
-def _load_group_entry(group: dict[str, Any], key: str, value: Any) -> None:
-    if torch.is_tensor(value):
-        value = copied(value, group["params"][0].device)
-    group[key] = tuple(value) if isinstance(group.get(key), tuple) else value
+def _load_groups(optimizer: torch.optim.Optimizer, folder: Path, has_same_rates: bool) -> None:
+    """Load the parameter groups' entries, in which some optimizers keep state."""
+    saved: dict[int, dict[str, Any]] = defaultdict(dict)
+    for path, value in (read_json(folder / _SCALARS) | _read_named(folder, "optimizer")).items():
+        if path.startswith(_GROUP):
+            number, _, key = path.removeprefix(_GROUP).partition("/")
+            saved[int(number)][key] = value
+    if not has_same_rates:
+        # Parameters are grouped by their rate, so the groups may differ now. Keep what all shared.
+        shared = {
+            key: value
+            for key, value in saved[0].items()
+            if key not in ("lr", "peak_lr")
+            and all(repr(group.get(key)) == repr(value) for group in saved.values())
+        }
+        saved = dict.fromkeys(range(len(optimizer.param_groups)), shared)
+    for number, entries in saved.items():
+        group = optimizer.param_groups[number]
+        for key, value in entries.items():
+            if torch.is_tensor(value):
+                value = copied(value, group["params"][0].device)
+            group[key] = tuple(value) if isinstance(group.get(key), tuple) else value

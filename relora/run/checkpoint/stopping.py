@@ -18,6 +18,7 @@ from torch import distributed, nn
 
 from relora.distributed.processes import first_rank_decides
 from relora.optimizers.stateless import Stateless
+from relora.run.checkpoint.progress import Progress
 from relora.run.checkpoint.state import TrainState
 from relora.run.cli.launcher import launcher_process
 from relora.util.terminal import discard_blocked_output, say
@@ -51,10 +52,15 @@ class StopRequests:
         if signals_on_all_ranks:
             self.signals.append(signal.SIGTERM)
 
-    def exit(self, step: int) -> NoReturn:
-        say(f"\nStopped at step {step}. Go on with --resume_from_checkpoint auto.")
-        self.accelerator.wait_for_everyone()
-        raise SystemExit(128 + (self.signals or [signal.SIGTERM])[0])
+    @contextmanager
+    def exiting(self, progress: Progress) -> Iterator[None]:
+        """Turn `Stopped` into the exit status of the signal."""
+        try:
+            yield
+        except Stopped:
+            say(f"\nStopped at step {progress.step}. Go on with --resume_from_checkpoint auto.")
+            self.accelerator.wait_for_everyone()
+            raise SystemExit(128 + (self.signals or [signal.SIGTERM])[0]) from None
 
 
 class Stoppable(nn.Module):
@@ -172,6 +178,6 @@ def exit_diverged(cause: str, state: TrainState, accelerator: Accelerator) -> No
     accelerator.wait_for_everyone()
     other_type = " or with bf16 instead of fp16" if state.config.uses_fp16 else ""
     raise SystemExit(
-        f"error: {cause}. Start a new run, from a checkpoint with --model_name_or_path if you "
-        f"like, with a lower learning rate{other_type}."
+        f"error: {cause}. Resume from an earlier checkpoint, or start a new run, with a lower "
+        f"learning rate{other_type}."
     )

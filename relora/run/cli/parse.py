@@ -9,11 +9,12 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from relora.config import Config
+from relora.config import Config, EvaluationOptions
 from relora.dialects.rules import thousands_hint
 from relora.dialects.translate import Setting, Settings, is_axolotl, takes_list, translate
 from relora.formats.run_folder import manifest_to_resume
 from relora.methods.table import ignored_options
+from relora.run.checkpoint.own_files import written_options
 from relora.run.cli.launcher import with_launcher_settings
 from relora.run.cli.recipes import find_model_config, find_recipe, flat, is_shipped, read_settings
 from relora.run.default_rates import RATES
@@ -21,12 +22,15 @@ from relora.util.errors import ArgumentParser, UserError, did_you_mean, warn
 
 _TYPES = get_type_hints(Config)
 _DEFAULTS = dataclasses.asdict(Config())
-# These may change on resume: models and data are checked by content, and a run may be extended.
+# These may change on resume: models and data are checked by content, and the length is free.
 _MAY_CHANGE_ON_RESUME = ["model_name_or_path", "model_config", "tokenizer", "dataset"]
 _MAY_CHANGE_ON_RESUME += ["eval_dataset", "cache_dir", "max_steps", "num_train_epochs"]
 # The defaults of these depend on the machine or the release, so a resume reuses the saved values.
 _KEPT_UNLESS_GIVEN = ["mixed_precision", "dtype", "total_batch_size", "max_length", "relora_steps"]
 _KEPT_UNLESS_GIVEN += ["rounding", "ema_steps", "llamapro_blocks", "hub_commits", *RATES]
+# A resume that leaves these out goes on judging the run as before.
+_EVALUATION_OPTIONS = [option.name for option in dataclasses.fields(EvaluationOptions)]
+_KEPT_UNLESS_GIVEN += _EVALUATION_OPTIONS
 # Releases up to checkpoint format 2 derived other values for these from an Axolotl file.
 _AXOLOTL_CHANGED = {"momentum", "warmup_steps", "lora_embedding_learning_rate"}
 _AXOLOTL_CHANGED |= {"packing", "separate_documents", "drop_long_examples"}
@@ -148,8 +152,16 @@ def _with_saved_values(config: Config, resumed: dict[str, Any], names: set[str])
 
 def _with_defaults_of_run(config: Config, resumed: dict[str, Any]) -> Config:
     saved: dict[str, Any] = _DEFAULTS | {"ema_steps": 1} | resumed  # format 1 always used 1
+    if config.resume_from_checkpoint == "auto":  # an attempt may have set these, and not saved
+        latest = written_options(Path(str(config.output_dir))) or {}
+        saved |= {name: latest[name] for name in _EVALUATION_OPTIONS if name in latest}
     names = set(_KEPT_UNLESS_GIVEN) - set(ignored_options(config))
     kept = {name: saved[name] for name in names if getattr(config, name) is None}
+    if config.learning_rate is not None and saved["learning_rate"]:
+        # The rates that are not given follow a new --learning_rate, in proportion.
+        factor = config.learning_rate / saved["learning_rate"]
+        if factor != 1:
+            kept |= {name: float(f"{kept[name] * factor:.3g}") for name in RATES if kept.get(name)}
     return dataclasses.replace(config, **kept)
 
 

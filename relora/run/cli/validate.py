@@ -1,6 +1,7 @@
 """Checking for options that are out of range, contradict each other or would be ignored."""
 
 import dataclasses
+import re
 from typing import Any, get_args, get_type_hints
 
 from relora.config import Config, CycleOptions
@@ -38,6 +39,7 @@ def check_options(config: Config) -> None:
         warn(f"--model_revision is ignored: {model} is not on the Hub.")
     if config.hub_model_id and (config.eval_only or not config.push_to_hub):
         warn("--hub_model_id is ignored: only a training run with --push_to_hub uploads.")
+    _check_answer_options(config)
     for contradicts, message in _contradictions(config):
         if contradicts:
             raise UserError(message)
@@ -68,10 +70,10 @@ def is_consistent(config: Config) -> bool:
     return not any(contradicts for contradicts, _ in _contradictions(config))
 
 
-def check_length(config: Config, schedule: Schedule) -> None:
+def check_length(config: Config, schedule: Schedule, is_resumed: bool) -> None:
     """The checks that need the number of steps, which may depend on the data."""
     max_steps = schedule.max_steps
-    if config.warm_start_steps >= max_steps:
+    if config.warm_start_steps >= max_steps and not is_resumed:  # a resume may cut the run short
         raise UserError(
             f"--warm_start_steps {config.warm_start_steps} leaves nothing of a run of "
             f"{max_steps} steps. Shorten the warm start, or lengthen the run."
@@ -104,6 +106,16 @@ def check_ranks_agree(config: Config, model: Any, processes: int) -> None:
         )
 
 
+def _check_answer_options(config: Config) -> None:
+    try:
+        re.compile(config.answer_pattern or "")
+    except re.error as error:
+        raise UserError(f"--answer_pattern is not a regex: {error}.") from None
+    for name in ("answer_pattern", "eval_max_new_tokens"):
+        if getattr(config, name) and not config.eval_generations:
+            warn(f"--{name} has no effect without --eval_generations.")
+
+
 def _check_ranges(config: CycleOptions) -> None:
     for option in dataclasses.fields(config):
         interval, value = option.metadata.get("within"), getattr(config, option.name)
@@ -125,7 +137,14 @@ def _contradictions(config: Config) -> list[tuple[object, str]]:
         "adapters that start from a gradient": "gradient_batch_size" not in ignored_options(config),
     }
     unsplittable = " or ".join(name for name, is_set in needs_whole_layers.items() if is_set)
+    ranks_steps = (config.keeps_best or config.early_stopping_patience) and not config.eval_only
     return [
+        (
+            ranks_steps
+            and config.metric_for_best_model == "accuracy"
+            and not config.eval_generations,
+            "--metric_for_best_model accuracy needs --eval_generations N.",
+        ),
         (
             config.tensor_parallel_size > 1 and unsplittable,
             f"--tensor_parallel_size does not work with {unsplittable}. Use --fsdp alone.",

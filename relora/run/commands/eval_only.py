@@ -1,4 +1,4 @@
-"""--eval_only: compute the eval loss, leaving out records that the model was trained on."""
+"""--eval_only: evaluate a model, leaving out records that the model was trained on."""
 
 import dataclasses
 import json
@@ -9,17 +9,17 @@ from accelerate import Accelerator
 
 from relora.config import Config
 from relora.distributed.processes import on_main
-from relora.formats.run_folder import CONFIG, METRICS
-from relora.methods.table import EVALUATION
+from relora.formats.run_folder import CONFIG, GENERATIONS, METRICS, is_own_generations
 from relora.run.checkpoint.earlier_runs import data_options, find_run, trained_records
 from relora.run.checkpoint.own_files import holds_own_metrics
 from relora.run.checkpoint.resume import find_start
+from relora.run.checkpoint.stopping import StopRequests
+from relora.run.export.sample import load_for_evaluation, sample
 from relora.run.hub_commits import with_hub_commits
-from relora.run.metrics.evaluate import compute_eval_losses
-from relora.run.metrics.measure import append_metrics, eval_metrics
-from relora.run.model.load import load_weights
-from relora.run.model.prepare import prepare_model
-from relora.run.plan import Phase, make_plan
+from relora.run.metrics.answers import append_answers, describe_prompts, show_answers
+from relora.run.metrics.evaluate import Evaluation, evaluate
+from relora.run.metrics.measure import append_metrics
+from relora.run.plan import make_plan
 from relora.util.errors import warn
 from relora.util.terminal import say
 
@@ -38,23 +38,34 @@ def evaluate_only(given: Config, accelerator: Accelerator) -> None:
     plan = make_plan(given, source, checkpoint, accelerator.num_processes, trained)
     if source and source.fingerprint:
         on_main(accelerator, source.checked_fingerprint)
-    weights, _ = load_weights(plan, Phase(EVALUATION, 0, 0), source, False, accelerator)
-    prepare_model(weights.model, plan, accelerator.device)
-    step = checkpoint.manifest.step if checkpoint else 0
-    metrics = eval_metrics(step, *compute_eval_losses(weights.model, plan, accelerator))
-    say(plan.data.summary()[-1], json.dumps(metrics))
+    say(plan.data.summary()[-1], *describe_prompts(plan))
+    model = load_for_evaluation(plan, accelerator)
+    evaluation = evaluate(
+        model, plan, accelerator, plan.steps_done, StopRequests(accelerator, None)
+    )
     if given.output_dir and accelerator.is_main_process:
-        _log(metrics, Path(given.output_dir))
+        _log(evaluation, Path(given.output_dir))
+    if evaluation.answers:
+        say(*show_answers(evaluation.answers))
+    if given.sample_prompt:
+        say(sample(model, plan), "")
+    say(json.dumps(evaluation.metrics))
 
 
-def _log(metrics: dict[str, Any], folder: Path) -> None:
+def _log(evaluation: Evaluation, folder: Path) -> None:
     if (folder / CONFIG).exists():  # never add to a training run's metrics
         return
-    if (folder / METRICS).exists() and not holds_own_metrics(folder, None):
-        warn(f"{folder / METRICS} was not written by a run, so the result is not added to it.")
-    else:
-        folder.mkdir(parents=True, exist_ok=True)
-        append_metrics(folder / METRICS, metrics)
+    are_ours = {METRICS: holds_own_metrics(folder, None)}
+    if evaluation.answers:
+        are_ours[GENERATIONS] = is_own_generations(folder / GENERATIONS)
+    for name, is_ours in are_ours.items():
+        if (folder / name).exists() and not is_ours:
+            warn(f"{folder / name} was not written by a run, so the result is not added to it.")
+            return
+    folder.mkdir(parents=True, exist_ok=True)
+    if evaluation.answers:
+        append_answers(folder / GENERATIONS, evaluation.answers)
+    append_metrics(folder / METRICS, evaluation.metrics)
 
 
 def _with_layout_of_run(config: Config, of_run: dict[str, Any]) -> Config:

@@ -27,7 +27,7 @@ from relora.run.commands.dry_run import is_on_disk, rehearse_loading
 from relora.run.commands.summary import summarise
 from relora.run.default_rates import rates_to_measure
 from relora.run.hub_commits import with_hub_commits
-from relora.run.memory.advice import memory_table, warn_if_too_large
+from relora.run.memory.advice import memory_table, verdict, warn_if_too_large
 from relora.run.metrics.trackers import check_trackers
 from relora.run.model.vocabulary import token_names
 from relora.run.plan import Plan, make_plan
@@ -62,6 +62,8 @@ def plan_run(given: Config, accelerator: Accelerator) -> tuple[Plan, OutputFolde
     if given.push_to_hub and not given.dry_run:  # last, so that a refusal leaves no repository
         repo = str(given.hub_model_id)
         on_main(accelerator, lambda: create_repository(repo, given.hub_private_repo))
+    if given.dry_run:
+        say(*verdict(plan), "")
     say(*lines)
     warn_if_too_large(plan, accelerator)
     return plan, OutputFolder(plan, accelerator, identity)

@@ -9,14 +9,17 @@ from transformers import PreTrainedModel
 
 from relora.config import Config
 from relora.loss import router_weight, set_router_weight
-from relora.methods.table import method_named, storage_of
+from relora.methods.table import FULL_RANK, method_named, storage_of
 from relora.methods.targets import without_layer_numbers
 from relora.run.default_rates import rates_to_measure
 from relora.run.memory.estimate import trainable_on_meta
 from relora.run.memory.peaks import count_trainable, plans_for_cpu
+from relora.run.metrics.answers import describe_prompts
 from relora.run.plan import Plan
 from relora.util.errors import warn
 from relora.weights.placement import storage_types
+
+_MANY_EPOCHS = 30
 
 
 def summarise(plan: Plan, world_size: int, device: str) -> str:
@@ -28,7 +31,7 @@ def summarise(plan: Plan, world_size: int, device: str) -> str:
         model, selection = trainable_on_meta(
             plan.empty_model, phase.method, config, plan.steps_done
         )
-        name = config.method if phase.end == schedule.max_steps else "warm start"
+        name = "warm start" if phase.method is FULL_RANK else config.method
         lines.append(
             f"steps {phase.start + 1}-{phase.end}: {name}, {count_trainable(model):,} trainable "
             f"of {model.num_parameters():,} parameters"
@@ -62,12 +65,18 @@ def summarise(plan: Plan, world_size: int, device: str) -> str:
     if device == "cpu" and not plans_for_cpu(config):
         device = "GPU"
     epochs = schedule.max_steps * batch / len(plan.data.train)
+    if epochs > _MANY_EPOCHS:
+        warn(
+            f"the run goes over its data {epochs:,.0f} times, so the model will probably memorize "
+            "it. Shorten the run, or add --early_stopping_patience."
+        )
     tokens = round(epochs * plan.data.train.count_all()[0], -2)
     return "\n".join(
         [
             *lines,
             *_router_lines(plan, micro_batches * world_size),
             *plan.data.summary(),
+            *describe_prompts(plan),
             f"batch: {batch} sequences of up to {length} tokens per step, "
             f"in {micro_batch_text} on each of {world_size} {device} process(es)"
             f"{' under FSDP' if config.fsdp else ''}",
@@ -101,7 +110,7 @@ def _frozen_weights(model: PreTrainedModel, config: Config) -> str:
     storage = storage_of(config, method_named(config.method), config.optim)
     if storage.trains_in_dtype:
         return f"weights in {config.dtype}"
-    if not config.quantize:
+    if not config.quantize or all(p.requires_grad for p in model.parameters()):
         return f"frozen weights in {config.dtype}"
     types = storage_types(model, storage)
     frozen = {n: p.numel() for n, p in model.named_parameters() if not p.requires_grad}

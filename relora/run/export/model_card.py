@@ -40,14 +40,14 @@ def write_card(
     config: Config,
     manifest: Manifest,
     note: str,
-    losses: dict[str, float],
+    metrics: dict[str, float],
     template_kwargs: list[dict[str, bool | str]],
     has_own_config: bool = False,
 ) -> None:
     """Write the export's README.md.
 
-    `library` is "transformers" for a plain model, and "peft" for an adapter. `losses` are those of
-    final/, under their names in metrics.jsonl.
+    `library` is "transformers" for a plain model, and "peft" for an adapter. `metrics` are those of
+    the exported step and of final/, under their names in metrics.jsonl.
     """
     named = base_entries(manifest.base)
     origin, revision = named["base_model_name_or_path"], named.get("revision")
@@ -79,14 +79,17 @@ def write_card(
         "apply_chat_template arguments in training": template_kwargs or None,
         "steps": manifest.step,
         "tokens": manifest.tokens,
-        "held-out loss, as trained": manifest.eval_loss and round(manifest.eval_loss, 4),
+        "held-out loss, as trained": _rounded(manifest.eval_loss),
+        "held-out accuracy, as trained": _rounded(metrics.get("eval_accuracy")),
+        "changed on resume": manifest.changes,
         "this export": note,
     }
-    if library == "transformers" and "final_loss" in losses:
-        facts["held-out loss of this export"] = round(losses["final_loss"], 4)
-    on_exact_base = losses.get("exact_base_loss", losses.get("final_loss"))
-    if config.quantize and on_exact_base:
-        facts["held-out loss of the run on the unquantized base"] = round(on_exact_base, 4)
+    estimated = " (estimated)" if "sample_share" in metrics else ""
+    if library == "transformers":
+        facts[f"held-out loss of this export{estimated}"] = _rounded(metrics.get("final_loss"))
+    if config.quantize:
+        loss = _rounded(metrics.get("exact_base_loss", metrics.get("final_loss")))
+        facts[f"held-out loss of the run on the unquantized base{estimated}"] = loss
     # An adapter fits only the weights that it was trained on.
     arguments = "earlier_stage" if is_later_stage else repr(base)
     if revision:
@@ -176,6 +179,10 @@ def _option_value(name: str, value: Any) -> Any:
 def _last_part(path: str) -> str:
     """The last part of a path or URL, without the URL's query, which may hold a secret key."""
     return Path(path.partition("?")[0] if "://" in path else path).name
+
+
+def _rounded(value: float | None) -> float | None:
+    return value and round(value, 4)
 
 
 def _as_yaml(values: dict[str, Any]) -> str:

@@ -1,7 +1,7 @@
 """Whether a run fits its device, and the flags that would make it fit."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from accelerate import Accelerator, PartialState
@@ -11,17 +11,40 @@ from relora.distributed.mesh import check_layout
 from relora.methods.table import ignored_options, method_named
 from relora.run.cli.validate import is_consistent
 from relora.run.memory.estimate import USABLE, Estimate, device_capacity
+from relora.run.memory.host import host_needs
 from relora.run.memory.peaks import GIB, plans_for_cpu
 from relora.run.plan import Plan
+from relora.schedule import fitting_cycle
 from relora.util.errors import UserError, warn
 
 _COLUMNS = ("weights", "gradients", "optimizer", "activations", "temporary", "overhead", "total")
 _SHARDS = (2, 4, 8, 16, 32, 64)
 Flags = dict[str, Any]
+# Advice fills at most this share of a device, where it can: a "24 GB" card has less than 24 GiB.
+_ADVISED_SHARE = 0.8
+# The README's table of methods, from most memory to least, less its first row: full AdamW.
+_LEANER_METHODS: list[Flags] = [
+    {"method": "full", "optim": "stateless"},
+    {"method": "relora"},
+    {"method": "relora", "quantize": "nf4"},
+    {"method": "lora", "quantize": "nf4"},
+]
+
+
+def verdict(plan: Plan) -> list[str]:
+    """Whether the run fits this device, what would, and what it needs of the host."""
+    needs, *advice = _verdict(plan, estimate_of(plan), PartialState().num_processes)
+    lines = ["This run does not fit the device." if advice else "This run fits the device.", needs]
+    lines += advice
+    memory, disk = (f"{size / GIB:,.1f} GiB" for size in host_needs(plan))
+    lines.append(f"disk: up to {disk} for checkpoints and exports")
+    if not plans_for_cpu(plan.config):  # on a CPU, the first line counts this
+        lines.append(f"host memory: up to {memory} of tensors in each process")
+    return lines
 
 
 def memory_table(plan: Plan) -> str:
-    """Return a table of peak memory for each way to launch the run, and whether this one fits."""
+    """Return a table of peak memory for each way to launch the run."""
     config, estimate, processes = plan.config, estimate_of(plan), PartialState().num_processes
     own = "one device" if processes == 1 else f"{'FSDP' if config.fsdp else 'DDP'} over {processes}"
     if config.model_parallel_size > 1:
@@ -37,7 +60,7 @@ def memory_table(plan: Plan) -> str:
     for launch, peak in peaks.items():
         values = [f"{getattr(peak, column) / GIB:.2f}" for column in _COLUMNS]
         lines.append(f"  {launch:16}{_cells(values)}  {peak.during}")
-    return "\n".join([*lines, *_verdict(plan, estimate, processes)])
+    return "\n".join(lines)
 
 
 def warn_if_too_large(plan: Plan, accelerator: Accelerator) -> None:
@@ -47,24 +70,31 @@ def warn_if_too_large(plan: Plan, accelerator: Accelerator) -> None:
         return
     estimate = estimate_of(plan)
     if estimate.peak(config, processes).total > device_capacity(config):
-        verdict = "; ".join(_verdict(plan, estimate, processes))
-        warn(f"this run may be killed for running out of memory. It {verdict}.")
+        advice = "; ".join(_verdict(plan, estimate, processes))
+        warn(f"this run may be killed for running out of memory. It {advice}.")
 
 
 def estimate_of(plan: Plan) -> Estimate:
-    return Estimate(plan.empty_model, plan.config, plan.data.longest, plan.steps_done, plan.source)
+    return _estimate(plan, plan.config)
+
+
+def _estimate(plan: Plan, config: Config) -> Estimate:
+    return Estimate(plan.empty_model, config, plan.data.longest, plan.steps_done, plan.source)
 
 
 def _verdict(plan: Plan, estimate: Estimate, processes: int) -> list[str]:
     config, capacity = plan.config, device_capacity(plan.config)
 
-    def needs(config: Config, processes: int) -> str:
+    def needs(config: Config, processes: int, estimate: Estimate = estimate) -> str:
         return f"{estimate.peak(config, processes).total / GIB:.1f} GiB"
 
-    def fitted(config: Config, processes: int, savings: list[Flags]) -> str | None:
-        if not (found := _fitting(estimate, config, processes, capacity, savings)):
-            return None
-        return f"{_flags(plan, found)} ({needs(found, processes)})"
+    def fitted(
+        config: Config, processes: int, savings: list[Flags], estimate: Estimate = estimate
+    ) -> str | None:
+        for room in (capacity * _ADVISED_SHARE / USABLE, capacity):
+            if found := _fitting(estimate, config, processes, room, savings):
+                return f"{_flags(plan, found)} ({needs(found, processes, estimate)})"
+        return None
 
     line = f"needs {needs(config, processes)} of {round(capacity / GIB, 1):g}"
     if estimate.fits(config, processes, capacity):
@@ -75,13 +105,40 @@ def _verdict(plan: Plan, estimate: Estimate, processes: int) -> list[str]:
     if flags := fitted(config, processes, lossless):
         return [line, f"it fits with {flags}"]
     lines = [line]
-    if flags := fitted(config, processes, [*lossless, *_costly_savings(plan)]):
+    leaner = (fitted(c, processes, lossless, _estimate(plan, c)) for c in _leaner_methods(plan))
+    if other_method := next(filter(None, leaner), None):
+        lines.append(f"it fits by the next method in the README's table, with {other_method}")
+    flags = fitted(config, processes, [*lossless, *_costly_savings(plan)])
+    if flags and flags != other_method:
         lines.append(f"it fits, at some cost in quality, with {flags}")
     can_shard = is_consistent(_sharded(plan, 2)) and not plans_for_cpu(config)
     for count in _SHARDS if can_shard else ():
-        if count >= processes and (flags := fitted(_sharded(plan, count), count, lossless)):
+        sharded = _sharded(plan, count)
+        if count > sharded.global_batch_size(count):  # each device needs a sequence
+            if lines[1:]:
+                break
+            sharded = dataclasses.replace(sharded, total_batch_size=count)
+        if count >= processes and (flags := fitted(sharded, count, lossless)):
             return [*lines, f"it fits on {count} such devices with {flags}"]
     return lines if lines[1:] else [line, "no flags make it fit: train a smaller model"]
+
+
+def _leaner_methods(plan: Plan) -> Iterator[Config]:
+    """The run with each method of the README's table that needs less memory than its own."""
+    config, has_adapters = plan.config, bool(method_named(plan.config.method).adapters)
+    if plan.steps_done:  # a resume cannot change its method
+        return
+    for flags in _LEANER_METHODS:
+        if has_adapters and "quantize" not in flags:
+            continue
+        if has_adapters and config.method != "relora":  # keep the user's own kind of adapter
+            flags = flags | {"method": config.method}
+        elif config.optim == "stateless" and not has_adapters:  # the adapters' rows use AdamW
+            flags = {"optim": "adamw"} | flags
+        leaner = dataclasses.replace(config, **flags)
+        if leaner != config and is_consistent(leaner):
+            cycle = fitting_cycle(plan.schedule.max_steps - config.warm_start_steps)
+            yield dataclasses.replace(leaner, relora_steps=config.relora_steps or cycle)
 
 
 def _lossless_savings(plan: Plan) -> list[Flags]:
@@ -147,6 +204,7 @@ def _fitting(
 def _flags(plan: Plan, found: Config) -> str:
     """What the user would add to the command to get `found`."""
     flags = {name: value for name, value in vars(found).items() if value != vars(plan.config)[name]}
+    flags.pop("relora_steps", None)  # the default for another method
     if "per_device_train_batch_size" in flags and not plan.given.total_batch_size:
         flags["total_batch_size"] = found.total_batch_size  # or it would shrink too
     return " ".join(f"--{name} {value}".removesuffix(" True") for name, value in flags.items())

@@ -1,5 +1,7 @@
 """Logging a run's progress. Every rank calls these methods, and only the main one writes."""
 
+import itertools
+import math
 import sys
 import time
 from collections.abc import Iterator
@@ -12,13 +14,13 @@ from tqdm import tqdm
 from transformers import PreTrainedModel
 
 from relora.distributed.processes import on_main
-from relora.formats.run_folder import METRICS
+from relora.formats.run_folder import GENERATIONS, METRICS
 from relora.run.checkpoint.progress import Progress
 from relora.run.memory.peaks import count_trainable
-from relora.run.metrics.evaluate import compute_eval_loss
+from relora.run.metrics.answers import append_answers
+from relora.run.metrics.evaluate import Evaluation, mean_loss, own_batches
 from relora.run.metrics.measure import (
     append_metrics,
-    eval_metrics,
     flops_per_token,
     peak_flops,
     peak_memory,
@@ -110,29 +112,46 @@ class Monitor:
         self.log(metrics)
         self._show(metrics)
 
-    def log_evaluation(self, step: int, loss: float, by_source: dict[str, float]) -> None:
-        metrics = eval_metrics(step, loss, by_source)
+    def log_evaluation(self, evaluation: Evaluation, progress: Progress) -> None:
+        """Log an evaluation, and add it to `progress`."""
+        metrics, answers = evaluation
+        loss = metrics["eval_loss"]
+        progress.evaluations[progress.step] = metrics
+        progress.eval_loss = loss if math.isfinite(loss) else None
+        if answers and self._accelerator.is_main_process:
+            append_answers(self._folder / GENERATIONS, answers)
+            for mirror in self._mirrors:
+                mirror.log_table(progress.step, "generations", answers)
         self.log(metrics)
-        each = "".join(f"; {name} {value:.4f}" for name, value in by_source.items())
-        perplexity = metrics["eval_perplexity"]
-        self.say(f"step {step}: held-out loss {loss:.4f}, perplexity {perplexity:.2f}{each}")
+
+        line = f"held-out loss {loss:.4f}, perplexity {metrics['eval_perplexity']:.2f}"
+        if answers:
+            line += f", accuracy {metrics['eval_accuracy']:.1%}"
+        for key, value in metrics.items():
+            if key.startswith("eval_loss/"):
+                line += f"; {key.removeprefix('eval_loss/')} {value:.4f}"
+        self.say(f"step {progress.step}: {line}")
 
     @contextmanager
     def logging_restart(self, model: PreTrainedModel, progress: Progress) -> Iterator[None]:
         """Log a restart. On a quantized base it can move the loss, so log that before and after."""
         step = progress.step
         metrics: dict[str, Any] = {"step": step, "restart": progress.restarts + 1}
-        probe = model, self._plan, self._accelerator, _PROBE_BATCHES
-        before = compute_eval_loss(*probe) if self._plan.config.quantize else None
+        before = self._probe_loss(model) if self._plan.config.quantize else None
         with explain_out_of_memory("restarting the adapters"):
             yield
         if before is not None:
-            after = compute_eval_loss(*probe)
+            after = self._probe_loss(model)
             metrics |= {"loss_before_restart": before, "loss_after_restart": after}
             self.say(f"step {step}: the restart moves the loss from {before:.4f} to {after:.4f}")
         elif step not in self._plan.schedule.restart_steps:  # the summary has listed the others
             self.say(f"step {step}: restart {progress.restarts + 1}")
         self.log(metrics)
+
+    def _probe_loss(self, model: PreTrainedModel) -> float:
+        plan, accelerator = self._plan, self._accelerator
+        batches = itertools.islice(own_batches(plan.data.eval, plan, accelerator), _PROBE_BATCHES)
+        return mean_loss(model, batches, plan, accelerator)
 
     def _show(self, metrics: dict[str, Any]) -> None:
         """Update the progress bar, or print a line if the output is not a terminal."""

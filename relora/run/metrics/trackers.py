@@ -49,6 +49,15 @@ class Mirror:
         self._thread = threading.Thread(target=self._feed, daemon=True)
         self._thread.start()
 
+    def log_table(self, step: int, name: str, rows: list[Any]) -> None:
+        """Log named tuples as a table, if the tracker has tables."""
+        if isinstance(self._tracker, _Wandb):
+            import wandb
+
+            with self._reporting_errors():
+                table = wandb.Table(list(rows[0]._fields), list(map(list, rows)))
+                self.pending.put({"step": step, name: table})
+
     def close(self, has_finished: bool) -> None:
         if isinstance(self._tracker, _Wandb) and not has_finished:
             self._tracker.exit_code = 1

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
+from accelerate.utils import release_memory
 from transformers import PreTrainedModel
 
 from relora.distributed.mesh import fsdp_sharding
@@ -31,6 +32,7 @@ from relora.methods.table import (
 )
 from relora.methods.targets import Selection
 from relora.methods.tokens import add_token_rows
+from relora.optim import release_paged_state
 from relora.restart import (
     ADAPTER,
     factors,
@@ -155,6 +157,13 @@ def load_weights(
     _apply_saved_adapter(weights, saved, resuming)
     _start_magnitudes(weights, saved, config.uses_fp16)
     return weights, selection
+
+
+def free_device_memory(accelerator: Accelerator) -> None:
+    """Free a model that is no longer referred to, before the next one loads."""
+    release_paged_state()
+    accelerator.free_memory()
+    release_memory()  # Accelerate collects garbage before it drops its own reference to the model
 
 
 def reason_to_merge(
