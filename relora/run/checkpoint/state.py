@@ -276,8 +276,8 @@ def _load_groups(optimizer: torch.optim.Optimizer, folder: Path, has_same_rates:
     saved: dict[int, dict[str, Any]] = defaultdict(dict)
     for path, value in (read_json(folder / _SCALARS) | _read_named(folder, "optimizer")).items():
         if path.startswith(_GROUP):
-            number, _, key = path.removeprefix(_GROUP).partition("/")
-            saved[int(number)][key] = value
+            name, _, key = path.partition("/")
+            saved[int(name.removeprefix(_GROUP))][key] = value
     if not has_same_rates:
         # Parameters are grouped by their rate, so the groups may differ now. Keep what all shared.
         shared = {

@@ -113,12 +113,9 @@ def _verdict(plan: Plan, estimate: Estimate, processes: int) -> list[str]:
         lines.append(f"it fits, at some cost in quality, with {flags}")
     can_shard = is_consistent(_sharded(plan, 2)) and not plans_for_cpu(config)
     for count in _SHARDS if can_shard else ():
-        sharded = _sharded(plan, count)
-        if count > sharded.global_batch_size(count):  # each device needs a sequence
-            if lines[1:]:
-                break
-            sharded = dataclasses.replace(sharded, total_batch_size=count)
-        if count >= processes and (flags := fitted(sharded, count, lossless)):
+        if count > (config.total_batch_size or 1) and lines[1:]:
+            break  # each device needs a sequence, so these would need a larger batch too
+        if count >= processes and (flags := fitted(_sharded(plan, count), count, lossless)):
             return [*lines, f"it fits on {count} such devices with {flags}"]
     return lines if lines[1:] else [line, "no flags make it fit: train a smaller model"]
 
@@ -213,7 +210,7 @@ def _flags(plan: Plan, found: Config) -> str:
 def _sharded(plan: Plan, processes: int) -> Config:
     plain: Flags = {"fsdp": True, "tensor_parallel_size": 1, "sequence_parallel_size": 1}
     total = dataclasses.replace(plan.given, **plain).global_batch_size(processes)
-    return dataclasses.replace(plan.config, total_batch_size=total, **plain)
+    return dataclasses.replace(plan.config, total_batch_size=max(total, processes), **plain)
 
 
 def _split(plan: Plan, kind: str, size: int) -> Config | None:

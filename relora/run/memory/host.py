@@ -27,14 +27,18 @@ class _PhaseSizes(NamedTuple):
 
 def host_needs(plan: Plan) -> HostNeeds:
     config, model = plan.config, plan.empty_model
-    *warm_start, last = (_phase_sizes(plan, phase) for phase in plan.phases)
-    dtype = config.export_dtype or (plan.source and plan.base_files.config.get("dtype"))
-    dtype = dtype or (plan.source and plan.base_files.config.get("torch_dtype")) or "float32"
+    sizes = {phase: _phase_sizes(plan, phase) for phase in plan.phases}
+    stored = plan.base_files.config if plan.source else {}
+    dtype = config.export_dtype or stored.get("dtype") or stored.get("torch_dtype") or "float32"
     final = getattr(torch, dtype).itemsize * model.num_parameters()
-    exports = final * (2 if config.ema_decay else 1) + last.adapter
-    largest = max(phase.checkpoint for phase in (*warm_start, last))
-    checkpoints = largest * _checkpoints_kept(config) + sum(p.checkpoint for p in warm_start)
-    return HostNeeds(max(phase.memory for phase in (*warm_start, last)), checkpoints + exports)
+    disk = final * (2 if config.ema_decay else 1) + sizes[plan.phases[-1]].adapter
+
+    # An old checkpoint is deleted only after the next one is complete, and a warm start never.
+    kept = (config.save_total_limit or math.inf) + config.keeps_best + len(sizes)
+    for phase in sorted(sizes, key=lambda phase: -sizes[phase].checkpoint):
+        count = min(kept, _saves(config, phase))
+        disk, kept = disk + count * sizes[phase].checkpoint, kept - count
+    return HostNeeds(max(size.memory for size in sizes.values()), disk)
 
 
 def _phase_sizes(plan: Plan, phase: Phase) -> _PhaseSizes:
@@ -68,9 +72,7 @@ def _phase_sizes(plan: Plan, phase: Phase) -> _PhaseSizes:
     return _PhaseSizes(memory, weights + optimizer + average, adapter)
 
 
-def _checkpoints_kept(config: Config) -> int:
-    """The most at one time. An old checkpoint is deleted only after the next one is complete."""
-    steps = config.max_steps or 0
+def _saves(config: Config, phase: Phase) -> int:
+    """The most checkpoints that a phase writes. Any evaluated step may be the best so far."""
     intervals = {config.save_steps, config.eval_steps if config.exports_best else 0} - {0}
-    saves = 1 + sum((steps - 1) // interval for interval in intervals)
-    return int(min(saves, (config.save_total_limit or math.inf) + config.keeps_best + 1))
+    return 1 + sum((phase.end - 1) // steps - phase.start // steps for steps in intervals)
