@@ -28,6 +28,13 @@ def learnt(tmp_path_factory, questions):
     return settings, train(tmp_path_factory.mktemp("learnt"), **settings)
 
 
+@pytest.fixture
+def batch_sizes(monkeypatch):
+    sizes, generate = [], scoring.generate
+    monkeypatch.setattr(scoring, "generate", lambda *a: sizes.append(len(a[1])) or generate(*a))
+    return sizes
+
+
 def answers(run, step=None):
     found = map(json.loads, (run / "generations.jsonl").read_text("utf-8").splitlines())
     return [row for row in found if step in (None, row["step"])]
@@ -62,7 +69,7 @@ def test_a_model_that_learns_the_task_goes_from_wrong_to_right(learnt, capsys):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2"])
-def test_batched_answers_equal_plain_greedy_ones(tmp_path, corpus, questions, kind):
+def test_batched_answers_equal_plain_greedy_ones(tmp_path, corpus, questions, kind, batch_sizes):
     model = tiny_model(kind, initializer_range=0.3)  # so that the answers depend on the prompts
     model.generation_config = GenerationConfig(
         do_sample=True, num_beams=3, repetition_penalty=5.0, eos_token_id=0
@@ -75,6 +82,18 @@ def test_batched_answers_equal_plain_greedy_ones(tmp_path, corpus, questions, ki
         greedy(run / "final", r["prompt"], 5) for r in found
     ]
     assert GenerationConfig.from_pretrained(run / "final").repetition_penalty == 5
+    assert batch_sizes == [6, 6]
+
+
+def test_a_model_that_reads_its_padding_answers_one_prompt_at_a_time(
+    tmp_path, corpus, questions, batch_sizes
+):
+    shape = {"hidden_size": 32, "num_hidden_layers": 2, "context_length": 64}
+    base = save_base(tmp_path / "base", corpus, tiny_model("rwkv", **shape))
+    run = train(tmp_path / "run", **questions | {"model_name_or_path": base}, method="full")
+    assert set(batch_sizes) == {1}
+    for row in answers(run, 7):
+        assert row["answer"] == greedy(run / "final", row["prompt"], 5)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from accelerate.utils import gather_object
 from relora.config import Config
 from relora.distributed.processes import sum_over_ranks
 from relora.run.checkpoint.stopping import StopRequests
-from relora.run.metrics.generate import generate
+from relora.run.metrics.generate import generate, padding_changes_logits
 from relora.run.plan import Plan
 from relora.util.errors import explain_out_of_memory, warn
 from relora.util.files import explain_full_disk
@@ -58,6 +58,9 @@ def answer_prompts(
 ) -> list[Answer]:
     """Answer the plan's prompts greedily. The processes share the work, and all get the result."""
     config, limit, batches = plan.config, max_new_tokens(plan), _batches(plan)
+    cannot_pad = padding_changes_logits(model, plan.prompts[0].input_ids, plan)
+    if sum_over_ranks(accelerator, cannot_pad)[0]:
+        batches = [[index] for batch in batches for index in batch]
     rank = accelerator.process_index // config.model_parallel_size
     world_size = config.data_parallel_size(accelerator.num_processes)
     generated: dict[int, list[int]] = {}

@@ -14,6 +14,9 @@ from relora.fast.compiling import uncompiled
 from relora.fast.packed import attends_by_example
 from relora.loss import autocast
 from relora.run.plan import Plan
+from relora.util.errors import UserError
+
+_PROBE_TOKENS = 32
 
 
 def context_length(plan: Plan) -> int:
@@ -22,7 +25,6 @@ def context_length(plan: Plan) -> int:
     return max(limit, plan.data.longest) if limit > 0 else 10**9
 
 
-@torch.no_grad()
 def generate(
     model: Any,
     prompts: list[list[int]],
@@ -35,31 +37,61 @@ def generate(
 
     Under FSDP every process must call this.
     """
+    width = max(map(len, prompts))
+    limit = min(max_new_tokens, context_length(plan) - width)
+    output = _generate(model, prompts, plan, is_interrupted, max_new_tokens=limit, **sampling)
+    answers = []
+    for tokens in output.sequences[:, width:].tolist():
+        text = list(takewhile(lambda token: token not in plan.stop_ids, tokens))
+        answers.append(tokens[: len(text) + 1])
+    return answers
+
+
+def padding_changes_logits(model: Any, prompt: list[int], plan: Plan) -> bool:
+    """True for a model that counts or reads the padding before a prompt, as BART and RWKV do."""
+    longer = prompt[:_PROBE_TOKENS]
+    shorter = longer[: len(longer) // 2]
+    alone, padded = (
+        _generate(model, batch, plan, max_new_tokens=1, output_logits=True).logits[0][0]
+        for batch in ([shorter], [shorter, longer])
+    )
+    tolerance = 1e-3 if plan.config.mixed_precision == "no" else 0.1  # 16-bit kernels differ
+    return bool((alone - padded).norm() > tolerance * alone.norm())
+
+
+@torch.no_grad()
+def _generate(
+    model: Any,
+    prompts: list[list[int]],
+    plan: Plan,
+    is_interrupted: Callable[[], bool] = lambda: False,
+    **settings: Any,
+) -> Any:
     device, pad = model.device, plan.stop_ids[0]
     rows = [torch.tensor(prompt) for prompt in prompts]
     input_ids = pad_sequence(rows, True, pad, padding_side="left")
     mask = pad_sequence([torch.ones_like(row) for row in rows], True, 0, padding_side="left")
-    width = input_ids.shape[1]
     with _set_up_to_generate(model), autocast(plan.config, device), uncompiled(plan.config):
         # Replace the model's own settings, which may ask for beams or a repetition penalty.
         model.generation_config = GenerationConfig(
-            max_new_tokens=min(max_new_tokens, context_length(plan) - width),
             eos_token_id=plan.stop_ids,
             pad_token_id=pad,
             use_cache=True,
-            **sampling,
+            return_dict_in_generate=True,
+            **settings,
         )
-        output = model.generate(
-            input_ids=input_ids.to(device),
-            attention_mask=mask.to(device),
-            stopping_criteria=StoppingCriteriaList([lambda *_, **__: is_interrupted()]),
-            synced_gpus=plan.config.fsdp,  # each forward pass gathers weights from all processes
-        )
-    answers = []
-    for tokens in output[:, width:].tolist():
-        text = list(takewhile(lambda token: token not in plan.stop_ids, tokens))
-        answers.append(tokens[: len(text) + 1])
-    return answers
+        try:
+            return model.generate(
+                input_ids=input_ids.to(device),
+                attention_mask=mask.to(device),
+                stopping_criteria=StoppingCriteriaList([lambda *_, **__: is_interrupted()]),
+                synced_gpus=plan.config.fsdp,  # each forward pass gathers from all processes
+            )
+        except Exception as error:  # some architectures can be trained, but have no working cache
+            raise UserError(
+                f"transformers cannot generate with this {model.config.model_type} model "
+                f"({error!r:.200}). Leave out --eval_generations and --sample_prompt."
+            ) from error
 
 
 @contextmanager
