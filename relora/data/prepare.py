@@ -49,6 +49,10 @@ class Data:
         return self.train.packs_examples or self.eval.packs_examples
 
     @property
+    def is_streamed(self) -> bool:
+        return any(part.sequences.shuffle_window for part in self.train_parts)
+
+    @property
     def usual_length(self) -> int:
         return self.train.count_all()[0] // len(self.train)
 

@@ -57,6 +57,9 @@ class Manifest:
     grown_to: int | None = None  # the embedding's rows, if the base has fewer
     first_format: int = FORMAT_VERSION  # the format of the release that started the run
     changes: list[str] = field(default_factory=list)  # the rates and lengths that resumes changed
+    # For each resume into a new folder: the old folder, its run_id and the step that was resumed.
+    earlier_folders: list[tuple[str, str, int]] = field(default_factory=list)
+    is_streamed: bool | None = None  # whether the data is; None up to format 3
 
 
 @dataclass(frozen=True)

@@ -204,7 +204,12 @@ def make_plan(
         raise UserError(f"{type(model).__name__} does not support --gradient_checkpointing.")
 
     sequences_needed = 0 if given.eval_only else None
-    if given.max_steps and not given.eval_only:
+    resumed = checkpoint.manifest if checkpoint else None
+    if resumed and given.warm_start_from and resumed.step == given.warm_start_steps:
+        resumed = None  # it is another run's
+    # Knowing the length turns streaming on for a large dataset, and a resume must not do that.
+    may_stream = not resumed or resumed.is_streamed is not False
+    if given.max_steps and may_stream and not given.eval_only:
         sequences_needed = given.max_steps * given.global_batch_size(processes)
 
     def prepare(options: Config, trained: TrainedRecords | None) -> Data:
@@ -231,7 +236,7 @@ def make_plan(
     config = resolve_options(given, model, data, processes, steps_done, source)
     schedule = schedule_of(config, config.max_steps or 0)
     if not config.eval_only:
-        check_length(config, schedule, bool(checkpoint and given.resume_from_checkpoint))
+        check_length(config, schedule, bool(resumed))
     config_file = model_files / "config.json" if model_files.is_dir() else model_files
     base_files = BaseFiles(read_json(config_file))
     return Plan(

@@ -94,7 +94,7 @@ def test_a_best_step_with_no_checkpoint_is_not_promised(tmp_path, overfitting, c
         {},
         {"quantize": "nf4", "sample_prompt": "fox"},
         {"add_tokens": "zorblax", "ema_decay": 0.5, "sample_prompt": "fox"},
-        {"warm_start_steps": 5, "relora_steps": 1, "adapter_rank": 2},
+        {"warm_start_steps": 5, "relora_steps": 1, "adapter_rank": 2, "ema_decay": 0.5},
         {"method": "ia3"},
     ],
     ids=str,
@@ -144,7 +144,9 @@ def test_a_damaged_best_checkpoint_gives_way_to_the_next_best(tmp_path, fine_tun
     assert rows(train(run, **settings, **BEST), "exported_step")[0]["exported_step"] == 1
 
 
-def test_patience_ends_the_run_and_survives_a_resume(tmp_path, fine_tuning, scripted, capsys):
+def test_patience_ends_the_run_and_survives_a_resume(
+    tmp_path, fine_tuning, scripted, refused, capsys
+):
     scripted({0: 1, 1: 5, 2: 6, 3: 4, 4: 4, 5: 7, 6: 5, 7: 3, 8: 2, 9: 1})
     settings = fine_tuning | {"max_steps": 9, "eval_steps": 1, "save_steps": 4}
     run = train(tmp_path / "run", **settings, early_stopping_patience=3)
@@ -156,7 +158,12 @@ def test_patience_ends_the_run_and_survives_a_resume(tmp_path, fine_tuning, scri
     assert rows(moved, "step") == rows(run, "step")
     assert_same_weights(merged(moved, tmp_path / "merged_too"), weights(run / "final"))
 
+    train(moved, **settings, **AUTO, export_dtype="float32")  # it still finds the other folder
+    assert rows(moved, "exported_step")[0]["exported_step"] == 3
+
     before = snapshot(run)
+    message = refused(run, **settings, **AUTO, learning_rate=1e-4)
+    assert "no step is left" in message and "Raise --early_stopping_patience" in message
     train(run, **settings, **AUTO)
     assert snapshot(run) == before and "nothing is changed" in capsys.readouterr().out
     train(run, **settings, **AUTO, early_stopping_patience=4)
@@ -173,10 +180,40 @@ def test_patience_can_end_a_warm_start_and_keep_the_last_step(tmp_path, pretrain
     assert find_model(str(run)).base == str(run / "checkpoint-2")
 
 
+def test_going_on_without_patience_keeps_the_best_step(tmp_path, fine_tuning, scripted):
+    scripted({0: 9, 1: 1, 2: 2, 3: 3, 4: 4})
+    settings = fine_tuning | AUTO | {"max_steps": 4, "eval_steps": 1, "save_total_limit": 1}
+    train(tmp_path, **settings, early_stopping_patience=1)
+    train(tmp_path, **settings, early_stopping_patience=0)
+    assert rows(tmp_path, "exported_step") == [{"step": 4, "exported_step": 1}]
+
+
+def test_another_runs_warm_start_does_not_compete(tmp_path, pretraining, scripted):
+    scripted({0: 9, 1: 1, 2: 2, 3: 7, 4: 6, 5: 8})
+    settings = pretraining | {"max_steps": 5, "eval_steps": 1}
+    first = train(tmp_path / "first", **settings)
+    run = train(tmp_path / "run", **settings, warm_start_from=first, early_stopping_patience=2)
+    assert rows(run, "exported_step") == [{"step": 5, "exported_step": 4}]
+
+
+def test_evaluations_from_before_the_answers_use_up_no_patience():
+    evaluations = {step: {"eval_loss": 1.0} for step in range(5)}
+    evaluations[4]["eval_accuracy"] = 0.0
+    config = Config(early_stopping_patience=1, metric_for_best_model="accuracy")
+    assert not any(
+        is_out_of_patience(config, dict([*evaluations.items()][: n + 1]), n) for n in (3, 4)
+    )
+
+
+def test_a_run_with_one_evaluation_to_choose_from_says_so(tmp_path, fine_tuning, capsys):
+    train(tmp_path, **fine_tuning, **BEST, dry_run=True)
+    assert "no other step can be the best. Lower --eval_steps" in capsys.readouterr().err
+
+
 def test_a_loss_that_is_not_finite_is_never_the_best():
     found = {0: 0.1, 1: None, 2: 3.0, 3: float("nan"), 4: 3.0}
     evaluations = {step: {"eval_loss": loss} for step, loss in found.items()}
-    assert ranked_steps(evaluations, "loss")[:2] == [2, 4]
+    assert ranked_steps(evaluations, Config())[:2] == [2, 4]
     patience = [
         is_out_of_patience(Config(early_stopping_patience=n), evaluations, 4) for n in (2, 3)
     ]

@@ -1,6 +1,7 @@
 """Resuming with another learning rate, or fewer steps."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import yaml
 from tiny import load, logits, losses, rows, snapshot, train, weights
 
 import merge_lora
+from relora.data.files.sources import open_sources
 from relora.formats.run_folder import open_checkpoint
 from relora.schedule import Schedule
 
@@ -84,6 +86,27 @@ def test_the_step_that_was_reached_means_export_now(tmp_path, fine_tuning, step,
         models = load(tmp_path / name), load(run / "final")
         torch.testing.assert_close(*map(logits, models), rtol=0, atol=1e-5)
     assert losses(train(run, **settings, **AUTO)) == losses(whole)  # and it can still go on
+
+
+def test_a_length_that_is_left_out_is_kept(tmp_path, fine_tuning):
+    settings = fine_tuning | {"max_train_samples": 12}  # an epoch is shorter than the run
+    whole, run = stopped_at(5, tmp_path, **settings)
+    assert losses(train(run, **settings, **AUTO, max_steps=None)) == losses(whole)
+
+
+def test_giving_a_length_does_not_turn_streaming_on(tmp_path, fine_tuning, monkeypatch):
+    def as_large(*arguments):
+        return [replace(source, is_large=True) for source in open_sources(*arguments)]
+
+    monkeypatch.setattr("relora.data.prepare.open_sources", as_large)
+    whole, run = stopped_at(4, tmp_path, **fine_tuning, max_steps=None, num_train_epochs=0.3)
+    assert losses(train(run, **fine_tuning, **AUTO, max_steps=5)) == losses(whole)[:5]
+
+
+def test_a_rate_that_does_not_follow_is_named(tmp_path, pretraining, capsys):
+    settings = pretraining | {"lora_learning_rate": 0.01, "max_steps": 5}
+    train(stopped_at(4, tmp_path, **settings)[1], **settings, **AUTO, learning_rate=1e-5)
+    assert "now 1e-05; --lora_learning_rate stays 0.01" in capsys.readouterr().err
 
 
 def test_a_change_that_could_have_no_effect_is_refused(tmp_path, fine_tuning, refused):

@@ -80,8 +80,10 @@ def test_a_run_keeps_its_own_values_when_its_shipped_recipe_has_changed(monkeypa
     train_relora.main(f"{resume} again".split())
     assert "keeps its own --learning_rate" in capsys.readouterr().err
     assert losses(Path("again")) == pytest.approx(losses(STORED / "pretraining"), abs=1e-4)
+    train_relora.main(f"{resume} other --learning_rate 0.01".split())  # a flag does count
+    assert "after step 5: --learning_rate was 0.02, now 0.01" in capsys.readouterr().err
     with pytest.raises(SystemExit):
-        train_relora.main(f"{resume} other --learning_rate 0.5".split())
+        train_relora.main(f"{resume} refused --new_schedule_after_warm_start".split())
 
 
 @pytest.mark.parametrize("run", ["experts", "fourierft"])

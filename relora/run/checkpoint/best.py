@@ -3,7 +3,13 @@
 from contextlib import suppress
 from pathlib import Path
 
-from relora.formats.run_folder import WARM_START, Checkpoint, DamagedCheckpoint, open_checkpoint
+from relora.formats.run_folder import (
+    WARM_START,
+    Checkpoint,
+    DamagedCheckpoint,
+    Manifest,
+    open_checkpoint,
+)
 from relora.run.checkpoint.own_files import own_checkpoints
 from relora.run.checkpoint.progress import Progress
 from relora.run.metrics.best import ranked_steps
@@ -12,21 +18,19 @@ from relora.util.errors import warn
 from relora.util.terminal import say
 
 
-def checkpoints_by_step(plan: Plan, run_id: str) -> dict[int, Path]:
+def checkpoints_by_step(plan: Plan, identity: Manifest) -> dict[int, Path]:
     """The run's checkpoints, with those of its earlier steps if it began in another folder."""
-    found = []
-    if resumed := plan.checkpoint:
-        earlier = _saved_in(resumed.folder.parent, resumed.manifest.run_id)
-        found = [other for other in earlier if other.manifest.step < plan.steps_done]
-        found += [resumed] if resumed.folder.is_dir() else []
-    found += _saved_in(Path(str(plan.config.output_dir)), run_id)
+    found = [plan.checkpoint] if plan.checkpoint and plan.checkpoint.folder.is_dir() else []
+    for folder, run_id, last_step in identity.earlier_folders:
+        found += [c for c in _saved_in(Path(folder), run_id) if c.manifest.step <= last_step]
+    found += _saved_in(Path(str(plan.config.output_dir)), identity.run_id)
     return {checkpoint.manifest.step: checkpoint.folder for checkpoint in found}
 
 
-def best_checkpoint(plan: Plan, progress: Progress, run_id: str) -> Checkpoint | None:
+def best_checkpoint(plan: Plan, progress: Progress, identity: Manifest) -> Checkpoint | None:
     """The best intact checkpoint, or None if the last step is better than any."""
-    saved = checkpoints_by_step(plan, run_id)
-    ranked = ranked_steps(progress.evaluations, plan.config.metric_for_best_model)
+    saved = checkpoints_by_step(plan, identity)
+    ranked = ranked_steps(progress.evaluations, plan.config)
     if ranked and ranked[0] not in (progress.step, *saved):
         warn(f"the best step, {ranked[0]}, has no checkpoint. Taking the best one that has.")
     for step in ranked:

@@ -20,6 +20,7 @@ from relora.formats.saved_model import SavedModel, checkpoint_model, config_fing
 from relora.formats.transformers_model import stored_dtype
 from relora.methods.table import ignored_options
 from relora.run.checkpoint.old_formats import migrate
+from relora.run.checkpoint.progress import Progress
 from relora.run.default_rates import ALL_RATES, rates_to_measure
 from relora.run.hub_commits import at_commit, model_name
 from relora.run.plan import Plan, shape_file
@@ -76,6 +77,7 @@ def first_manifest(plan: Plan, reads_base: bool = True) -> Manifest:
             run_id=run_id,
             new_tokens=plan.new_tokens.ids,
             grown_to=plan.new_tokens.grown_to,
+            is_streamed=plan.data.is_streamed,
         )
 
     data_options = [name for name in [*COMPARED_BY_TOKENS, "tokenizer"] if name != "cache_dir"]
@@ -94,14 +96,19 @@ def first_manifest(plan: Plan, reads_base: bool = True) -> Manifest:
         other_data = [f"the data's tokens ({', '.join(causes) or 'the files have changed'})"]
     if _is_shared_warm_start(config, checkpoint):
         _check_warm_start(checkpoint.folder, saved, plan, other_data)
-        saved = dataclasses.replace(saved, first_format=FORMAT_VERSION)  # this run is new
+        saved = dataclasses.replace(  # this run is new
+            saved, first_format=FORMAT_VERSION, changes=[], earlier_folders=[]
+        )
     else:
         if plan.new_tokens.unstarted:
             other_data.append("the vocabulary would gain tokens")
-        if changes := _allowed_changes(checkpoint.folder, saved, plan, other_data):
-            change = f"after step {saved.step}: {'; '.join(changes)}"
+        _check_same_run(checkpoint.folder, saved, plan, other_data)
+        if change := _change_of_schedule(checkpoint.folder, saved, plan):
             warn(f"the learning-rate schedule changes {change}.")
             saved = dataclasses.replace(saved, changes=[*saved.changes, change])
+        if not is_own(config, checkpoint):
+            earlier = str(checkpoint.folder.resolve().parent), saved.run_id, saved.step
+            saved = dataclasses.replace(saved, earlier_folders=[*saved.earlier_folders, earlier])
     return dataclasses.replace(
         saved,
         options=options,
@@ -110,6 +117,7 @@ def first_manifest(plan: Plan, reads_base: bool = True) -> Manifest:
         run_id=saved.run_id if is_own(config, checkpoint) else run_id,
         new_tokens=plan.new_tokens.ids,
         grown_to=plan.new_tokens.grown_to,
+        is_streamed=plan.data.is_streamed,
     )
 
 
@@ -155,15 +163,12 @@ def _check_warm_start(folder: Path, saved: Manifest, plan: Plan, other_data: lis
         warn(f"this run differs from the warm start that it takes: {'; '.join(unlike)}.")
 
 
-def _allowed_changes(folder: Path, saved: Manifest, plan: Plan, other_data: list[str]) -> list[str]:
-    """Describe how the learning rates and the length change. Refuse any other change."""
-    config, now, max_steps = plan.config, vars(plan.config), plan.schedule.max_steps
-    free = ["max_steps", *(name for name in ALL_RATES if name not in ignored_options(config))]
-    if plan.given.warmup_ratio and max_steps != saved.options["max_steps"]:
-        free.append("warmup_steps")
-    options = saved.options | {name: now[name] for name in free}
+def _check_same_run(folder: Path, saved: Manifest, plan: Plan, other_data: list[str]) -> None:
+    """Refuse to resume if anything that affects training has changed, except the schedule."""
+    config, now = plan.config, vars(plan.config)
+    options = saved.options | {name: now[name] for name in _schedule_options(saved, plan)}
     changed = _model_differences(config, saved) + other_data + run_differences(options, config)
-    if config.dtype != "float32" and saved.step < max_steps:
+    if config.dtype != "float32" and saved.step < plan.schedule.max_steps:
         changed += differences(options, now, ["rounding"])
     if config.metric_for_best_model == "accuracy" and options.get("eval_generations"):
         changed += differences(options, now, _SCORING_OPTIONS)  # steps must be scored alike
@@ -173,18 +178,38 @@ def _allowed_changes(folder: Path, saved: Manifest, plan: Plan, other_data: list
             "Restore these, or start a new run from its weights with --model_name_or_path "
             f"{folder} and another --output_dir."
         )
+
+
+def _schedule_options(saved: Manifest, plan: Plan) -> list[str]:
+    """The options that a resume may change although they affect training."""
+    names = ["max_steps", *(name for name in ALL_RATES if name not in ignored_options(plan.config))]
+    is_resized = plan.schedule.max_steps != saved.options["max_steps"]
+    return [*names, "warmup_steps"] if plan.given.warmup_ratio and is_resized else names
+
+
+def _change_of_schedule(folder: Path, saved: Manifest, plan: Plan) -> str | None:
+    """Describe how the learning rates and the length change. Refuse what could have no effect."""
+    config, now, max_steps = plan.config, vars(plan.config), plan.schedule.max_steps
     if max_steps < saved.step:
         raise UserError(
             f"{folder} is past --max_steps {max_steps}. Give at least {saved.step}, or name an "
             "earlier checkpoint as --resume_from_checkpoint."
         )
-    new_rates = differences(saved.options, now, [name for name in free if name in ALL_RATES])
-    if new_rates and max_steps == saved.step:
+    names = _schedule_options(saved, plan)
+    if not (changed := "; ".join(differences(saved.options, now, names))):
+        return None
+    rates = [name for name in names if name in ALL_RATES and now[name] is not None]
+    same_rates = [name for name in rates if saved.options.get(name) == now[name]]
+    is_cut_short = max_steps == saved.step and same_rates == rates
+    if Progress.at(saved, Checkpoint(folder, saved)).has_ended(config) and not is_cut_short:
+        limit = "--max_steps" if max_steps == saved.step else "--early_stopping_patience"
         raise UserError(
-            f"no step is left after {folder} for a new learning rate ({'; '.join(new_rates)}). "
-            "Raise --max_steps, or choose another --output_dir for a new run."
+            f"no step is left after {folder} for this change: {changed}. "
+            f"Raise {limit}, or choose another --output_dir for a new run."
         )
-    return differences(saved.options, now, free)
+    if same_rates != rates:  # a recipe's rate for the adapters does not follow --learning_rate
+        changed += "".join(f"; --{name} stays {now[name]}" for name in same_rates)
+    return f"after step {saved.step}: {changed}"
 
 
 def _named_model(config: Config) -> SavedModel:

@@ -89,7 +89,7 @@ class OutputFolder:
         """The checkpoint to export in place of the last step, by --load_best_model_at_end."""
         if not self._plan.config.exports_best:
             return None
-        find = partial(best_checkpoint, self._plan, progress, self.run_id)
+        find = partial(best_checkpoint, self._plan, progress, self.identity)
         return on_main(self._accelerator, find)
 
     @contextmanager
@@ -150,8 +150,8 @@ class OutputFolder:
 
     def _best_step(self, progress: Progress, *unsaved: int) -> int | None:
         """The best evaluated step among those with a checkpoint, and the `unsaved` ones."""
-        steps = {*checkpoints_by_step(self._plan, self.run_id), *unsaved}
-        ranked = ranked_steps(progress.evaluations, self._plan.config.metric_for_best_model)
+        steps = {*checkpoints_by_step(self._plan, self.identity), *unsaved}
+        ranked = ranked_steps(progress.evaluations, self._plan.config)
         return next((step for step in ranked if step in steps), None)
 
     def _delete_old_checkpoints(self, progress: Progress) -> None:

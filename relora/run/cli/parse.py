@@ -28,6 +28,7 @@ _MAY_CHANGE_ON_RESUME += ["eval_dataset", "cache_dir", "max_steps", "num_train_e
 # The defaults of these depend on the machine or the release, so a resume reuses the saved values.
 _KEPT_UNLESS_GIVEN = ["mixed_precision", "dtype", "total_batch_size", "max_length", "relora_steps"]
 _KEPT_UNLESS_GIVEN += ["rounding", "ema_steps", "llamapro_blocks", "hub_commits", *RATES]
+_KEPT_UNLESS_GIVEN += ["warm_start_from"]
 # A resume that leaves these out goes on judging the run as before.
 _EVALUATION_OPTIONS = [option.name for option in dataclasses.fields(EvaluationOptions)]
 _KEPT_UNLESS_GIVEN += _EVALUATION_OPTIONS
@@ -89,6 +90,11 @@ def parse_config(argv: Sequence[str] | None = None) -> Config:
         lengths: dict[str, Any] = dict.fromkeys(changed & {"max_steps", "num_train_epochs"})
         config = dataclasses.replace(config, **lengths)  # the run had our default of one epoch
         config = _with_saved_values(config, resumed.options, changed)
+    if resumed and resumed.first_format > 3:  # earlier releases' epochs may have another length
+        stated = given_by_flags if recipe and is_shipped(recipe) else values.keys()
+        if not any(values.get(name) for name in stated & {"max_steps", "num_train_epochs"}):
+            length = resumed.options["max_steps"]
+            config = dataclasses.replace(config, max_steps=length, num_train_epochs=None)
     config = with_launcher_settings(config, is_resumed=bool(resumed))
     return _with_defaults_of_run(config, resumed.options) if resumed else config
 
@@ -155,6 +161,9 @@ def _with_defaults_of_run(config: Config, resumed: dict[str, Any]) -> Config:
     if config.resume_from_checkpoint == "auto":  # an attempt may have set these, and not saved
         latest = written_options(Path(str(config.output_dir))) or {}
         saved |= {name: latest[name] for name in _EVALUATION_OPTIONS if name in latest}
+    if saved["early_stopping_patience"] and config.early_stopping_patience == 0:
+        # The patience had implied that the best step is exported, and its checkpoint kept.
+        saved["load_best_model_at_end"] = saved["load_best_model_at_end"] is not False
     names = set(_KEPT_UNLESS_GIVEN) - set(ignored_options(config))
     kept = {name: saved[name] for name in names if getattr(config, name) is None}
     if config.learning_rate is not None and saved["learning_rate"]:

@@ -80,6 +80,12 @@ def check_length(config: Config, schedule: Schedule, is_resumed: bool) -> None:
         )
     if config.warmup_steps >= max_steps:
         warn(f"the run ends at step {max_steps}, within its {config.warmup_steps} warm-up steps.")
+    evaluates_midway = 0 < config.eval_steps < max_steps or config.keep_best_checkpoint
+    if (config.exports_best or config.early_stopping_patience) and not evaluates_midway:
+        warn(
+            f"the only evaluation after step 0 is at step {max_steps}, so no other step can be "
+            "the best. Lower --eval_steps."
+        )
 
 
 def check_ranks_agree(config: Config, model: Any, processes: int) -> None:

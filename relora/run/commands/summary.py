@@ -65,7 +65,7 @@ def summarise(plan: Plan, world_size: int, device: str) -> str:
     if device == "cpu" and not plans_for_cpu(config):
         device = "GPU"
     epochs = schedule.max_steps * batch / len(plan.data.train)
-    if epochs > _MANY_EPOCHS:
+    if epochs > _MANY_EPOCHS and not config.early_stopping_patience:
         warn(
             f"the run goes over its data {epochs:,.0f} times, so the model will probably memorize "
             "it. Shorten the run, or add --early_stopping_patience."

@@ -97,10 +97,12 @@ def export(
                 has_config = output.changes_config
                 write_card(folder, "peft", *card, note, evaluation | losses, modes, has_config)
 
-    if state.average:
+    if config.ema_decay:
+        exact = partial(weights.tensor, with_adapter=True)  # a warm start has no average yet
+        averaged = state.average.tensor if state.average else exact
         with output.writing(run / "ema") as folder:
             if folder or config.fsdp:
-                _write_export(weights, state.average.tensor, config, manifest, folder)
+                _write_export(weights, averaged, config, manifest, folder)
         log_loss("ema", loss_of(run / "ema"), sampling())
     if accelerator.is_main_process:
         record_finish(run, output.manifest(progress))

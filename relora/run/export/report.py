@@ -104,7 +104,7 @@ def _warn_if_past_its_best(plan: Plan, evaluations: Evaluations, step: int) -> N
     if plan.prompts:
         margins["accuracy"] = 0.5 / math.sqrt(len(plan.prompts))  # its largest standard error
     for metric, margin in margins.items():
-        best = ranked_steps(evaluations, metric)[0]
+        best = next(iter(ranked_steps(evaluations, plan.config, metric)), step)
         at_best, at_end = (score(evaluations[n], metric) for n in (best, step))
         if at_best > at_end + margin:
             flags = "--load_best_model_at_end"

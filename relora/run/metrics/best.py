@@ -27,16 +27,24 @@ def score(evaluation: dict[str, Any], metric: str | None) -> float:
     return value if metric == "accuracy" else -value
 
 
-def ranked_steps(evaluations: Evaluations, metric: str | None) -> list[int]:
-    """The evaluated steps after step 0, best first. The lower loss breaks a tie in accuracy."""
-    scores = {step: (score(e, metric), score(e, "loss")) for step, e in evaluations.items() if step}
-    return sorted(scores, key=scores.__getitem__, reverse=True)
+def ranked_steps(evaluations: Evaluations, config: Config, metric: str | None = None) -> list[int]:
+    """The steps that could be exported, best first. The lower loss breaks a tie in accuracy."""
+    metric = metric or config.metric_for_best_model
+    own = _own_evaluations(evaluations, config)
+    return sorted(own, key=lambda n: (score(own[n], metric), score(own[n], "loss")), reverse=True)
 
 
 def is_out_of_patience(config: Config, evaluations: Evaluations, step: int) -> bool:
     """Whether `step` ends --early_stopping_patience evaluations in a row without a gain."""
     if not config.early_stopping_patience or step not in evaluations:
         return False
-    scores = [score(e, config.metric_for_best_model) for n, e in evaluations.items() if n]
+    metric, own = config.metric_for_best_model or "loss", _own_evaluations(evaluations, config)
+    scores = [score(line, metric) for line in own.values() if f"eval_{metric}" in line]
     since_gain = len(scores) - 1 - scores.index(max(scores)) if scores else 0
     return since_gain >= config.early_stopping_patience
+
+
+def _own_evaluations(evaluations: Evaluations, config: Config) -> Evaluations:
+    """Leave out step 0, and another run's warm start, which may have had another eval set."""
+    first = config.warm_start_steps if config.warm_start_from else 0
+    return {step: line for step, line in evaluations.items() if step > first}
