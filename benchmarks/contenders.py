@@ -48,6 +48,7 @@ SHAPES = {
     "60m": Shape(512, 1376, 8, 8, 8, 32100, False, 128, 8, 256),
     "350m_4_layers": Shape(1024, 2736, 4, 16, 16, 32100, False, 128, 4, 512),
     "smollm2_135m": Shape(576, 1536, 30, 9, 3, 49152, True, 16, 4, 256, pretrains=False),
+    "smollm2_12_layers": Shape(576, 1536, 12, 9, 3, 8192, False, 16, 4, 256, pretrains=False),
     "1b": Shape(2048, 8192, 16, 32, 8, 128256, True, 16, 16 if GPU else 1, 512, pretrains=False),
     "350m": Shape(1024, 2736, 24, 16, 16, 32100, False, 128, 32, 512),
     "1.3b": Shape(2048, 5461, 24, 32, 32, 32100, False, 128, 8, 512),
@@ -58,6 +59,12 @@ VARIANTS = {
     "dropout": Variant(dropout=0.1),  # the paper's
     "bf16": Variant(bf16=True),
     "nf4": Variant(nf4=True),
+}
+METHODS = {
+    "relora": "--method relora",
+    "lora": "--method lora",
+    "full": "--method full",
+    "stateless": "--method full --optim stateless",
 }
 
 
@@ -126,15 +133,15 @@ def this_trainer(job: Job) -> None:
 
     shape, variant, folder, turns = job.shape, job.variant, job.folder, job.turns
     argv = f"""--{"model_config" if shape.pretrains else "model_name_or_path"} {folder}/base
-        --dataset {folder}/train.jsonl --eval_dataset {folder}/eval.jsonl --method {job.name}
+        --dataset {folder}/train.jsonl --eval_dataset {folder}/eval.jsonl {METHODS[job.name]}
         --max_length {shape.length} --max_steps {turns.steps} --cache_dir {folder}/cache
         --per_device_train_batch_size {shape.rows} --output_dir {folder}/{job.name}"""
     argv += " --mixed_precision bf16 --dtype bfloat16" if variant.bf16 else " --mixed_precision no"
-    if job.name == "relora":
+    if job.name in ("relora", "lora"):
         argv += f" --lora_r {shape.rank} --lora_dropout {variant.dropout}"
+        argv += " --quantize nf4" if variant.nf4 else ""
+    if job.name == "relora":
         argv += f" --relora_steps {turns.steps - 1} --relora_warmup_steps 0"
-        if variant.nf4:
-            argv += " --quantize nf4"
     real: Any = vars(train_relora) | vars(stopping)
 
     def train_phase(end: int, state: Any, *rest: Any) -> None:
@@ -242,7 +249,7 @@ def large_product(job: Job) -> None:
 
 PROGRAMS = {"inputs": write_inputs, "product": large_product}
 PROGRAMS |= dict.fromkeys(["stock", "stock_tuned"], stock_peft)
-PROGRAMS |= dict.fromkeys(["relora", "full"], this_trainer)
+PROGRAMS |= dict.fromkeys(METHODS, this_trainer)
 PROGRAMS |= dict.fromkeys(["trl", "trl_tuned", "trl_liger"], sft_trainer)
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Training speed and memory, beside stock PEFT, TRL and full training. Needs no download.
 
-    python benchmarks/train.py [--shapes 60m ...] [--variants nf4 ...] [-- trainer flags]
+    python benchmarks/train.py [--shapes 60m ...] [--variants nf4 ...] [--method lora]
+        [-- trainer flags]
 
 Each contender has its own process. They take short turns, and every ratio is taken within one
 round of turns, so that a machine whose speed drifts slows them alike.
@@ -21,7 +22,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from benchmarks.contenders import GPU, SHAPES, VARIANTS
+from benchmarks.contenders import GPU, METHODS, SHAPES, VARIANTS
 
 SCRIPT = Path(__file__).resolve().with_name("contenders.py")
 CYCLE = 200
@@ -76,25 +77,26 @@ def measure(
     return results[1:]  # the first turn warms up
 
 
-def column(shape: str, results: list[Figures]) -> dict[str, str]:
+def column(method: str, shape: str, results: list[Figures]) -> dict[str, str]:
     def spread(values: list[float], form: str) -> str:
         return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
     *rounds, end = results
-    tokens, ours = SHAPES[shape].rows * SHAPES[shape].length, end["relora"]
-    seconds = statistics.median(each["relora"]["seconds"] for each in rounds)
-    peers = {name: title for name, title in PEERS.items() if name in end}
+    tokens, ours = SHAPES[shape].rows * SHAPES[shape].length, end[method]
+    seconds = statistics.median(each[method]["seconds"] for each in rounds)
+    peers = {name: title for name, title in PEERS.items() if name in end and name != method}
     cells = {"tokens/s": f"{tokens / seconds:,.0f}"}
     for name, title in peers.items():
-        ratios = [each[name]["seconds"] / each["relora"]["seconds"] for each in rounds]
+        ratios = [each[name]["seconds"] / each[method]["seconds"] for each in rounds]
         cells[f"speed against {title}"] = spread(ratios, ".2f")
     cells["peak MB"] = f"{ours['memory'] / 1e6:,.0f}"
     for name, title in peers.items():
         cells[f"memory against {title}"] = f"{ours['memory'] / end[name]['memory']:.2f}"
     work = tokens * ours["flops_a_token"] / end["product"]["flops"]
-    shares = [work * each["product"]["seconds"] / each["relora"]["seconds"] for each in rounds]
+    shares = [work * each["product"]["seconds"] / each[method]["seconds"] for each in rounds]
     cells["share of a large product's speed"] = f"{statistics.median(shares):.0%}"
-    cells[f"a restart, of a {CYCLE}-step cycle"] = f"{ours['restart'] / (CYCLE * seconds):.2%}"
+    if "restart" in ours:
+        cells[f"a restart, of a {CYCLE}-step cycle"] = f"{ours['restart'] / (CYCLE * seconds):.2%}"
     return cells
 
 
@@ -103,6 +105,7 @@ def main(argv: list[str] | None = None) -> None:
     shapes = ["350m", "1b", "1.3b", "7b_4_layers"] if GPU else ["60m", "smollm2_135m"]
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=shapes)
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=["plain"])
+    parser.add_argument("--method", choices=METHODS, default="relora", help="of this trainer")
     # Liger needs a GPU, and the allocator settings matter only on a CPU.
     peers = [name for name in PEERS if not name.endswith("_tuned" if GPU else "_liger")]
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=peers)
@@ -110,11 +113,12 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("flags", nargs="*", help="for the trainer, such as --compile")
     args = parser.parse_args(argv)
 
-    contenders, columns = ["relora", *filter(can_run, args.peers), "product"], {}
+    others = [name for name in args.peers if name != args.method and can_run(name)]
+    contenders, columns = [args.method, *others, "product"], {}
     for variant in filter(can_run, args.variants):
         for shape in args.shapes:
             results = measure(contenders, shape, variant, args.rounds, args.flags)
-            columns[f"{shape}, {variant}"] = column(shape, results)
+            columns[f"{shape}, {variant}"] = column(args.method, shape, results)
     device = torch.cuda.get_device_name() if GPU else f"CPU, {torch.get_num_threads()} threads"
     print(f"\n| {device} | {' | '.join(columns)} |\n|{' --- |' * (len(columns) + 1)}")
     for row in next(iter(columns.values()), {}):
