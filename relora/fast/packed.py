@@ -8,14 +8,24 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
+from transformers.integrations.sdpa_attention import repeat_kv
 from transformers.masking_utils import sdpa_mask
 
+from relora.fast.sdpa import has_flash_kernel, sdpa
 from relora.weights.precision import compute_dtype
 
 _NAME = "relora_packed"
+# sdpa prefers cuDNN on an H100, and cuDNN builds a plan for each new length of an example.
+_WITHOUT_CUDNN = [
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.OVERRIDEABLE,
+    SDPBackend.MATH,
+]
 
 
 def attend_by_example(model: Any, name: str = _NAME, function: Callable | None = None) -> None:
@@ -67,34 +77,35 @@ def attention(
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     """Inputs are (batch, heads, seq_len, head_dim). The output has heads and seq_len swapped."""
-    batch_size, heads, seq_len, _ = query.shape
+    batch_size, heads, seq_len, head_size = query.shape
     bounds, positions = options.get("bounds_on_cpu"), options.get("position_ids")
     if bounds is None and positions is not None and positions.ndim == 2:
         bounds = _bounds(positions.cpu().expand(batch_size, -1)).numpy()
     if mask is not None or bounds is None or options.get("position_bias") is not None:
-        return sdpa_attention_forward(module, query, key, value, mask, **options)
+        return sdpa(module, query, key, value, mask, **options)
 
     dtype, on_device = compute_dtype(query), options.get("cu_seq_lens_q")
-    if on_device is not None and _has_varlen_kernel(query, value, dtype, options.get("dropout")):
+    if on_device is not None and _has_varlen_kernel(query, value, options.get("dropout")):
+        value_size = value.shape[-1]
+        if value_size < head_size:  # as in DeepSeek's attention; the kernel needs equal sizes
+            value = functional.pad(value, (0, head_size - value_size))
         key, value = (repeat_kv(part, heads // key.shape[1]) for part in (key, value))
         q, k, v = (part.transpose(1, 2).flatten(0, 1).to(dtype) for part in (query, key, value))
         causal: Any = {"scale": options.get("scaling"), "window_size": (-1, 0)}
         output: Any = varlen_attn(q, k, v, on_device, on_device, seq_len, seq_len, **causal)
+        if value_size < head_size:
+            output = output[..., :value_size].contiguous()
     else:
         lengths = np.diff(bounds).tolist()
         pieces = (part.transpose(1, 2).flatten(0, 1).split(lengths) for part in (query, key, value))
         examples = ([p.transpose(0, 1)[None] for p in parts] for parts in zip(*pieces, strict=True))
-        output = torch.cat(
-            [sdpa_attention_forward(module, *e, None, **options)[0][0] for e in examples]
-        )
+        with sdpa_kernel(_WITHOUT_CUDNN):
+            output = torch.cat(
+                [sdpa(module, q, k, v, None, **options)[0][0] for q, k, v in examples]
+            )
     return output.unflatten(0, (batch_size, seq_len)), None
 
 
-def _has_varlen_kernel(
-    query: torch.Tensor, value: torch.Tensor, dtype: torch.dtype, dropout: Any
-) -> bool:
-    size = query.shape[-1]
-    fits = size == value.shape[-1] and size % 8 == 0 and size <= 128 and not dropout
-    is_ampere = query.is_cuda and torch.version.cuda and torch.cuda.get_device_capability()[0] >= 8
-    is_built = torch.backends.cuda.is_flash_attention_available()  # not so on Windows
-    return bool(fits and is_ampere and is_built and dtype.itemsize == 2)
+def _has_varlen_kernel(query: torch.Tensor, value: torch.Tensor, dropout: float | None) -> bool:
+    fits = value.shape[-1] <= query.shape[-1] and query.shape[-1] % 8 == 0 and not dropout
+    return fits and has_flash_kernel(query, dropout)

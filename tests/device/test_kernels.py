@@ -17,7 +17,7 @@ from transformers.models.llama import modeling_llama
 import train_relora
 from relora.config import Config
 from relora.distributed import processes
-from relora.fast import packed
+from relora.fast import packed, sdpa
 from relora.fast.head import chunked_loss
 from relora.loss import predict
 from relora.run.model.sanity_check import keeps_examples_apart
@@ -59,6 +59,8 @@ def test_packed_examples_are_attended_to_one_by_one(monkeypatch, kind, changes, 
 
     def watched(*tensors, attn_mask=None, **options):
         masks.append(attn_mask is not None)
+        # cuDNN would make a plan for each length of an example.
+        assert torch.backends.cuda.cudnn_sdp_enabled() == needs_mask
         return real(*tensors, attn_mask=attn_mask, **options)
 
     monkeypatch.setattr(functional, "scaled_dot_product_attention", watched)
@@ -67,12 +69,24 @@ def test_packed_examples_are_attended_to_one_by_one(monkeypatch, kind, changes, 
     assert set(masks) == {needs_mask}
 
 
-def test_the_variable_length_kernel_gets_what_its_signature_asks_for(monkeypatch):
+DEEPSEEK = {"hidden_size": 32, "intermediate_size": 52, "num_hidden_layers": 2}
+DEEPSEEK |= {
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 8,
+    "q_lora_rank": 8,
+}
+DEEPSEEK |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+
+
+@pytest.mark.parametrize(("kind", "changes"), [("llama", {}), ("deepseek_v3", DEEPSEEK)])
+def test_the_variable_length_kernel_gets_what_its_signature_asks_for(monkeypatch, kind, changes):
     """It runs on CUDA alone, so its documented meaning stands in for it."""
     signature, calls = inspect.signature(packed.varlen_attn), []
 
     def reference(*arguments, **options):
         given = SimpleNamespace(**signature.bind(*arguments, **options).arguments)
+        assert given.query.shape == given.key.shape == given.value.shape
         calls.append((given.cu_seq_q.tolist(), given.cu_seq_q.dtype, given.window_size))
         parts = [
             functional.scaled_dot_product_attention(
@@ -84,23 +98,66 @@ def test_the_variable_length_kernel_gets_what_its_signature_asks_for(monkeypatch
         ]
         return torch.cat(parts, 1).transpose(0, 1)
 
-    model = tiny_model()
+    model = tiny_model(kind, **changes)
     expected = one_by_one(model)
     packed.attend_by_example(model)
-    monkeypatch.setattr(packed, "_has_varlen_kernel", lambda *_: True)
+    monkeypatch.setattr(packed, "has_flash_kernel", lambda *_: True)
     monkeypatch.setattr(packed, "varlen_attn", reference)
     found = loss_and_gradients(model, [packed_batch()])
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
     assert calls == [([0, 5, 8, 12, 14, 24], torch.int32, (-1, 0))] * 2
 
 
-def test_a_build_without_flash_attention_does_without_that_kernel(monkeypatch):
-    query = SimpleNamespace(shape=(1, 2, 8, 64), is_cuda=True)
-    monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
-    for is_built in (True, False):
-        monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", is_built.__bool__)
-        assert packed._has_varlen_kernel(query, query, torch.bfloat16, 0) == is_built
+@pytest.fixture
+def pretend_cuda(monkeypatch):
+    """Make CPU tensors pass for those of a GPU."""
+
+    def pretend(capability, is_built=True):
+        monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+        monkeypatch.setattr(torch.version, "cuda", "13.0")
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+        monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: is_built)
+
+    return pretend
+
+
+@pytest.mark.parametrize(
+    ("head_size", "is_built", "expected"),
+    [
+        (64, True, True),
+        (64, False, False),
+        (256, True, True),
+        (208, True, False),
+        (512, True, False),
+    ],
+)
+def test_which_heads_get_the_variable_length_kernel(pretend_cuda, head_size, is_built, expected):
+    pretend_cuda((9, 0), is_built)
+    query = torch.empty(1, 2, 8, head_size, dtype=torch.bfloat16)
+    assert packed._has_varlen_kernel(query, query, 0) == expected
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "key_heads"),
+    [((7, 5), torch.float16, 4), ((9, 0), torch.float32, 4), ((9, 0), torch.bfloat16, 2)],
+)
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_key_heads_are_repeated_where_sdpa_would_take_its_quadratic_kernel(
+    monkeypatch, pretend_cuda, capability, dtype, key_heads, is_padded
+):
+    model, batch = tiny_model().to(dtype), {"input_ids": packed_batch()["input_ids"]}
+    batch["attention_mask"] = (torch.arange(12) >= is_padded).expand(2, -1)
+    expected, seen, real = model(**batch).logits, set(), functional.scaled_dot_product_attention
+
+    def watched(query, key, value, **options):
+        seen.add(key.shape[1])
+        return real(query, key, value, **options)
+
+    sdpa.replace_sdpa()
+    pretend_cuda(capability)
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", watched)
+    torch.testing.assert_close(model(**batch).logits, expected)
+    assert seen == {4 if is_padded else key_heads}  # with a mask, transformers repeats them too
 
 
 def test_the_bounds_that_are_read_on_the_cpu_are_not_moved_by_ddp():
