@@ -32,9 +32,13 @@ def _forward(layer: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Te
     # branch costs r * (inputs + outputs) more for each token.
     sum_is_cheaper = len(tokens) * (inputs + outputs) > 2 * inputs * outputs
     drops = layer.training and not isinstance(dropout, nn.Identity)
+    is_frozen = not any(p.requires_grad for p in base.parameters() if p.ndim > 1)
     # In 16 bits or fewer, the sum would round the update away.
-    is_frozen_float32 = not isinstance(base, LowPrecisionLinear) and not base.weight.requires_grad
-    if sum_is_cheaper and not drops and is_frozen_float32:
+    is_low_precision = isinstance(base, LowPrecisionLinear)
+    if is_frozen and not drops and is_low_precision and not torch.compiler.is_compiling():
+        result = _low_precision_product(tokens, base, a, b, scale)
+        result = result if base.bias is None else result + base.bias.to(tokens.dtype)
+    elif is_frozen and not drops and not is_low_precision and sum_is_cheaper:
         weight = base.weight.T if is_transposed(base) else base.weight
         result = _SummedProduct.apply(tokens, weight, a, b, scale)
         result = result if base.bias is None else result + base.bias.to(tokens.dtype)
@@ -45,6 +49,45 @@ def _forward(layer: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Te
             projected = dropout(tokens) @ a.to(tokens.dtype).T
         result = base(tokens).addmm_(projected * scale, b.to(tokens.dtype).T)
     return result.view(*x.shape[:-1], outputs)
+
+
+def _low_precision_product(
+    x: torch.Tensor, base: LowPrecisionLinear, a: torch.Tensor, b: torch.Tensor, scale: float
+) -> torch.Tensor:
+    """x @ W.T + s x @ A.T @ B.T, summed in one tensor in both forward and backward.
+
+    W's product comes last. Activation checkpointing stops at a block's last saved tensor, so it
+    does not recompute that product for the block's last layer.
+    """
+    result = _AdapterProduct.apply(x, base, a, b, scale)
+    with torch.no_grad():
+        base.product(x, into=result)
+    return result
+
+
+class _AdapterProduct(torch.autograd.Function):
+    """The adapter's part of `_low_precision_product`. Its backward covers W's part too."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, base: Any, a: torch.Tensor, b: torch.Tensor, scale: float
+    ) -> torch.Tensor:
+        a, b = a.to(x.dtype), b.to(x.dtype)
+        projected = (x @ a.T).mul_(scale)
+        ctx.save_for_backward(x, a, b, projected)
+        ctx.base, ctx.scale = base, scale
+        return projected @ b.T
+
+    @staticmethod
+    def backward(ctx: Any, dy: torch.Tensor) -> Any:
+        x, a, b, projected = ctx.saved_tensors
+        d_projected = (dy @ b).mul_(ctx.scale)
+        da, db = d_projected.T @ x, (projected.T @ dy).T  # a CPU is faster at wide results
+        del x  # if it was recomputed, this makes room for its gradient
+        dx = None
+        if ctx.needs_input_grad[0]:
+            dx = ctx.base.product(dy, backward=True, into=d_projected @ a)
+        return dx, None, da, db, None
 
 
 class _DroppedProduct(torch.autograd.Function):

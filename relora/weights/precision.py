@@ -49,9 +49,13 @@ class LowPrecisionLinear(nn.Linear):
         weight = local(self.weight)  # under tensor parallelism
         return (weight.T if self.transposed else weight).to(dtype)
 
-    def product(self, x: torch.Tensor, backward: bool = False) -> torch.Tensor:
-        """x @ W.T, or in the backward pass x @ W."""
+    def product(
+        self, x: torch.Tensor, backward: bool = False, into: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """x @ W.T, or in the backward pass x @ W. It is added in place to `into`, if given."""
         matrix = self.matrix(x.dtype)
+        if into is not None:
+            return into.addmm_(x, matrix if backward else matrix.T)
         return x @ matrix if backward else functional.linear(x, matrix)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -77,7 +81,7 @@ class QuantizedLinear(LowPrecisionLinear):
 
     def __getattr__(self, name: str) -> Any:
         if name == "weight" and "codes" in self._modules:
-            matrix = self.matrix(torch.float32)
+            matrix = self.codes.decode(torch.float32)
             if self.factors:
                 self.factors.add_to(matrix[None])
             return matrix.T if self.transposed else matrix
@@ -89,16 +93,18 @@ class QuantizedLinear(LowPrecisionLinear):
     def quantized(self, weight: torch.Tensor) -> torch.Tensor:
         """Quantize and store `weight`, and return its dequantized value."""
         self.store(weight)
-        matrix = self.matrix(torch.float32).to(weight.device)
+        matrix = self.codes.decode(torch.float32).to(weight.device)
         return matrix.T if self.transposed else matrix
 
     def matrix(self, dtype: torch.dtype) -> torch.Tensor:
-        """Return the dequantized weight, without the frozen factors."""
+        """Return the dequantized weight, without the frozen factors, for one matmul."""
         return self.codes.decode(dtype)
 
-    def product(self, x: torch.Tensor, backward: bool = False) -> torch.Tensor:
+    def product(
+        self, x: torch.Tensor, backward: bool = False, into: torch.Tensor | None = None
+    ) -> torch.Tensor:
         """Multiply by W and the frozen factors separately: a 16-bit sum would round them away."""
-        result = super().product(x, backward)
+        result = super().product(x, backward, into)
         if self.factors:
             a, b = self.factors.read(x.dtype)
             first, second = (b, a) if backward else (a.T, b.T)
