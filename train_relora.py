@@ -126,21 +126,20 @@ def train_phase(
     stop: stopping.StopRequests,
 ) -> None:
     """Train up to step `end`. The warm start and every method use this one loop."""
-    config, schedule = plan.config, plan.schedule
+    config, schedule, model = plan.config, plan.schedule, state.weights.model
     optimizer, scaler, progress = state.optimizer, state.scaler, state.progress
     rank, world_size = accelerator.process_index, accelerator.num_processes
 
     def restart_if_due() -> None:
         is_between_steps = config.warm_start_steps < progress.step < schedule.max_steps
         if plan.phases[-1].method.restarts and is_between_steps and should_restart(state, plan):
-            model = state.weights.model
             with monitor.logging_restart(model, progress), refusing_new_factors(model):
                 restart_adapters(state, plan, progress.step)
             progress.restarts, progress.last_restart = progress.restarts + 1, progress.step
 
     def evaluate_if_due() -> None:
         if progress.step not in progress.evaluations and plan.evaluates_at(progress.step):
-            evaluation = evaluate(state.weights.model, plan, accelerator, progress.step, stop)
+            evaluation = evaluate(model, plan, accelerator, progress.step, stop)
             monitor.log_evaluation(evaluation, progress)
 
     if progress.step == plan.saved_max_steps:  # if --max_steps was raised, do the skipped restart
@@ -164,6 +163,7 @@ def train_phase(
                 accelerator.backward(scaler.scale(loss * world_size))
             for name, term in terms.items():
                 losses[name] = losses[name] + term.detach() / batch.targets
+            del terms, term, loss  # their graph would fragment a CPU's heap in the next pass
 
         scaler.unscale_(optimizer)
         norm = clip_gradients(optimizer, config.max_grad_norm)
@@ -192,7 +192,7 @@ def train_phase(
         monitor.count_step(time.perf_counter() - began)
         is_bad_step = progress.nonfinite_steps or not is_finite
         if schedule.is_due(progress.step, config.logging_steps) or is_bad_step:
-            monitor.log_step(row, progress, state.weights.model, skipped=not is_finite)
+            monitor.log_step(row, progress, model, skipped=not is_finite)
         evaluate_if_due()
         if progress.step == config.warm_start_steps:
             progress.checkpoint = folder.save(state, as_warm_start=True)

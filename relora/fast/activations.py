@@ -5,6 +5,7 @@ A module is patched only if its own `forward` matches our formula on a test inpu
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -19,7 +20,7 @@ def recompute_activations(model: nn.Module, checkpointing: bool) -> None:
     for module in model.modules():
         if is_swiglu_mlp(module):
             module.forward = MethodType(_swiglu_mlp if checkpointing else _recomputing_mlp, module)
-        elif type(module).__name__.endswith("RMSNorm") and _is_plain_rms_norm(module):
+        elif is_plain_rms_norm(module):
             module.forward = MethodType(_rms_norm, module)
 
 
@@ -27,7 +28,8 @@ def _swiglu_mlp(mlp: Any, x: torch.Tensor) -> torch.Tensor:
     """The MLP's forward under activation checkpointing, which already recomputes activations."""
     if is_hooked(mlp.act_fn):
         return type(mlp).forward(mlp, x)
-    return mlp.down_proj(_SwiGLU.apply(mlp.gate_proj(x), mlp.up_proj(x)))
+    gate, up = mlp.gate_proj(x), mlp.up_proj(x)
+    return mlp.down_proj(_SwiGLU.apply(gate, up, [], is_hooked(mlp.down_proj)))
 
 
 def _recomputing_mlp(mlp: Any, x: torch.Tensor) -> torch.Tensor:
@@ -35,13 +37,18 @@ def _recomputing_mlp(mlp: Any, x: torch.Tensor) -> torch.Tensor:
     if is_hooked(mlp.act_fn):
         return type(mlp).forward(mlp, x)
     gate, up = mlp.gate_proj(x), mlp.up_proj(x)
-    hidden = _SwiGLU.apply(gate, up)
-    address, count, inputs = hidden.data_ptr(), hidden.numel(), (gate.detach(), up.detach())
+    recomputed_silu: list[torch.Tensor] = []
+    hidden = _SwiGLU.apply(gate, up, recomputed_silu, is_hooked(mlp.down_proj))
+    address, count = hidden.data_ptr(), hidden.numel()
+    gate, up = gate.detach(), up.detach()
+
+    def recompute(shape: torch.Size) -> torch.Tensor:
+        recomputed_silu[:] = [functional.silu(gate)]
+        return (recomputed_silu[0] * up).view(shape)
 
     def pack(saved: torch.Tensor) -> Callable[[], torch.Tensor]:
         if saved.data_ptr() == address and saved.numel() == count and saved.is_contiguous():
-            shape = saved.shape
-            return lambda: _swiglu(*inputs).view(shape)
+            return partial(recompute, saved.shape)
         kept = saved.detach()  # keeping its graph would create a reference cycle
         return lambda: kept
 
@@ -49,29 +56,38 @@ def _recomputing_mlp(mlp: Any, x: torch.Tensor) -> torch.Tensor:
         return mlp.down_proj(hidden)
 
 
-def _swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    return functional.silu(gate).mul_(up)
-
-
 class _SwiGLU(torch.autograd.Function):
+    """silu(gate) * up.
+
+    Backward takes silu(gate) out of `recomputed_silu`, if it is there by then. It overwrites the
+    output's gradient, unless `is_hooked` says that a hook may have kept that tensor.
+    """
+
     @staticmethod
-    def forward(ctx: Any, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    def forward(
+        ctx: Any, gate: torch.Tensor, up: torch.Tensor, recomputed_silu: list, is_hooked: bool
+    ) -> torch.Tensor:
         ctx.save_for_backward(gate, up)
-        return _swiglu(gate, up)
+        ctx.recomputed_silu, ctx.is_hooked = recomputed_silu, is_hooked
+        return functional.silu(gate).mul_(up)
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor) -> Any:
         gate, up = ctx.saved_tensors
-        d_gate = dy * up
+        silu = ctx.recomputed_silu.pop() if ctx.recomputed_silu else functional.silu(gate)
+        d_up = silu.mul_(dy)
+        d_gate = dy * up if ctx.is_hooked else dy.mul_(up)
         torch.ops.aten.silu_backward(d_gate, gate, grad_input=d_gate)
-        return d_gate, _swiglu(gate, dy)
+        return d_gate, d_up, None, None
 
 
 def _rms_norm(norm: Any, x: torch.Tensor) -> torch.Tensor:
-    weight = norm.weight.float()  # FSDP may have gathered it in 16 bits
+    """Computes in float32, but saves its input and returns its output in the input's type."""
+    weight = norm.weight.to(x.dtype)
     if x.device.type == "cpu":
-        return _RMSNorm.apply(x.float(), weight, norm.variance_epsilon)
-    return functional.rms_norm(x.float(), x.shape[-1:], weight, norm.variance_epsilon)
+        return _RMSNorm.apply(x, weight, norm.variance_epsilon)
+    with torch.autocast(x.device.type, enabled=False):  # or it would save a float32 copy of x
+        return functional.rms_norm(x, x.shape[-1:], weight, norm.variance_epsilon)
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -79,15 +95,16 @@ class _RMSNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-        mean_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_() / x.shape[-1]
+        exact = x.float()
+        mean_square = torch.linalg.vector_norm(exact, dim=-1, keepdim=True).square_() / x.shape[-1]
         inverse = (mean_square + eps).rsqrt_()
         ctx.save_for_backward(x, weight, inverse)
-        return (x * inverse).mul_(weight)
+        return (exact * inverse).mul_(weight.float()).to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor) -> Any:
-        x, weight, inverse = ctx.saved_tensors
-        scaled = dy * inverse
+        x, weight, inverse = (saved.float() for saved in ctx.saved_tensors)
+        scaled = dy.float() * inverse
         product = scaled * x
         d_weight = product.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
         pull = (product @ weight)[..., None] * inverse.square() / x.shape[-1]
@@ -101,10 +118,11 @@ def is_swiglu_mlp(mlp: nn.Module) -> bool:
     return _computes(mlp, parts, lambda x: functional.silu(x) * -x)
 
 
-def _is_plain_rms_norm(norm: Any) -> bool:
+def is_plain_rms_norm(norm: Any) -> bool:
     weight, eps = torch.linspace(-2, 3, 8), getattr(norm, "variance_epsilon", None)
     return (
-        eps is not None
+        type(norm).__name__.endswith("RMSNorm")
+        and eps is not None
         and [parameter.ndim for parameter in norm.parameters()] == [1]
         and _computes(norm, {"weight": weight}, lambda x: functional.rms_norm(x, [8], weight, eps))
     )

@@ -6,10 +6,13 @@ import platform
 
 import psutil
 import torch
+from torch import nn
 
 from relora.config import Config
+from relora.fast.decoding import decode_into_one_buffer
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_SMALL_BLOCK, _MEDIUM_BLOCK = 2**20, 2**25  # bytes
 
 
 def use_all_cores() -> None:
@@ -34,21 +37,41 @@ def use_all_cores() -> None:
 
 def is_short_of_memory(config: Config) -> bool:
     """Whether the run uses options that save memory, which `reuse_freed_memory` would defeat."""
+    return bool(config.quantize) or frees_tensors_early(config)
+
+
+def frees_tensors_early(config: Config) -> bool:
+    """Whether the run saves memory by freeing tensors within a step, which leaves many holes."""
     checkpoints = config.gradient_checkpointing or config.activation_offloading
     upcasts = config.dtype in ("bfloat16", "float16") and config.mixed_precision in (None, "no")
     saves_state = any(name == "stateless" or "8bit" in name for name in config.optimizers)
-    return bool(checkpoints or upcasts or saves_state or config.quantize or config.fsdp)
+    return bool(checkpoints or upcasts or saves_state or config.fsdp)
 
 
-def reuse_freed_memory() -> None:
-    """Make glibc keep freed memory. Otherwise each step page-faults its large tensors in again."""
-    _set_malloc_option(_M_MMAP_MAX, 0)
+def avoid_page_faults(model: nn.Module, config: Config) -> None:
+    """Reuse as much freed memory as the run can afford. Call this once the model is loaded."""
+    if not is_short_of_memory(config):
+        return reuse_freed_memory()
+    largest_reused = _SMALL_BLOCK
+    if not frees_tensors_early(config):  # a quantized run returns the blocks that leave large holes
+        largest_reused = _MEDIUM_BLOCK
+        reuse_freed_memory(up_to=largest_reused)
+    if not config.compile:
+        decode_into_one_buffer(model, largest_reused)
+
+
+def reuse_freed_memory(up_to: int | None = None) -> None:
+    """Make glibc keep freed blocks. Otherwise each step page-faults its large tensors in again."""
+    if up_to:
+        _set_malloc_option(_M_MMAP_THRESHOLD, up_to)
+    else:
+        _set_malloc_option(_M_MMAP_MAX, 0)
     _set_malloc_option(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def return_freed_memory() -> None:
     """Make glibc return large freed blocks to the system, so that the heap does not fragment."""
-    _set_malloc_option(_M_MMAP_THRESHOLD, 2**20)
+    _set_malloc_option(_M_MMAP_THRESHOLD, _SMALL_BLOCK)
 
 
 def _set_malloc_option(option: int, value: int) -> None:

@@ -17,11 +17,12 @@ from relora.weights.token_rows import TokenRows, token_rows
 
 # Logits in one chunk. A GPU needs more of them to stay busy.
 _CHUNK = {"cpu": 2**24}
-_GPU_CHUNK = 2**27
+_GPU_CHUNK = 2**26
 
 
-def logits_in_a_chunk(device_type: str) -> int:
-    return _CHUNK.get(device_type, _GPU_CHUNK)
+def logits_in_a_chunk(device_type: str, is_trained: bool) -> int:
+    """A GPU's chunks are larger for a trained head, since each adds to its whole gradient."""
+    return _CHUNK.get(device_type, 2 * _GPU_CHUNK if is_trained else _GPU_CHUNK)
 
 
 @torch.no_grad()
@@ -149,8 +150,9 @@ class _ChunkedLoss(torch.autograd.Function):
                 (rows, weight, bias, token_logits), ctx.needs_input_grad, strict=False
             )
         ]
+        most = logits_in_a_chunk(rows.device.type, weight.requires_grad)
         weight, loss = weight.to(rows.dtype), rows.new_zeros((), dtype=torch.float32)
-        chunks = math.ceil(len(rows) * len(weight) / logits_in_a_chunk(rows.device.type))
+        chunks = math.ceil(len(rows) * len(weight) / most)
         size = math.ceil(len(rows) / chunks) if chunks else 1
         # Pad the vocabulary to a multiple of 16 for faster matmuls. The softmax ignores the -inf.
         vocab = len(weight)

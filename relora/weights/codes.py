@@ -45,7 +45,11 @@ class Codes(nn.Module):
         self._keep(*quantize(matrix.detach().to(how.device), how.kind, how.double))
 
     def decode(self, dtype: torch.dtype) -> torch.Tensor:
-        return dequantize(self.codes, self.scales, dtype)
+        return dequantize(*self.read(), dtype)
+
+    def read(self) -> tuple[torch.Tensor, Any]:
+        """Return the whole matrix's codes and scales."""
+        return self.codes, self.scales
 
     def _keep(self, codes: torch.Tensor, scales: Any) -> None:
         self.codes, self.scales = codes, scales
@@ -59,13 +63,13 @@ class ShardedCodes(Codes):
 
     scale_bytes: torch.Tensor
 
-    def decode(self, dtype: torch.dtype) -> torch.Tensor:
+    def read(self) -> tuple[torch.Tensor, Any]:
         scales = whole(self.scale_bytes).view(self._scale_dtype)
         if self._state:
             state = copy.copy(self._state)
             state.absmax = scales
-            return dequantize(whole(self.codes), state, dtype)
-        return dequantize(whole(self.codes), scales, dtype)
+            return whole(self.codes), state
+        return whole(self.codes), scales
 
     def _keep(self, codes: torch.Tensor, scales: Any) -> None:
         self._state = None

@@ -21,6 +21,7 @@ from tiny import (
 
 import train_relora
 from benchmarks.memory import measure
+from relora.fast import cpu
 from relora.run.cli.parse import parse_config
 from relora.run.memory.estimate import USABLE
 from relora.run.memory.host import host_needs
@@ -64,6 +65,8 @@ def needed(shown):
         {"max_length": 128, "per_device_train_batch_size": 6, "total_batch_size": 6},
         {"max_length": 384, "gradient_checkpointing": True},
         {"quantize": "nf4", "dtype": "bfloat16", "mixed_precision": "bf16"},
+        {"dtype": "bfloat16", "mixed_precision": "bf16", "gradient_checkpointing": True}
+        | {"per_device_train_batch_size": 10, "total_batch_size": 10},
         {"method": "full", "max_length": 64, "total_batch_size": 8},
     ],
     ids=str,
@@ -78,13 +81,25 @@ def test_the_estimate_is_within_a_fifth_of_the_tensors_peak(tmp_path, corpus, op
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("flags", "published"), [("", 16.2), (QLORA, 7.4)])
-def test_the_estimate_is_within_a_fifth_of_torchtunes_peaks(plan_8b, flags, published):
-    """Those of its README, which counts tensors and no CUDA context."""
+@pytest.mark.parametrize(("flags", "published"), [("--activation_offloading", 16.2), (QLORA, 7.4)])
+def test_the_estimate_is_a_little_below_torchtunes_peaks(plan_8b, flags, published):
+    """Those of its README, which counts tensors and no CUDA context.
+
+    Its LoRA figure has no room for the blocks' inputs beside the weights and one block's tensors.
+    """
     shown = plan_8b(f"--device_memory 24 {TORCHTUNE} {flags}")
     overhead, total = re.search(r"one device.* ([\d.]+) +([\d.]+) ", shown).groups()
-    assert float(total) - float(overhead) == pytest.approx(published, rel=0.2)
+    assert 0.9 * published < float(total) - float(overhead) <= published
     assert "GiB of 24\n" in shown and "it fits" not in shown
+
+
+@pytest.mark.slow
+def test_the_estimate_counts_the_key_heads_that_a_gpu_repeats(plan_8b):
+    flags = "--device_memory 80 --per_device_train_batch_size 1 --dtype bfloat16"
+    grouped, repeated = (
+        needed(plan_8b(f"{flags} --packing {packing}")) for packing in ("false", "true")
+    )
+    assert repeated - grouped == pytest.approx(32 * 2048 * 2 * (4096 - 1024) * 2 / GIB, abs=0.1)
 
 
 def test_stateless_training_needs_about_what_lora_does(plan_8b):
@@ -129,7 +144,8 @@ def test_auto_takes_the_largest_pass_that_fits(plan_8b):
     shown = plan_8b(f"{flags} --per_device_train_batch_size auto")
     rows = int(re.search(r"of up to (\d+) sequences \(auto\)", shown)[1])
     assert "batch: 32 sequences" in shown and needed(shown) <= USABLE * 40
-    assert needed(plan_8b(f"{flags} --per_device_train_batch_size {rows + 1}")) > USABLE * 40
+    larger = plan_8b(f"{flags} --per_device_train_batch_size {rows + 1}")
+    assert larger.startswith("This run does not fit") and needed(larger) >= USABLE * 40
 
 
 @pytest.mark.slow
@@ -288,8 +304,22 @@ def test_an_optimizer_that_saves_memory_makes_a_cpu_return_what_is_freed(
     monkeypatch.setattr(
         "relora.distributed.processes.return_freed_memory", lambda: calls.append("return")
     )
-    monkeypatch.setattr("relora.run.model.prepare.reuse_freed_memory", lambda: calls.append("keep"))
+    monkeypatch.setattr("relora.fast.cpu.reuse_freed_memory", lambda: calls.append("keep"))
     for name in ("adamw", optim):
         train(tmp_path / name, **fine_tuning, optim=name, max_steps=1)
     train(tmp_path / "warm", **fine_tuning, warm_start_optim=optim, warm_start_steps=1, max_steps=2)
     assert calls == ["keep", "return", "return"]
+
+
+@pytest.mark.parametrize(("checkpointing", "reused"), [(False, 2**25), (True, 2**20)])
+def test_a_quantized_run_decodes_into_its_buffer_what_glibc_would_not_reuse(
+    tmp_path, fine_tuning, monkeypatch, checkpointing, reused
+):
+    options, sizes = {}, []
+    monkeypatch.setattr(cpu, "_set_malloc_option", options.__setitem__)
+    monkeypatch.setattr(cpu, "decode_into_one_buffer", lambda model, size: sizes.append(size))
+    train(
+        tmp_path, **fine_tuning, quantize="nf4", gradient_checkpointing=checkpointing, max_steps=1
+    )
+    assert sizes == [options[cpu._M_MMAP_THRESHOLD]] == [reused]
+    assert cpu._M_MMAP_MAX not in options

@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import parametrize
 
+from relora.fast.casts import cast_activations
 from relora.fast.head import skip_logits_if_possible
 from relora.fast.kernels import set_attention
 from relora.fast.packed import attends_by_example
@@ -82,6 +83,7 @@ def _streamed_model(folder: Path, live: Any, plan: Plan, device: torch.device) -
                 parameter.data = read(parameter)
     for buffer in model.buffers():
         buffer.data = buffer.to(device, torch.float32 if buffer.is_floating_point() else None)
+    cast_activations(model, config)
     if config.attn_implementation:
         set_attention(model, config.attn_implementation)
     if attends_by_example(live):

@@ -12,7 +12,7 @@ from relora.config import Config
 from relora.data.encode import USUAL_LENGTH
 from relora.distributed.processes import runs_on_cpu
 from relora.distributed.tensor_parallel import layer_styles, split_axis
-from relora.fast.cpu import is_short_of_memory
+from relora.fast.cpu import frees_tensors_early
 from relora.fast.head import logits_in_a_chunk
 from relora.formats.transformers_model import blocks_of
 from relora.methods.table import (
@@ -24,7 +24,13 @@ from relora.methods.table import (
 from relora.methods.targets import Selection
 from relora.optim import hidden_matrices, stateless_rules
 from relora.restart import factors, lora_layers
-from relora.run.memory.activation_sizes import block_bytes, compute_bytes, has_chunked_loss, learns
+from relora.run.memory.activation_sizes import (
+    block_bytes,
+    compute_bytes,
+    has_chunked_loss,
+    learns,
+    residual_bytes,
+)
 from relora.run.model.frozen_ranks import frozen_rank, merges_left
 from relora.weights.placement import quantized_layers, storage_types
 
@@ -36,7 +42,7 @@ _DOUBLE_QUANTIZED = {"nf4": 0.516, "fp4": 0.516}
 _OPTIMIZER_BYTES = {"adamw_8bit": 2, "paged_adamw_8bit": 2, "sgd": 4}
 _CONTEXT = 0.5 * GIB  # the CUDA context, or on a CPU Python and its libraries
 # CPU heap fragmentation per byte of activations, in float32 (4) and under autocast (2).
-_HEAP_HOLES = {4: 0.8, 2: 1.5}  # fitted to benchmarks/memory.py
+_HEAP_HOLES = {4: 0.3, 2: 1.5}  # fitted to benchmarks/memory.py
 
 
 @dataclass(frozen=True)
@@ -118,6 +124,8 @@ class PhaseMemory:
         sizes = _BYTES | _DOUBLE_QUANTIZED if config.double_quantization else _BYTES
         self.bytes = {p: sizes[types[name]] for name, p in self.model.named_parameters()}
         merges = merges_left(config)
+        is_lora = config.fast_paths and bool(lora_layers(model)) and not config.use_dora
+        self.recomputes_adapters = is_lora and config.gradient_checkpointing  # on the fast path
         self.requantizes = bool(config.quantize and method.restarts)
         for name in quantized_layers(model, storage) & lora_layers(model).keys():
             layer = model.get_submodule(name)
@@ -179,7 +187,7 @@ class PhaseMemory:
             Peak("a restart", weights, buckets, state, 0, self._merging()),
             Peak("the export", weights, buckets, 0, evaluating, self._exported()),
         ]
-        if self.on_cpu and not is_short_of_memory(config):  # its heap keeps what is freed
+        if self.on_cpu and not frees_tensors_early(config):  # its heap keeps what is freed
             overhead = _CONTEXT + _HEAP_HOLES[compute_bytes(config)] * (saved + running)
             return [dataclasses.replace(peak, overhead=overhead) for peak in peaks]
         return peaks
@@ -206,13 +214,14 @@ class PhaseMemory:
         """Bytes saved for the backward pass, including autocast's copies of the trained weights."""
         config = self.config
         casts = 0
-        if compute_bytes(config) == 2 and self.shards == 1:
+        if compute_bytes(config) == 2 and self.shards == 1 and not self.recomputes_adapters:
             trained = (p for block in self.blocks for p in block.parameters() if p.requires_grad)
             casts = 2 * sum(p.numel() for p in trained if self.bytes[p] == 4)
         if config.activation_offloading and not self.on_cpu:
             return casts
         if config.gradient_checkpointing:
-            return casts + 4 * tokens * self.embedding.shape[1] * len(self.blocks)
+            inputs = tokens * self.embedding.shape[1] * len(self.blocks)
+            return casts + residual_bytes(config) * inputs
         blocks = list(zip(self.blocks, self.per_token, strict=True))
         if not learns(self.model.get_input_embeddings()):  # frozen lower blocks save nothing
             blocks = list(dropwhile(lambda pair: not learns(pair[0]), blocks))
@@ -223,19 +232,23 @@ class PhaseMemory:
         held = max(size.working for size in self.per_token)
         if self.config.gradient_checkpointing:
             held += max(size.saved for size in self.per_token)
-        return tokens * held + compute_bytes(self.config) * self.largest
+        matrix: float = compute_bytes(self.config) * self.largest
+        if self.recomputes_adapters:  # the matrix is freed before the MLP's second gradient exists
+            matrix = max(0, matrix - tokens * max(size.widest for size in self.per_token))
+        return tokens * held + matrix
 
     def _loss(self, tokens: int, trains: bool = True) -> float:
         size, (vocabulary, hidden) = compute_bytes(self.config), self.head.shape
         # The last norm's input and output, the hidden states for the head, and their gradient.
-        total = 16 * tokens * hidden
+        total = (2 * residual_bytes(self.config) + size + 4) * tokens * hidden
         if self.bytes[self.head] != size:  # it is cast
             total += size * self.head.numel()
         if trains and self.head.requires_grad:  # its gradient, and a chunk's 16-bit part of it
             total += (4 if size == 4 else 6) * self.head.numel()
         if not has_chunked_loss(self.model, self.config):  # the logits, their softmax and so on
             return total + (14 if trains else 10) * tokens * vocabulary
-        chunk = min(tokens * vocabulary, logits_in_a_chunk("cpu" if self.on_cpu else "cuda"))
+        most = logits_in_a_chunk("cpu" if self.on_cpu else "cuda", self.head.requires_grad)
+        chunk = min(tokens * vocabulary, most)
         return total + (4 if size == 4 else 6) * chunk
 
     def _evaluating(self, tokens: int) -> float:
@@ -262,10 +275,15 @@ class PhaseMemory:
         return 0 if is_elsewhere else 10 * self.largest
 
     def _exported(self) -> float:
-        """Bytes to evaluate final/: its head stays on the device, and the rest load in turn."""
+        """Bytes to evaluate final/: its head stays on the device, and the rest load in turn.
+
+        A head that training has not changed is shared with the model in training.
+        """
+        is_shared = self.shards == 1 and not learns(self.model.get_output_embeddings())
+        shared = {self.head} if is_shared else set()
         if self.config.dtype == "float32":
-            return 4 * sum(end.numel() for end in {self.embedding, self.head})
-        return 2 * self.head.numel() + 6 * self.largest
+            return 4 * sum(end.numel() for end in {self.embedding, self.head} - shared)
+        return (0 if is_shared else 2 * self.head.numel()) + 6 * self.largest
 
     def _gathered(self) -> float:
         """Bytes that FSDP gathers: its largest unit with gradients, and the prefetched next one."""

@@ -17,12 +17,14 @@ from relora.data.batches import micro_batch_size_for
 from relora.distributed.mesh import sequence_group
 from relora.distributed.sequence_parallel import attend_across_ranks
 from relora.fast.activations import recompute_activations
+from relora.fast.casts import cast_activations
 from relora.fast.compiling import compile_blocks
-from relora.fast.cpu import is_short_of_memory, reuse_freed_memory
+from relora.fast.cpu import avoid_page_faults
 from relora.fast.head import skip_logits_if_possible
 from relora.fast.kernels import apply_liger, set_attention
 from relora.fast.lora import speed_up_lora
 from relora.fast.packed import attend_by_example, attends_by_example
+from relora.fast.sdpa import replace_sdpa
 from relora.formats.transformers_model import blocks_of
 from relora.inits import start_adapters, start_cycle
 from relora.loss import autocast, predict
@@ -43,6 +45,8 @@ def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> l
     Returns the trained parameters that get a gradient from text, in the order that they get it.
     """
     config = plan.config
+    replace_sdpa()
+    cast_activations(model, config)
     if config.attn_implementation:
         set_attention(model, config.attn_implementation)
     if config.use_liger_kernel:
@@ -80,8 +84,8 @@ def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> l
         with probing():
             skip_logits_if_possible(model, device)
         speed_up_lora(model)
-        if device.type == "cpu" and not is_short_of_memory(config):
-            reuse_freed_memory()
+        if device.type == "cpu":
+            avoid_page_faults(model, config)
     if config.compile:  # the compiler fuses and recomputes activations by itself
         compile_blocks(model)
     elif config.fast_paths and not config.use_liger_kernel:
