@@ -30,7 +30,7 @@ def decode_into_one_buffer(model: nn.Module, size: int) -> None:
 def _matrix(layer: QuantizedLinear, buffer: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     size = layer.out_features * layer.in_features * dtype.itemsize
     if len(buffer) < size:
-        buffer.set_(buffer.new_empty(size))
+        buffer.set_(buffer.new_empty(size).untyped_storage())
     numbers, start = buffer[:size].view(dtype), 0
     for codes, scales in _pieces(*layer.codes.read()):  # bitsandbytes takes no `out` on a CPU
         piece = dequantize(codes, scales, dtype).view(-1)
