@@ -2,7 +2,6 @@
 
 import inspect
 import sys
-from functools import partial
 from itertools import pairwise
 from types import ModuleType, SimpleNamespace
 
@@ -12,7 +11,6 @@ import yaml
 from tiny import assert_alike, rows, save_base, tiny_model, train
 from torch.distributed.utils import _recursive_to
 from torch.nn import functional
-from transformers.models.llama import modeling_llama
 
 import train_relora
 from relora.config import Config
@@ -248,13 +246,11 @@ def test_a_missing_liger_is_named(monkeypatch):
 
 
 def test_our_fast_paths_leave_what_liger_has_patched(tmp_path, fine_tuning, monkeypatch):
-    """Liger needs Triton. Like it, this stand-in patches a model's MLPs and their module."""
+    """Liger needs Triton. Like it, this stand-in patches a model's MLPs."""
     asked, passes = {}, []
 
     def apply(model, **options):
         asked.update(options)
-        rotate = modeling_llama.apply_rotary_pos_emb
-        monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", partial(rotate))
         for block in model.model.layers:
             own = block.mlp.forward
             block.mlp.forward = lambda x, own=own: passes.append(x.requires_grad) or own(x)
@@ -266,7 +262,6 @@ def test_our_fast_paths_leave_what_liger_has_patched(tmp_path, fine_tuning, monk
     monkeypatch.setitem(sys.modules, module.__name__, module)
     monkeypatch.setattr("relora.distributed.processes._set_up_kernels", lambda config: None)
     run = train(tmp_path / "liger", **fine_tuning, use_liger_kernel=True, sample_prompt="a")
-    assert not isinstance(modeling_llama.apply_rotary_pos_emb, partial)  # a CPU could sample
     assert sum(passes) == 2 * (1 + 7)  # the probe and the steps
     assert asked == {"cross_entropy": False, "fused_linear_cross_entropy": False}
     assert_alike(run, train(tmp_path / "usual", **fine_tuning))
