@@ -47,6 +47,7 @@ def limit_default_rates(model: PreTrainedModel, plan: Plan, phase: Phase) -> Con
     }
     if config.lora_init != "random":  # these start along directions in which the loss curves most
         highest["adapters"] /= 2
+    highest = {kind: _two_digits(rate) for kind, rate in highest.items()}
 
     rates = {"learning_rate": min(config.learning_rate or 0, highest["matrices"])}
     if config.lora_learning_rate is None:  # the adapters, if any, take --learning_rate
@@ -55,15 +56,19 @@ def limit_default_rates(model: PreTrainedModel, plan: Plan, phase: Phase) -> Con
         rates["lora_learning_rate"] = min(config.lora_learning_rate, highest["adapters"])
     else:  # a warm start, whose adapters do not exist yet
         share = rates["learning_rate"] / (config.learning_rate or 1)
-        rates["lora_learning_rate"] = config.lora_learning_rate * share
+        rates["lora_learning_rate"] = _two_digits(config.lora_learning_rate * share)
     if highest["embeddings"] < rates["learning_rate"]:
         rates["embedding_learning_rate"] = highest["embeddings"]
 
-    rates = {name: float(f"{rate:.2g}") for name, rate in rates.items() if name in names}
+    rates = {name: rate for name, rate in rates.items() if name in names}
     (rates,) = broadcast_object_list([rates])  # other hardware may round differently
     if lowered := [f"--{n} {rate:g}" for n, rate in rates.items() if rate != getattr(config, n)]:
         say(f"lowered to suit the size of this model's gradients: {' '.join(lowered)}")
     return dataclasses.replace(config, **rates)
+
+
+def _two_digits(rate: float) -> float:
+    return float(f"{rate:.2g}")
 
 
 def _loss_slopes(model: PreTrainedModel, plan: Plan, optim: str) -> dict[str, float]:

@@ -94,6 +94,24 @@ def test_rates_that_are_given_stay(tmp_path, sensitive):
     assert one["embedding_learning_rate"] == 0.01 and one["learning_rate"] < 1e-3
 
 
+@pytest.mark.parametrize(
+    ("options", "highest", "rate"),
+    [
+        ({"method": "full"}, {"embeddings": 3.99e-3}, 4e-3),
+        ({"lora_learning_rate": 1.26e-3}, {}, 1.26e-3),
+    ],
+)
+def test_rounding_alone_changes_no_rate(
+    tmp_path, fine_tuning, monkeypatch, capsys, options, highest, rate
+):
+    limits = rate_limits._LIMITS["adamw"]
+    slopes = {kind: limit / highest.get(kind, math.inf) for kind, limit in limits.items()}
+    monkeypatch.setattr(rate_limits, "_loss_slopes", lambda *_: slopes)
+    rates = rates_of(train(tmp_path, **fine_tuning, **options, learning_rate=None, max_steps=1))
+    assert (rates["learning_rate"], rates["embedding_learning_rate"]) == (rate, None)
+    assert "lowered" not in capsys.readouterr().out
+
+
 def test_the_recorded_rates_resume_and_repeat_the_run(tmp_path, sensitive, capsys):
     options = sensitive | {"warm_start_steps": 3, "warm_start_optim": "stateless", "save_steps": 2}
     whole = train(tmp_path / "whole", **options)
