@@ -24,6 +24,9 @@ from relora.weights.precision import (
     quantizable_layers,
 )
 
+# Gemma 3n multiplies this layer's 4 x 4 weight with float32 activations itself, in training only.
+_READ_DIRECTLY = ".altup.correction_coefs."
+
 
 @dataclass(frozen=True)
 class Storage:
@@ -55,6 +58,8 @@ def storage_types(model: PreTrainedModel, storage: Storage) -> dict[str, str]:
             types[name] = storage.quantize
         else:
             types[name] = storage.dtype
+        if _READ_DIRECTLY in name and types[name] == storage.dtype:
+            types[name] = "float32"
     return types
 
 
