@@ -44,7 +44,7 @@ def frees_tensors_early(config: Config) -> bool:
     """Whether the run saves memory by freeing tensors within a step, which leaves many holes."""
     checkpoints = config.gradient_checkpointing or config.activation_offloading
     upcasts = config.dtype in ("bfloat16", "float16") and config.mixed_precision in (None, "no")
-    saves_state = any(name == "stateless" or "8bit" in name for name in config.optimizers)
+    saves_state = any("8bit" in name for name in config.optimizers)
     return bool(checkpoints or upcasts or saves_state or config.fsdp)
 
 

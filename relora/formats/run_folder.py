@@ -60,6 +60,8 @@ class Manifest:
     # For each resume into a new folder: the old folder, its run_id and the step that was resumed.
     earlier_folders: list[tuple[str, str, int]] = field(default_factory=list)
     is_streamed: bool | None = None  # whether the data is; None up to format 3
+    # One process's share of a step when the run began, by which --optim stateless chooses its rule.
+    tokens_per_process: int | None = None  # None up to format 3
 
 
 @dataclass(frozen=True)

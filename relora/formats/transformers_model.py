@@ -123,7 +123,11 @@ def load_model(
         # Experts are loaded later, so transformers has not recorded their key conversions yet.
         # The export needs those to write the original names back.
         model._weight_conversions = layout.conversions
-    stored = model.state_dict().keys()
+    stored = model.state_dict(keep_vars=True)
+    for name, key in layout.stored_as.items():  # undo a 16-bit load's rounding of float32 tensors
+        is_16_bit = name in stored and stored[name].dtype in (torch.bfloat16, torch.float16)
+        if is_16_bit and key in tensors and tensors[key].dtype == torch.float32:
+            stored[name].data = tensors[key]
     for name, buffer in empty.named_buffers():
         if name not in stored:  # non-persistent buffers, which a 16-bit load has rounded
             owner, _, leaf = name.rpartition(".")
@@ -137,12 +141,18 @@ def load_model(
 
 
 def _lossless_dtype(layout: Layout, tensors: dict[str, torch.Tensor]) -> torch.dtype:
-    """Return the files' 16-bit dtype if loading in it rounds nothing, and otherwise float32."""
+    """Return the files' 16-bit dtype if that loses nothing, and otherwise float32.
+
+    Loading 16-bit files in float32 copies them all into memory. So where most weights are 16-bit,
+    `load_model` puts back the float32 tensors, unless transformers rearranges them as it loads.
+    """
     dtypes = {key: tensor.dtype for key, tensor in tensors.items() if tensor.is_floating_point()}
     others = set(dtypes.values()) - {torch.float32}
     if len(others) != 1:
         return torch.float32
     dtype, fp32_keys = others.pop(), {key for key in dtypes if dtypes[key] == torch.float32}
+    if commonest_dtype(tensors) == dtype:
+        fp32_keys -= {*layout.stored_as.values()}
     return (
         dtype
         if not fp32_keys or fp32_keys <= keys_kept_in_float32(layout, dtype)

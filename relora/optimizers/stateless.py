@@ -14,10 +14,13 @@ from torch import distributed, nn
 from torch.distributed.tensor import DTensor
 
 from relora.formats.rounding import round_to
-from relora.optimizers.muon import muon_gain, orthogonalised
+from relora.optimizers.muon import muon_gain, orthogonalised, orthogonalised_in_blocks
 from relora.sharded import local, own_part, whole
 
 _ENTRIES_AT_ONCE = 2**22  # how many entries of a matrix are upcast to float32 at a time
+# Orthogonalizing a matrix costs 4 * its shorter side / tokens of its forward and backward pass.
+_LARGEST_SHARE = 1 / 8
+_SMALL_SIDE = 128  # up to this, as for most adapter factors, the cost is small in any step
 
 
 class Stateless(torch.optim.AdamW):
@@ -39,6 +42,8 @@ class Stateless(torch.optim.AdamW):
         # The closer it is to the order of the backward pass, the fewer gradients wait in memory.
         self.gradient_order: list[nn.Parameter] = []
         self.applied_norms: list[torch.Tensor] = []  # of the gradients that this step has freed
+        # One process's share of a step. With None, every matrix is orthogonalized as a whole.
+        self.tokens_per_process: int | None = None
 
     def earlier_micro_batch(self) -> AbstractContextManager:
         """Wrap each micro-batch of a step but the last in this, to accumulate in float32."""
@@ -122,7 +127,8 @@ class Stateless(torch.optim.AdamW):
         rate = group["lr"]
         decay = torch.where(is_finite, 1 - rate * group["weight_decay"], 1)
         if group["rule"] == "orthogonal":
-            direction, rate = orthogonalised(gradient), rate * muon_gain(parameter)
+            rule = orthogonalised if self._is_cheap(gradient.shape) else orthogonalised_in_blocks
+            direction, rate = rule(gradient), rate * muon_gain(parameter)
         else:
             direction = self._scaled_rows(group, parameter, gradient, is_finite)
         # Weights that were copied or split from one tensor share autograd's version counter.
@@ -139,6 +145,13 @@ class Stateless(torch.optim.AdamW):
             exact = part.float().mul_(decay).add_(change, alpha=-rate)
             part.copy_(round_to(exact, weight.dtype, "stochastic", noise, offset))
             offset += part.numel()
+
+    def _is_cheap(self, shape: torch.Size) -> bool:
+        """Whether orthogonalizing a matrix as a whole, which learns best, adds little to a step."""
+        side, experts = min(shape[-2:]), shape[:-2].numel()  # experts share out the tokens
+        if self.tokens_per_process is None or side <= _SMALL_SIDE:
+            return True
+        return 4 * side * experts <= _LARGEST_SHARE * self.tokens_per_process
 
     def _scaled_rows(
         self,

@@ -83,6 +83,12 @@ class Plan:
         return options["max_steps"]
 
     @property
+    def tokens_per_step(self) -> float:
+        """The average over the data, for all processes together."""
+        train = self.data.train
+        return (self.config.total_batch_size or 1) * train.count_all()[0] / len(train)
+
+    @property
     def widths(self) -> list[int]:
         """The lengths to pad to: at most 16, as GPU attention is planned again for each shape."""
         if plans_for_cpu(self.config):

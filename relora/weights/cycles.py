@@ -159,7 +159,8 @@ class MergedCycles:
     def _rows(self, name: str) -> torch.Tensor:
         """Return a float32 copy of this process's shard, with every finished cycle merged in."""
         if name in self._sums:
-            return self._sums[name].to(self._device, copy=True)
+            kept = self._sums[name]
+            return kept.to(self._device, torch.promote_types(kept.dtype, torch.float32), copy=True)
         if name not in self.originals:
             return local(self.live(name)).to(self._device, copy=True)
         original = self.originals[name].to(None)  # which joins experts that were stored apart

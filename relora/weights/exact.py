@@ -99,14 +99,24 @@ class ExactWeights(QuantizedCycles):
 
     def release_files(self) -> None:
         """Copy memory-mapped tensors to RAM: on a network disk, deleting a file breaks its map."""
+        unchanged = self.held_in_bfloat16()
         for name in list(self.originals):
-            self._keep_sum(name, self._rows(name))
+            rows = self._rows(name)
+            self._keep_sum(name, rows.bfloat16() if name in unchanged else rows)
         unused = self.base_files.unused
         self.base_files.unused = {key: copied(tensor) for key, tensor in unused.items()}
 
     def trained(self) -> set[str]:
         """The tensors that are trained in full."""
         return set(filter(self._is_trained, self.layout))
+
+    def held_in_bfloat16(self) -> set[str]:
+        """In a run that trains bf16 weights, the tensors whose exact values are bf16."""
+        if not any(self.live(name).dtype == torch.bfloat16 for name in self.trained()):
+            return set()
+        exact = {name: self.live(name) for name in self.layout} | self.originals | self._sums
+        with_rows = {f"{layer}.weight" for layer in token_rows(self.model)}  # these are float32
+        return {name for name in exact if exact[name].dtype == torch.bfloat16} - with_rows
 
     def changing(self) -> set[str]:
         """The tensors that training changes, directly or through an adapter."""

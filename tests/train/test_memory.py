@@ -296,8 +296,8 @@ def test_offloading_takes_the_blocks_inputs_off_the_gpu(tmp_path, corpus):
     assert losses(runs[1]) == pytest.approx(losses(runs[0]), abs=1e-3)
 
 
-@pytest.mark.parametrize("optim", ["stateless", "adamw_8bit", "paged_adamw_8bit"])
-def test_an_optimizer_that_saves_memory_makes_a_cpu_return_what_is_freed(
+@pytest.mark.parametrize("optim", ["adamw_8bit", "paged_adamw_8bit"])
+def test_an_8_bit_optimizer_makes_a_cpu_return_what_is_freed(
     tmp_path, fine_tuning, monkeypatch, optim
 ):
     calls = []
@@ -305,7 +305,7 @@ def test_an_optimizer_that_saves_memory_makes_a_cpu_return_what_is_freed(
         "relora.distributed.processes.return_freed_memory", lambda: calls.append("return")
     )
     monkeypatch.setattr("relora.fast.cpu.reuse_freed_memory", lambda: calls.append("keep"))
-    for name in ("adamw", optim):
+    for name in ("stateless", optim):
         train(tmp_path / name, **fine_tuning, optim=name, max_steps=1)
     train(tmp_path / "warm", **fine_tuning, warm_start_optim=optim, warm_start_steps=1, max_steps=2)
     assert calls == ["keep", "return", "return"]

@@ -5,20 +5,25 @@ import re
 
 import pytest
 import torch
-from launching import UNEVEN, launch, reports
+from architectures import shapes
+from launching import FSDP, UNEVEN, launch, reports
 from safetensors.torch import load_file
 from tiny import (
     assert_alike,
     assert_identical,
     eval_losses,
+    losses,
     rows,
     save_base,
     tiny_model,
     train,
     weights,
 )
+from torch.utils.flop_counter import FlopCounterMode
 
 import train_relora
+from relora.formats.transformers_model import load_model
+from relora.optimizers import stateless
 from relora.optimizers.stateless import Stateless
 
 STATELESS = {"method": "full", "optim": "stateless"}
@@ -35,27 +40,66 @@ def step(optimizer, loss):
     optimizer.step()
 
 
-@pytest.mark.parametrize("shape", [(12, 20), (20, 12)])
-def test_a_matrix_moves_as_under_muon_with_no_momentum(shape):
-    torch.manual_seed(0)
-    ours, theirs = (torch.nn.Parameter(torch.zeros(shape)) for _ in range(2))
-    optimizer = optimizer_for(ours, lr=0.1)
-    muon = torch.optim.Muon([theirs], 0.1, 0.0, momentum=0.0, adjust_lr_fn="match_rms_adamw")
-    for gradient in torch.randn(3, *shape):
-        step(optimizer, (ours * gradient).sum())
-        theirs.grad = gradient.clone()
-        muon.step()
-    assert (ours - theirs).norm() < 0.03 * theirs.norm()  # Muon computes in bf16
+def change_by(gradient, tokens=1):
+    weight = torch.nn.Parameter(torch.zeros_like(gradient))
+    optimizer = optimizer_for(weight, lr=0.1)
+    optimizer.tokens_per_process = tokens
+    step(optimizer, (weight * gradient).sum())
     assert not optimizer.state
+    return weight.detach()
 
 
-def test_each_fused_expert_is_a_matrix_of_its_own():
+def change_by_muon(gradient):
+    weight = torch.nn.Parameter(torch.zeros_like(gradient))
+    weight.grad = gradient
+    torch.optim.Muon([weight], 0.1, 0.0, momentum=0.0, adjust_lr_fn="match_rms_adamw").step()
+    return weight.detach()
+
+
+@pytest.mark.parametrize(
+    ("shape", "tokens"), [((12, 20), 1), ((200, 128), 1), ((160, 300), 5120), ((160, 300), None)]
+)
+def test_where_that_is_cheap_a_matrix_moves_as_under_muon_with_no_momentum(shape, tokens):
+    gradient = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    ours = change_by(gradient, tokens)
+    assert (ours - change_by_muon(gradient)).norm() < 0.03 * ours.norm()  # Muon computes in bf16
+
+
+@pytest.mark.parametrize("is_tall", [False, True])
+@pytest.mark.parametrize("blocks", [[32] * 5, [27] * 4 + [25]])
+def test_elsewhere_each_block_does(blocks, is_tall):
     torch.manual_seed(0)
-    gradient = torch.randn(3, 8, 12) * torch.tensor([1.0, 100.0, 0.0])[:, None, None]
-    stack = torch.nn.Parameter(torch.zeros(3, 8, 12))
-    single = [torch.nn.Parameter(torch.zeros(8, 12)) for _ in range(3)]
-    step(optimizer_for(stack, *single, lr=0.1), ((stack + torch.stack(single)) * gradient).sum())
-    torch.testing.assert_close(stack, torch.stack(single))
+    gradient = torch.randn(sum(blocks), 200) * torch.logspace(-3, 3, 200)
+    parts = torch.nn.functional.normalize(gradient, dim=0).split(blocks)
+    ours = change_by(gradient.T.contiguous(), 4000).T if is_tall else change_by(gradient, 4000)
+    assert (ours - torch.cat([*map(change_by_muon, parts)])).norm() < 0.03 * ours.norm()
+
+
+@pytest.mark.parametrize("rank", [1, 3, 32])
+@pytest.mark.parametrize("size", [1e-30, 1e-9, 1.0, 1e12])
+def test_the_update_is_bounded_whatever_the_gradient(rank, size):
+    """Rounding gives a low-rank Gram matrix negative eigenvalues, which must not blow up."""
+    torch.manual_seed(0)
+    gradient = torch.randn(160, rank) @ torch.randn(rank, 2500) * size
+    largest = torch.linalg.matrix_norm(change_by(gradient)[:32], 2) / (0.1 * 0.2 * 50)
+    assert (0.6 if size > 1e-20 else 0) <= largest < 1.25
+
+
+def test_the_work_is_linear_in_the_entries():
+    def flops_per_entry(width):
+        with FlopCounterMode(display=False) as counter:
+            change_by(torch.ones(width, 2 * width))
+        return counter.get_total_flops() / (2 * width**2)
+
+    assert 0 < flops_per_entry(1024) <= flops_per_entry(256) < 256
+
+
+@pytest.mark.parametrize("shape", [(8, 12), (160, 200), (200, 160), (200, 133)])
+def test_each_fused_expert_is_a_matrix_of_its_own(shape):
+    torch.manual_seed(0)
+    gradient = torch.randn(3, *shape) * torch.tensor([1.0, 100.0, 0.0])[:, None, None]
+    stack = change_by(gradient, tokens=6000)  # enough for one whole matrix, but not for three
+    torch.testing.assert_close(stack, torch.stack([*map(change_by, gradient)]))
     assert stack[0].any() and not stack[2].any()
 
 
@@ -192,6 +236,69 @@ def test_a_bf16_run_trains_every_matrix_and_resumes_exactly(tmp_path, corpus, ki
     assert_identical(resumed, run)
     before, after = weights(base), weights(run / "final")
     assert [n for n, w in before.items() if w.ndim > 1 and torch.equal(w, after[n])] == []
+
+
+@pytest.fixture
+def wide(tmp_path, corpus):
+    """Too wide to orthogonalize whole in a step of a few sequences."""
+    model = tiny_model(hidden_size=136, intermediate_size=160, num_hidden_layers=1)
+    base = save_base(tmp_path / "wide", corpus, model)
+    return {"model_name_or_path": base, "dataset": corpus, **STATELESS}
+
+
+@pytest.mark.parametrize(("batch", "in_blocks"), [(4, True), (200, False)])
+def test_the_size_of_a_step_chooses_the_rule(tmp_path, wide, monkeypatch, batch, in_blocks):
+    shapes_seen, rule = set(), stateless.orthogonalised_in_blocks
+    monkeypatch.setattr(
+        stateless, "orthogonalised_in_blocks", lambda g: shapes_seen.add(g.shape) or rule(g)
+    )
+    sizes = {"total_batch_size": batch, "per_device_train_batch_size": batch}
+    run = train(tmp_path / "run", **wide, **sizes, max_steps=2)
+    assert shapes_seen == ({(136, 136), (136, 160), (160, 136)} if in_blocks else set())
+    assert eval_losses(run)[-1] < eval_losses(run)[0]
+
+
+@pytest.mark.slow
+def test_blocks_work_in_every_layout_and_outlast_a_resume_on_one_process(tmp_path, wide):
+    """A new run on one process would have enough tokens to orthogonalize whole matrices."""
+    settings = wide | {"total_batch_size": 200, "per_device_train_batch_size": 100}
+    settings |= {"max_steps": 4, "save_steps": 1, "warm_start_steps": 2}
+    jobs = {"ddp": {}, "fsdp": FSDP, "tensor": {"tensor_parallel_size": 2}}
+    done = launch(tmp_path, 2, [(name, settings | layout) for name, layout in jobs.items()])
+    assert done.returncode == 0, done.stderr
+    checkpoint = tmp_path / "ddp/checkpoint-1"
+    resumed = train(tmp_path / "resumed", **settings, resume_from_checkpoint=checkpoint)
+    for name in jobs:
+        assert_alike(tmp_path / name, resumed, tolerance=1e-3)
+    assert losses(train(tmp_path / "new", **settings)) != pytest.approx(losses(resumed), abs=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("stored", "frozen"),
+    [(torch.bfloat16, None), (torch.bfloat16, "q_proj"), (torch.float32, "q_proj")],
+)
+def test_a_checkpoint_holds_bf16_weights_in_bf16(tmp_path, corpus, stored, frozen):
+    base = save_base(tmp_path / "base", corpus, tiny_model().to(stored))
+    settings = {"model_name_or_path": base, "dataset": corpus, "dtype": "bfloat16", **STATELESS}
+    settings |= {"freeze_modules": frozen, "save_steps": 2, "max_steps": 4}
+    run = train(tmp_path / "run", **settings)
+    resumed = train(tmp_path / "again", **settings, resume_from_checkpoint=run / "checkpoint-2")
+    assert_identical(resumed, run)
+    for checkpoint in (run / "checkpoint-4", resumed / "checkpoint-4"):
+        saved = load_file(checkpoint / "model.safetensors")
+        for name, tensor in saved.items():
+            matrix = stored if frozen and frozen in name else torch.bfloat16
+            assert tensor.dtype == (matrix if tensor.ndim > 1 else torch.float32), name
+        # Loading upcasts nothing, since that would copy the model into the host's memory.
+        torch.testing.assert_close(load_model(checkpoint).model.state_dict(), saved, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("options", [STATELESS, {"method": "lora", "target_modules": "q_proj"}])
+def test_a_weight_that_gemma_3n_reads_directly_stays_in_float32(tmp_path, corpus, options):
+    base = save_base(tmp_path / "base", corpus, shapes.tiny_model("gemma3n_text"))
+    settings = {"model_name_or_path": base, "dataset": corpus, "dtype": "bfloat16", "max_steps": 3}
+    run = train(tmp_path / "run", **settings, **options, mixed_precision="no")
+    assert eval_losses(run)[-1] < eval_losses(run)[0]
 
 
 def test_adapters_stay_in_float32_and_restart(tmp_path, fine_tuning):

@@ -17,6 +17,7 @@ import plot_runs
 import train_relora
 from relora.data.chat.format import ChatFormat
 from relora.formats.run_folder import FORMAT_VERSION, open_checkpoint
+from relora.optimizers import stateless
 
 STORED = Path(__file__).with_name("format_1")
 
@@ -163,6 +164,31 @@ def test_format_3_goes_on_with_its_own_rows_on_both_sides(format_3, planned, run
     assert planned()[1] == HELD_OUT[run]
     for measure in (losses, eval_losses):
         assert measure(Path("later")) == pytest.approx(measure(Path(run)), abs=1e-4)
+
+
+@pytest.fixture
+def in_blocks(monkeypatch):
+    """The gradients that are orthogonalized in blocks. In a new run, even tiny ones will be."""
+    seen, rule = [], stateless.orthogonalised_in_blocks
+    monkeypatch.setattr(stateless, "_SMALL_SIDE", 0)
+    monkeypatch.setattr(stateless, "orthogonalised_in_blocks", lambda g: seen.append(g) or rule(g))
+    return seen
+
+
+@pytest.mark.parametrize("checkpoint", ["checkpoint-5", "warm_start"])
+def test_format_3_keeps_its_stateless_rule(format_3, in_blocks, checkpoint):
+    """Its bf16 weights are stored in float32. Step 6 ends its warm start."""
+    flags = f"--resume_from_checkpoint stateless/{checkpoint} --output_dir again --save_steps 7"
+    trainer("stateless", flags)
+    trainer("stateless", "--resume_from_checkpoint again/checkpoint-7 --output_dir later")
+    for measure in (losses, eval_losses):
+        assert measure(Path("later")) == pytest.approx(measure(Path("stateless")), abs=1e-3)
+    assert not in_blocks
+
+
+def test_a_new_run_from_an_old_warm_start_takes_todays_stateless_rule(format_3, in_blocks):
+    trainer("stateless", "--warm_start_from stateless --output_dir new")
+    assert in_blocks
 
 
 def test_format_3_keeps_its_held_out_records_and_drops_its_test_split(format_3, planned):

@@ -17,6 +17,7 @@ class Progress:
     loss: float | None = None  # this step's training loss, over all processes, if it is finite
     eval_loss: float | None = None  # of this step, once it has been measured
     nonfinite_steps: int = 0  # consecutive steps that were not finite, or above --max_loss
+    tokens_per_process: int | None = None  # of a step, when the run began
     checkpoint: Checkpoint | None = None  # the newest
     evaluations: Evaluations = field(default_factory=dict)  # all so far, by step
 

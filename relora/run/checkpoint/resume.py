@@ -5,6 +5,8 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from accelerate import PartialState
+
 from relora.config import Config
 from relora.data.options import COMPARED_BY_TOKENS
 from relora.formats.run_folder import (
@@ -62,6 +64,7 @@ def first_manifest(plan: Plan, reads_base: bool = True) -> Manifest:
     config, source, checkpoint = plan.config, plan.source, plan.checkpoint
     options = dataclasses.asdict(config)
     run_id = uuid.uuid4().hex[:12]
+    tokens_per_process = round(plan.tokens_per_step / PartialState().num_processes)
     if checkpoint is None:
         fingerprint = _fingerprint(config, source) if reads_base else ""
         dtype = stored_dtype(model_folder(source.base)) if source and reads_base else "float32"
@@ -78,6 +81,7 @@ def first_manifest(plan: Plan, reads_base: bool = True) -> Manifest:
             new_tokens=plan.new_tokens.ids,
             grown_to=plan.new_tokens.grown_to,
             is_streamed=plan.data.is_streamed,
+            tokens_per_process=tokens_per_process,
         )
 
     data_options = [name for name in [*COMPARED_BY_TOKENS, "tokenizer"] if name != "cache_dir"]
@@ -97,7 +101,11 @@ def first_manifest(plan: Plan, reads_base: bool = True) -> Manifest:
     if _is_shared_warm_start(config, checkpoint):
         _check_warm_start(checkpoint.folder, saved, plan, other_data)
         saved = dataclasses.replace(  # this run is new
-            saved, first_format=FORMAT_VERSION, changes=[], earlier_folders=[]
+            saved,
+            first_format=FORMAT_VERSION,
+            changes=[],
+            earlier_folders=[],
+            tokens_per_process=tokens_per_process,
         )
     else:
         if plan.new_tokens.unstarted:

@@ -56,6 +56,10 @@ class TrainState:
     average: MovingAverage | None = None
     extra: dict[str, torch.Tensor] = field(default_factory=dict)  # for your own code; saved too
 
+    def __post_init__(self) -> None:
+        if isinstance(self.optimizer, Stateless):
+            self.optimizer.tokens_per_process = self.progress.tokens_per_process
+
     def accumulating(self, accelerator: Accelerator, is_last: bool) -> AbstractContextManager:
         """The context for one micro-batch. Ranks sync their gradients only in a step's last one."""
         if isinstance(self.optimizer, Stateless):
@@ -88,6 +92,7 @@ def write_checkpoint(
             lambda name: weights.tensor(name, with_adapter=False),
             folder / DENSE_BASE if folder and has_adapters else folder,
             torch.float32,
+            in_bfloat16=weights.held_in_bfloat16(),
         )
         base = str(target.resolve() / DENSE_BASE)
     if has_adapters:

@@ -53,12 +53,13 @@ def write_model(
     in_float32: Collection[str] = (),
     rounding: str = "nearest",
     before: Mapping[str, torch.Tensor] | None = None,
+    in_bfloat16: Collection[str] = (),
 ) -> Totals:
     """Write a plain transformers model, and return the measured rounding error.
 
     `layout` has a meta tensor for each name that `tensor_named` accepts. `before` has the base
     model's tensors, against which rounding is measured. `before` and `in_float32` use the tensors'
-    names on disk.
+    names on disk. `in_bfloat16` has the names in `layout` whose values bf16 holds exactly.
     """
 
     def on_disk(source: Callable[[str], torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -69,8 +70,11 @@ def write_model(
                 yield base_files.stored_as[name], layer.pop(name)
             yield from revert_weight_conversion(model, layer).items()
 
+    def exact_tensor(name: str) -> torch.Tensor:
+        return tensor_named(name).bfloat16() if name in in_bfloat16 else tensor_named(name)
+
     def tasks() -> Iterator[tuple[str, torch.Tensor, list[Change]]]:
-        for key, exact in on_disk(tensor_named):
+        for key, exact in on_disk(exact_tensor):
             start, exact = (before or {}).get(key), exact.cpu()
             if start is None or start.shape != exact.shape:
                 yield key, exact, inner_update(exact, specs[key][0])
@@ -86,6 +90,7 @@ def write_model(
 
     def as_written(name: str) -> torch.Tensor:
         kind = torch.float32 if plain_name(model, name) in sensitive else dtype
+        kind = torch.bfloat16 if name in in_bfloat16 else kind
         return layout[name].to(kind) if layout[name].is_floating_point() else layout[name]
 
     specs: Specs = {}

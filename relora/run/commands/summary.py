@@ -70,7 +70,7 @@ def summarise(plan: Plan, world_size: int, device: str) -> str:
             f"the run goes over its data {epochs:,.0f} times, so the model will probably memorize "
             "it. Shorten the run, or add --early_stopping_patience."
         )
-    tokens = round(epochs * plan.data.train.count_all()[0], -2)
+    tokens = round(schedule.max_steps * plan.tokens_per_step, -2)
     return "\n".join(
         [
             *lines,
