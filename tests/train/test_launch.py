@@ -161,40 +161,71 @@ def test_the_launcher_lets_a_slow_save_finish_and_its_own_flag_sets_the_batch(
 
 
 SLURM_STAND_INS = {
-    "srun": 'echo "$2" > "$STATE/cpus"; shift 2; echo $$ > "$STATE/task"; exec "$@"',
-    "scancel": 'kill -TERM "$(cat "$STATE/task")"',
-    "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else touch "$STATE/requeued"; fi',
+    "srun": """echo "$2" > "$STATE/cpus"; shift 2
+        for n in $(seq 0 $((SLURM_NTASKS - 1))); do
+            SLURM_PROCID=$n SLURM_LOCALID=$n "$@" & tasks="$tasks $!"
+        done
+        echo $tasks > "$STATE/tasks"
+        for task in $tasks; do wait $task || status=$?; done; exit ${status:-0}""",
+    "scancel": 'kill -TERM $(cat "$STATE/tasks")',
+    "scontrol": """case "$1 $2" in
+        "show hostnames") echo 127.0.0.1;;
+        "show job") echo "PreemptTime=${PREEMPTED_AT:-None}";;
+        requeue*) touch "$STATE/requeued";; esac""",
 }
+SBATCH = ["bash", LAUNCH / "slurm.sbatch"]
 
 
-@pytest.mark.slow
-def test_the_slurm_script_saves_on_a_signal_requeues_and_resumes(tmp_path, fine_tuning):
+@pytest.fixture
+def slurm(tmp_path):
+    """The environment of a job with two tasks."""
     for name, body in SLURM_STAND_INS.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
-    environment = os.environ | {
+    return os.environ | {
         "PATH": f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}",
         "STATE": str(tmp_path),
-        "CUDA_VISIBLE_DEVICES": "",
         "SLURM_JOB_ID": str(os.getpid()),
         "SLURM_JOB_NODELIST": "here",
-        "SLURM_NNODES": "1",
         "SLURM_CPUS_PER_TASK": "2",
-        "SLURM_NODEID": "0",
-        "SLURM_GPUS_ON_NODE": "2",
+        **dict.fromkeys(["SLURM_NTASKS", "SLURM_NTASKS_PER_NODE", "SLURM_GPUS_ON_NODE"], "2"),
     }
-    run, metrics = tmp_path / "run", tmp_path / "run" / "metrics.jsonl"
-    argv = arguments(output_dir=run, **fine_tuning, max_steps=200, mixed_precision="no")
-    command = ["bash", "launch/slurm.sbatch", *argv]
 
-    with subprocess.Popen(command, cwd=ROOT, env=environment) as job:
+
+@pytest.mark.slow
+def test_the_slurm_script_saves_on_a_signal_requeues_and_resumes(tmp_path, fine_tuning, slurm):
+    run, metrics = tmp_path / "run", tmp_path / "run" / "metrics.jsonl"
+    command = [*SBATCH, *arguments(output_dir=run, **fine_tuning, max_steps=200)]
+
+    with subprocess.Popen(command, cwd=ROOT, env=slurm) as job:
         while job.poll() is None and not (metrics.exists() and "grad_norm" in metrics.read_text()):
             time.sleep(0.01)
+        for task in map(int, (tmp_path / "tasks").read_text().split()):
+            assert "train_relora.py" in psutil.Process(task).cmdline()[:3]  # no launcher to kill it
         job.send_signal(signal.SIGUSR1)
     stopped_at = len(losses(run))
     assert stopped_at < 200 and (run / f"checkpoint-{stopped_at}").is_dir()
     (tmp_path / "requeued").unlink()
 
-    subprocess.run(command, cwd=ROOT, env=environment, check=True)
+    done = subprocess.run(command, cwd=ROOT, env=slurm, capture_output=True, text=True, check=True)
+    assert "2 cpu process" in done.stdout
     assert len(losses(run)) == 200 and not (tmp_path / "requeued").exists()
     assert (tmp_path / "cpus").read_text() == "--cpus-per-task=2\n"
+
+
+@pytest.mark.parametrize(
+    ("trainers_status", "changes", "status", "is_requeued"),
+    [
+        (143, {"PREEMPTED_AT": "2026-01-01T00:00:00"}, 143, True),
+        (0, {"PREEMPTED_AT": "2026-01-01T00:00:00"}, 0, False),
+        (143, {}, 143, False),
+        (0, {"SLURM_GPUS_ON_NODE": "4"}, 2, False),
+    ],
+)
+def test_the_slurm_script_requeues_a_job_that_stops_in_its_grace_time_and_needs_a_task_per_gpu(
+    tmp_path, slurm, trainers_status, changes, status, is_requeued
+):
+    (tmp_path / "python").write_text(f"#!/bin/sh\nexit {trainers_status}\n")
+    (tmp_path / "python").chmod(0o755)
+    assert subprocess.run(SBATCH, env=slurm | changes).returncode == status
+    assert (tmp_path / "requeued").exists() == is_requeued
