@@ -84,6 +84,25 @@ def remove_paths(folder: Path) -> None:
 
 
 def read_tokenizer(folder: Path, trust_remote_code: bool, config: Any = None) -> Any:
+    """Load a tokenizer. If its class would drop spaces, follow tokenizer.json alone.
+
+    DeepSeek's byte-level tokenizers name Llama's class, which transformers 5.17 applies to them.
+    """
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = _auto_tokenizer(folder, trust_remote_code, config)
+    if (folder / "tokenizer.json").is_file() and not _keeps_spaces(tokenizer):
+        as_written = PreTrainedTokenizerFast.from_pretrained(folder)
+        return as_written if _keeps_spaces(as_written) else tokenizer
+    return tokenizer
+
+
+def _keeps_spaces(tokenizer: Any) -> bool:
+    return "a b" in tokenizer.decode(tokenizer.encode("a b", add_special_tokens=False))
+
+
+def _auto_tokenizer(folder: Path, trust_remote_code: bool, config: Any = None) -> Any:
+    """The tokenizer as the folder's users will get it from transformers."""
     from transformers import AutoTokenizer  # slow to import, and most merges do not need it
 
     try:
@@ -109,7 +128,7 @@ def restore_tokenizer(base: Path, folder: Path, trust_remote_code: bool) -> None
         copy_side_files(_matching(folder, rf"config\.json|.*\.py|{_TEMPLATE}"), trial)
         copy_side_files(_tokenizer_files(base), trial)
         _embed_own_template(trial)
-        ours, its = (read_tokenizer(place, trust_remote_code) for place in (folder, trial))
+        ours, its = (_auto_tokenizer(place, trust_remote_code) for place in (folder, trial))
         if _tokenizer_state(ours) == _tokenizer_state(its):
             for path in _tokenizer_files(folder).values():
                 path.unlink()
@@ -117,7 +136,7 @@ def restore_tokenizer(base: Path, folder: Path, trust_remote_code: bool) -> None
 
 
 def tokenises_alike(tokenizer: Any, folder: Path, trust_remote_code: bool) -> bool:
-    saved = read_tokenizer(folder, trust_remote_code)
+    saved = _auto_tokenizer(folder, trust_remote_code)
     return saved(_SAMPLE_TEXT).input_ids == tokenizer(_SAMPLE_TEXT).input_ids
 
 

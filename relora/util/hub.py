@@ -163,25 +163,31 @@ def _shard_names(index: Path) -> list[str]:
     return sorted(set(weight_map.values()))
 
 
-def _download(repo: str, weights: bool) -> Path:
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
-    from huggingface_hub.errors import LocalEntryNotFoundError
+def _download(name: str, weights: bool) -> Path:
+    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub.errors import LocalEntryNotFoundError, OfflineModeIsEnabled
+    from huggingface_hub.utils import httpx
 
-    repo, _, revision = repo.partition("@")
+    repo, _, revision = name.partition("@")
+    try:
+        return _fetch(repo, revision or None, weights)
+    except (LocalEntryNotFoundError, OfflineModeIsEnabled, httpx.HTTPError):
+        # Without the Hub, what transformers has cached will do, though that is not every side file.
+        found = (try_to_load_from_cache(repo, n, revision=revision or None) for n in _MAIN_FILES)
+        if folder := next((Path(file).parent for file in found if isinstance(file, str)), None):
+            with suppress(UserError):  # if weights are missing, report the failed download
+                if not weights or weight_files(folder):
+                    return folder
+        raise
+
+
+def _fetch(repo: str, revision: str | None, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
 
     def fetch(*names: str) -> Path:
         wanted = [*_SIDE_FILES, *names, *TRAINED_IN_FULL] if names else _SIDE_FILES
         patterns: Any = {"allow_patterns": wanted, "ignore_patterns": _OTHER_EXPORTS}
-        try:
-            return Path(snapshot_download(repo, revision=revision or None, **patterns))
-        except LocalEntryNotFoundError:
-            # Offline, what transformers has cached will do, though that is not every side file.
-            found = (
-                try_to_load_from_cache(repo, n, revision=revision or None) for n in _MAIN_FILES
-            )
-            if file := next((file for file in found if isinstance(file, str)), None):
-                return Path(file).parent
-            raise
+        return Path(snapshot_download(repo, revision=revision, **patterns))
 
     if not weights:
         return fetch()

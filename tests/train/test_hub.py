@@ -5,13 +5,15 @@ import shutil
 import datasets
 import pytest
 import yaml
+from huggingface_hub.utils import httpx
 from local_hub import Repo
 from tiny import assert_identical, eval_losses, losses, save_base, tiny_model, train
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import merge_lora
 from relora.data.files import hub as hub_datasets
-from relora.util.hub import read_json
+from relora.util.errors import UserError
+from relora.util.hub import model_folder, read_json, weight_files
 
 FROM_HUB = {"model_name_or_path": "lab/model", "dataset": "lab/data"}
 
@@ -99,6 +101,29 @@ def test_what_transformers_and_datasets_have_cached_trains_offline(
     go_offline(monkeypatch)
     run = train(tmp_path / "run", **FROM_HUB)
     assert losses(run) == losses(train(tmp_path / "local", **fine_tuning))
+
+
+@pytest.mark.parametrize("cause", ["offline", "no answer"])
+def test_without_the_hub_a_cached_commit_is_taken_if_it_has_the_weights(hub, monkeypatch, cause):
+    def no_answer(*_, **__):
+        raise httpx.ConnectError("no route")
+
+    name = f"lab/model@{hub.commit_of('lab/model')}"
+    AutoTokenizer.from_pretrained("lab/model")
+    for has_weights in (False, True):
+        if has_weights:
+            AutoModelForCausalLM.from_pretrained("lab/model")
+        with monkeypatch.context() as cut_off:
+            if cause == "offline":
+                go_offline(cut_off)
+            else:
+                cut_off.setattr("huggingface_hub.HfApi.list_repo_tree", no_answer)
+            assert (model_folder(name, weights=False) / "tokenizer.json").is_file()
+            if has_weights:
+                assert (model_folder(name) / "model.safetensors").is_file()
+            else:
+                with pytest.raises(UserError):
+                    weight_files(model_folder(name))
 
 
 def test_tokens_that_were_prepared_online_train_offline(

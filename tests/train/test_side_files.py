@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from tiny import VOCAB, load, save_base, tiny_config, tiny_model, train
+from tiny import VOCAB, load, losses, save_base, tiny_config, tiny_model, train
 from tokenizers import normalizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
@@ -151,6 +151,16 @@ def test_every_output_tokenises_as_the_run_did(tmp_path, base, corpus, step):
     for folder in outputs(train(tmp_path / "run", model_name_or_path=adapter, dataset=corpus)):
         found = AutoTokenizer.from_pretrained(folder)(TEXT).input_ids
         assert found == tokenizer(TEXT).input_ids != before
+
+
+def test_a_byte_level_tokenizer_that_names_llamas_class_keeps_its_spaces(tmp_path, fine_tuning):
+    """As DeepSeek's do. Applied to them, that class drops every space and line break."""
+    base = shutil.copytree(fine_tuning["model_name_or_path"], tmp_path / "base")
+    edit_json(base / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast", legacy=True)
+    run = train(tmp_path / "run", **fine_tuning | {"model_name_or_path": base}, max_steps=2)
+    assert losses(run) == losses(train(tmp_path / "usual", **fine_tuning, max_steps=2))
+    exported = AutoTokenizer.from_pretrained(run / "final")
+    assert exported.decode(exported.encode(f"{TEXT}\n.")) == f"{TEXT}\n."
 
 
 def test_a_tokenizer_that_the_export_would_load_otherwise_is_refused(
