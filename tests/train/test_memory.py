@@ -114,6 +114,17 @@ def test_stateless_training_needs_about_what_lora_does(plan_8b):
     assert needed(plan_8b(warm_start)) > 6 * lora
 
 
+def test_paged_state_takes_no_room_on_a_gpu_unless_its_tensor_is_small(plan_8b):
+    def state(flags):
+        return float(re.search(r"one device +\S+ +\S+ +(\S+)", plan_8b(flags))[1])
+
+    paged = "--method lora --optim paged_adamw --lora_r"
+    assert state(f"{paged} 128 --device_memory 24") == 0
+    # bitsandbytes pages neither tensors of fewer than 100,000 entries, nor any on a CPU.
+    assert state(f"{paged} 6 --device_memory 24") == pytest.approx(8 * 15.7e6 / GIB, abs=0.01)
+    assert state(f"{paged} 128") == pytest.approx(8 * 335.5e6 / GIB, abs=0.01)
+
+
 def test_a_stateless_run_is_fitted_as_one_pass_where_several_do_not_fit(plan_8b):
     step = "--per_device_train_batch_size 1 --total_batch_size 2"
     shown = plan_8b(f"--device_memory 24 --method full --optim stateless {step}")

@@ -80,12 +80,16 @@ def optimizer_bytes(
     per_number = _OPTIMIZER_BYTES.get(optim, 8)
     one_moment = hidden_matrices(model) if optim == "muon" else set()
     no_moments = stateless_rules(model) if optim == "stateless" else {}
+    # On a GPU, bitsandbytes pages the state of large tensors out to the host's memory.
+    paged_from = 1e5 if optim.startswith("paged") and not plans_for_cpu(config) else math.inf
     total = 0
     for name, parameter in model.named_parameters():
         if name in selection.projected:
             short, long = sorted(parameter.shape)
             total += 4 * min(short, config.galore_rank) * (short + 2 * long)
         elif parameter.requires_grad and parameter not in no_moments:
+            if parameter.numel() >= paged_from:
+                continue
             total += (4 if parameter in one_moment else per_number) * parameter.numel()
     return total
 
