@@ -17,6 +17,7 @@ test-all: test test-slow
 
 sweep: .venv/.installed-dev
 	PYTHONPATH=.:tests $(BIN)/python -m architectures.sweep
+	PYTHONPATH=.:tests $(BIN)/python -m architectures.sweep --bf16
 
 gpu-check:
 	HF_HUB_OFFLINE=1 $(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu_check.py

@@ -67,8 +67,6 @@ def _attention(
     width, window = options.get("max_length_q"), options.get("sliding_window")
     if width in (None, query.shape[2]):  # a start-up check, whose sequence is not split
         return packed.attention(module, query, key, value, mask, **options)
-    if "sliding_window" not in options and getattr(module.config, "sliding_window", None):
-        raise UserError("--sequence_parallel_size cannot apply this model's sliding window.")
     query, key, value = (_all_to_all(part, 1, 2, group) for part in (query, key, value))
     mask = None
     if window and window < width:

@@ -104,7 +104,8 @@ def place(
                 stored = unread.get(parameter, parameter.data)
                 plain = name.replace(".base_layer", "")
                 if name and kind != "float32" and not parameter.requires_grad:
-                    weights.originals[plain] = stored
+                    # Exports use the name of a tie's source, which may come later in the model.
+                    weights.originals[weights.tied.get(plain, plain)] = stored
                 if name != plain and weights.keep_cycles:
                     weights.bases[plain] = stored
                 if kind == storage.quantize:
@@ -138,3 +139,5 @@ def _adapt_module(
         model.set_submodule(path, LowPrecisionLinear(module))
     elif low_dtypes:
         bridge_to_float32(module, low_dtypes.pop())
+    elif type(module).__name__ == "DbrxExperts":  # its inputs must all have one type
+        bridge_to_float32(module, torch.float32)

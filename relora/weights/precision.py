@@ -141,10 +141,10 @@ def can_be_low_precision(module: nn.Module, parameter: torch.Tensor) -> bool:
 def bridge_to_float32(module: nn.Module, dtype: torch.dtype) -> None:
     """Cast the float inputs of an embedding or fused experts to `dtype`, the output to float32."""
 
-    def cast_inputs(_: nn.Module, args: tuple) -> tuple:
-        return tuple(
-            x.to(dtype) if torch.is_tensor(x) and x.is_floating_point() else x for x in args
-        )
+    def cast(x: Any, dtype: torch.dtype) -> Any:
+        if isinstance(x, tuple):
+            return tuple(cast(part, dtype) for part in x)
+        return x.to(dtype) if torch.is_tensor(x) and x.is_floating_point() else x
 
-    module.register_forward_pre_hook(cast_inputs)
-    module.register_forward_hook(lambda _module, _args, output: output.float())
+    module.register_forward_pre_hook(lambda _module, args: cast(args, dtype))
+    module.register_forward_hook(lambda _module, _args, output: cast(output, torch.float32))

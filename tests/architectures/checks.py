@@ -7,6 +7,7 @@ import re
 
 import tiny
 import torch
+from architectures.cuda_autocast import cuda_autocast
 from architectures.shapes import tiny_config, tiny_model
 from peft import PeftModel
 from safetensors.torch import load_file
@@ -15,6 +16,11 @@ import merge_lora
 from relora.formats.transformers_model import tied_weights
 from relora.formats.weight_files import map_weights
 from relora.util.errors import UserError
+
+
+def check_with_gpu_types(kind, folder, corpus, **options):
+    with cuda_autocast():
+        return check(kind, folder, corpus, dtype="bfloat16", mixed_precision="bf16", **options)
 
 
 def check(kind, folder, corpus, **options):
@@ -42,6 +48,10 @@ def check(kind, folder, corpus, **options):
         fast, plain = (
             tiny.train(folder / f"fast_{on}", **step, fast_paths=on) for on in (True, False)
         )
+        exact = None
+        if "mixed_precision" in options:
+            float32 = {"dtype": "float32", "mixed_precision": "no", "fast_paths": False}
+            exact = tiny.train(folder / "exact", **step | float32)
         try:
             merge_lora.main(["--adapter", str(run), "--output_dir", f"{folder}/merged", "--verify"])
         except SystemExit as stop:
@@ -59,12 +69,17 @@ def check(kind, folder, corpus, **options):
     ties = {*tied_weights(model)}
     untied = ties if any(f"{name}.weight" in ties for name in expected) else set()
     assert map_weights(run / "final").keys() == map_weights(base).keys() | untied
+    if exact:  # where the true gradient is zero, only float32's noise moves an adapter
+        expected -= _without_gradient(exact) - changed
     assert changed == expected, f"not as in the summary: {sorted(changed ^ expected)[:4]}"
     torch.testing.assert_close(load(folder / "merged").state_dict(), after, rtol=0, atol=1e-6)
     adapted = PeftModel.from_pretrained(load(base), run / "adapter")
     found, wanted = (_logits(model) for model in (adapted, load(run / "final")))
     assert (found - wanted).norm() < 1e-3 * (wanted - _logits(load(base))).norm()
-    _assert_same_gradients(plain, fast)
+    if exact:
+        _assert_as_accurate(plain, fast, exact)
+    else:
+        _assert_same_gradients(plain, fast)
     return None
 
 
@@ -86,11 +101,33 @@ def _adapted(printed, run):
     return names
 
 
-def _assert_same_gradients(plain, fast):
+def _gradients(run):
     """SGD's momentum is the sum of the two steps' gradients."""
+    return load_file(run / "checkpoint-2/optimizer.safetensors")
+
+
+def _without_gradient(run):
+    norms = {name: part.norm() for name, part in _gradients(run).items() if ".lora_B." in name}
+    noise = 1e-7 * max(norms.values())
+    return {name.partition(".lora_B.")[0] for name, norm in norms.items() if norm <= noise}
+
+
+def _assert_same_gradients(plain, fast):
     torch.testing.assert_close(tiny.losses(fast), tiny.losses(plain), rtol=1e-5, atol=0)
-    ours, theirs = (load_file(run / "checkpoint-2/optimizer.safetensors") for run in (fast, plain))
+    ours, theirs = _gradients(fast), _gradients(plain)
     assert ours.keys() == theirs.keys()
     noise = 1e-7 * max(map(torch.norm, theirs.values()))  # where the true gradient is zero
     for name in theirs:
         assert (ours[name] - theirs[name]).norm() <= 1e-3 * theirs[name].norm() + noise, name
+
+
+def _assert_as_accurate(plain, fast, exact):
+    """In 16 bits, the fast paths are about as close to the float32 run as the plain code is."""
+    torch.testing.assert_close(tiny.losses(fast), tiny.losses(exact), rtol=1e-2, atol=0)
+    ours, theirs, true = map(_gradients, (fast, plain, exact))
+    assert ours.keys() == theirs.keys() == true.keys()
+    noise = 0.01 * max(map(torch.norm, true.values()))
+    for name in true:
+        error, plain_error = ((found[name] - true[name]).norm() for found in (ours, theirs))
+        # The last term is for a router that rounding makes pick another expert.
+        assert error <= 2 * plain_error + noise + 0.1 * true[name].norm(), name

@@ -1,7 +1,7 @@
 """Check every architecture that AutoModelForCausalLM offers, or those named, and print the table.
 
 make sweep
-PYTHONPATH=.:tests python -m architectures.sweep [--experts] [MODEL_TYPE ...]
+PYTHONPATH=.:tests python -m architectures.sweep [--bf16] [--experts] [MODEL_TYPE ...]
 """
 
 import argparse
@@ -20,7 +20,7 @@ from pathlib import Path
 import tiny
 import torch
 import transformers
-from architectures.checks import check
+from architectures.checks import check, check_with_gpu_types
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 FAULT = "FAULT"
@@ -28,7 +28,7 @@ _WITH_IMPORTS_DONE = multiprocessing.get_context("forkserver")
 _WITH_IMPORTS_DONE.set_forkserver_preload(["architectures.checks"])
 
 
-def outcome(kind, **options):
+def outcome(kind, check, **options):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
@@ -59,8 +59,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
     parser.add_argument("--experts", action="store_true", help="adapt the experts too")
+    parser.add_argument("--bf16", action="store_true", help="with a GPU's default types")
     args = parser.parse_args()
     options = {"target_modules": ["all-linear", "all-experts"]} if args.experts else {}
+    options["check"] = check_with_gpu_types if args.bf16 else check
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         results = list(pool.map(partial(outcome_apart, **options), args.kinds))
     groups = defaultdict(list)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from accelerate import DistributedDataParallelKwargs, PartialState
-from torch import distributed, nn
+from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
@@ -32,7 +32,12 @@ from relora.methods.targets import Selection, has_single_experts, may_leave_grad
 from relora.methods.tuners import SKIP_MODULES
 from relora.restart import lora_layers
 from relora.run.memory.peaks import count_trainable, optimizer_bytes
-from relora.run.model.sanity_check import discarding_gradients, keeps_examples_apart, probe
+from relora.run.model.sanity_check import (
+    check_sequences_can_split,
+    discarding_gradients,
+    keeps_examples_apart,
+    probe,
+)
 from relora.run.plan import Phase, Plan
 from relora.seeds import seed_dropout
 from relora.util.errors import UserError, explain_out_of_memory
@@ -51,9 +56,7 @@ def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> l
         set_attention(model, config.attn_implementation)
     if config.use_liger_kernel:
         apply_liger(model)
-    # The checks are most precise in float32, but flash attention and FSDP's blocks need 16 bits.
-    needs_autocast = config.fsdp or "flash" in str(config.attn_implementation)
-    probing = partial(autocast, config, device) if needs_autocast else nullcontext
+    probing = partial(autocast, config, device)  # some models cannot run in 16 bits without it
     with probing():
         reached = probe(model, config, device)
     _reduce_unused_experts(model)
@@ -70,9 +73,9 @@ def prepare_model(model: PreTrainedModel, plan: Plan, device: torch.device) -> l
             if attends_by_example(model) and not keeps_examples_apart(model):
                 model.set_attn_implementation("sdpa")
     if config.sequence_parallel_size > 1:
-        attend_across_ranks(model, sequence_group(config))
         with probing():
-            _check_sequence_parallel(model, plan)
+            check_sequences_can_split(model)
+        attend_across_ranks(model, sequence_group(config))
     if config.gradient_checkpointing:
         enable = getattr(
             model, "activation_checkpointing_enable", model.gradient_checkpointing_enable
@@ -99,27 +102,6 @@ def _reduce_unused_experts(model: PreTrainedModel) -> None:
     for block in blocks_of(model):
         if isinstance(block, FSDPModule) and has_single_experts(list(block.state_dict())):
             block.set_reduce_scatter_unused_params(True)
-
-
-@torch.no_grad()
-def _check_sequence_parallel(model: PreTrainedModel, plan: Plan) -> None:
-    """Refuse a model whose logits change when a sequence is split across ranks.
-
-    That happens if a layer other than attention mixes tokens, since it sees only its rank's tokens.
-    """
-    job, ids = PartialState(), torch.arange(3, 3 + 4 * plan.config.sequence_parallel_size)[None]
-    batch = {"input_ids": ids, "labels": ids}
-    whole = predict(model.eval(), batch, with_logits=True).logits
-    own = predict(model, plan.own_tokens(batch, job.process_index), with_logits=True)
-    assert whole is not None and own.logits is not None
-    expected = whole[own.targets - 4]  # token n + 3 predicts n + 4
-    gap = (own.logits - expected).norm() / expected.norm()
-    distributed.all_reduce(gap, distributed.ReduceOp.MAX)
-    if gap > (0.03 if torch.is_autocast_enabled(job.device.type) else 1e-3):
-        raise UserError(
-            f"--sequence_parallel_size changes what this {model.config.model_type} model predicts, "
-            "since not only attention mixes its tokens. Leave it out."
-        )
 
 
 def ddp_options(
@@ -176,7 +158,7 @@ def try_largest_micro_batch(
     """Run the largest micro-batch now, so that the run does not run out of memory hours later.
 
     It is skipped if sequences are about equally long. The micro-batch is made of repeated tokens,
-    and runs while as much memory is allocated as the optimizer's state will take.
+    and runs while as much GPU memory is allocated as the optimizer's state will take.
     """
     config, job = plan.config, PartialState()
     longest = max(part.longest for part in plan.data.train_parts)
@@ -193,6 +175,8 @@ def try_largest_micro_batch(
     frees_gradients = phase.optim == "stateless"
     if frees_gradients and any(batch_size < local_batch_size for batch_size, _ in shapes):
         size += 4 * count_trainable(model)  # the gradients that it sums over micro-batches
+    if job.device.type == "cpu":  # memory that is never written would take no room
+        size = 0
     room_for_optimizer = torch.empty(size // shards, dtype=torch.uint8, device=job.device)
     tokens = torch.from_numpy(plan.data.train[0].input_ids)
     for batch_size, length in sorted(shapes):
