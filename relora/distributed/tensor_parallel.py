@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from transformers import PreTrainedModel
 
 from relora.util.errors import UserError
+from relora.weights.precision import compute_dtype
 
 _BY_OUTPUTS = ("colwise", "colwise_gather_output")
 _BY_INPUTS = ("rowwise", "rowwise_split_input")
@@ -60,8 +61,39 @@ def split_axis(parameter_name: str, style: str) -> int | None:
     return None
 
 
-def split_layer(layer: nn.Module, style: str, mesh: DeviceMesh) -> None:
-    """Shard `layer` in place, with its adapter if it has one, and add the hooks that run it."""
+def split_layers(styles: dict[nn.Module, str], mesh: DeviceMesh) -> None:
+    """Shard a block's layers in place, with their adapters, and add the hooks that run them."""
+    inputs = _Inputs(mesh)
+    for layer, style in styles.items():
+        _split_layer(layer, style, mesh, inputs)
+
+
+class _Inputs:
+    """Prepares the inputs of a block's layers, whose gradients the ranks must add up.
+
+    Layers that take the same input, such as q, k and v, share one all-reduce of its gradient.
+    """
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self._mesh = mesh
+        self._last: tuple[torch.Tensor, torch.Tensor] | None = None  # as given, and as prepared
+
+    def prepare(self, x: torch.Tensor, style: str) -> torch.Tensor:
+        if style in _BY_OUTPUTS:
+            if self._last is None or self._last[0] is not x:
+                self._last = x, _local(self._replicated(x))
+            return self._last[1]
+        self._last = None  # or it would keep an activation alive
+        if style == "rowwise_split_input":
+            return _local(self._replicated(x).redistribute(placements=[Shard(-1)]))
+        return x  # the layer before has split it
+
+    def _replicated(self, x: torch.Tensor) -> DTensor:
+        """Cast first, so that the gradient is sent in the autocast type and not in float32."""
+        return DTensor.from_local(x.to(compute_dtype(x)), self._mesh, [Replicate()])
+
+
+def _split_layer(layer: nn.Module, style: str, mesh: DeviceMesh, inputs: _Inputs) -> None:
     slots: list[tuple[Any, str]] = []  # a module's parameters, and a name among them
     for name, parameter in list(layer.named_parameters()):
         axis = split_axis(name, style)
@@ -79,7 +111,7 @@ def split_layer(layer: nn.Module, style: str, mesh: DeviceMesh) -> None:
             parameters[leaf] = _local(parameters[leaf])
             if leaf == "bias" and style in _BY_INPUTS:  # the ranks' outputs are added up
                 parameters[leaf] = parameters[leaf] / mesh.size()
-        return _own_input(args[0], style, mesh), *args[1:]
+        return inputs.prepare(args[0], style), *args[1:]
 
     def leave(_: nn.Module, args: tuple, output: Any) -> Any:
         for parameters, leaf in slots:
@@ -97,10 +129,3 @@ def _local(tensor: Any) -> Any:
     """This rank's part of a DTensor. If it is replicated, the ranks' gradients are summed."""
     is_whole = tensor.placements[0].is_replicate()
     return tensor.to_local(grad_placements=[Partial()] if is_whole else None)
-
-
-def _own_input(x: torch.Tensor, style: str, mesh: DeviceMesh) -> torch.Tensor:
-    if style in ("rowwise", _PER_HEAD):  # the layer before has split it
-        return x
-    shared = DTensor.from_local(x, mesh, [Replicate()])
-    return _local(shared.redistribute(placements=[Shard(-1)]) if style in _BY_INPUTS else shared)

@@ -89,6 +89,9 @@ def rms_norm(norm, x):
 def export(state, *rest):
     held = (local(p).detach().double().square().sum() for p in state.weights.model.parameters())
     report["checksum"] = sum(held).item()
+    groups = torch.distributed.distributed_c10d._world.pg_map.keys() - earlier_groups
+    backends = (group._get_backend(torch.device("cpu")) for group in groups)
+    report["timeouts"] = sorted({backend.options._timeout.total_seconds() for backend in backends})
     real_export(state, *rest)
 
 
@@ -100,6 +103,7 @@ for job in json.loads(Path(sys.argv[1]).read_text()):
     LlamaRMSNorm.forward = rms_norm if job.get("mixes_tokens") else real_rms_norm
     train_relora.should_restart = steered if "restart_after" in job else real_should_restart
     report = {"status": 0, "gathered": []}
+    earlier_groups = set(torch.distributed.distributed_c10d._world.pg_map)
     try:
         train_relora.main(job["argv"])
     except SystemExit as stop:

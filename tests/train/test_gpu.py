@@ -5,6 +5,7 @@ import os
 
 import pytest
 import torch
+from launching import needs_recent_fsdp
 from tiny import (
     ROOT,
     arguments,
@@ -65,7 +66,7 @@ def test_packed_examples_give_the_losses_of_a_mask(tmp_path, base):
         *[({"fsdp": fsdp}, {}) for fsdp in (False, True)],
         *[({f"{kind}_parallel_size": 2}, {}) for kind in ("tensor", "sequence")],
         *[({"fsdp": True}, {"optim": optim}) for optim in ("muon", "stateless", "adamw_8bit")],
-        ({"fsdp": True}, {"quantize": "nf4"}),
+        pytest.param({"fsdp": True}, {"quantize": "nf4"}, marks=needs_recent_fsdp),
     ],
     ids=str,
 )

@@ -1,12 +1,15 @@
 """Under FSDP: quantized bases, and the optimizers that need whole tensors."""
 
 import pytest
-from launching import FSDP, UNEVEN, launch, reports
+from launching import FSDP, UNEVEN, launch, needs_recent_fsdp, reports
 from tiny import assert_alike, assert_identical, losses, save_base, tiny_model, train
 
 pytestmark = pytest.mark.slow
 
-NAMES = ["muon", "stateless", "8bit", "nf4", "nf4_warm", "int8", "experts"]
+OPTIMIZERS = ["muon", "stateless", "8bit"]
+NF4, *QUANTIZED = (
+    pytest.param(name, marks=needs_recent_fsdp) for name in ("nf4", "nf4_warm", "int8", "experts")
+)
 PAST_THE_BOUND = {"relora_steps": 2, "max_steps": 15, "save_steps": 13}  # of the frozen factors
 
 
@@ -42,7 +45,7 @@ def alone(folder, recipes):
 @pytest.fixture(scope="module")
 def two(folder, recipes, alone):
     jobs = [(name, recipe | FSDP) for name, recipe in recipes.items()]
-    for name in ("muon", "stateless", "8bit", "nf4"):
+    for name in (*OPTIMIZERS, "nf4"):
         for start, run in {"two": folder / name, "one": alone[name]}.items():
             resume = {"resume_from_checkpoint": run / "checkpoint-6"}
             jobs.append((f"{name}_from_{start}", recipes[name] | FSDP | resume))
@@ -56,20 +59,22 @@ def two(folder, recipes, alone):
     return folder
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*OPTIMIZERS, NF4, *QUANTIZED])
 def test_two_processes_equal_one(two, alone, name):
     assert losses(two / name) == pytest.approx(losses(alone[name]), abs=1e-4)
 
 
+@needs_recent_fsdp
 def test_codes_pass_through_a_block_that_is_gathered_in_bf16(two, alone):
     assert losses(two / "bf16") == pytest.approx(losses(alone["nf4"]), abs=0.03)
 
 
+@needs_recent_fsdp
 def test_a_quantized_run_exports_the_model_of_one_process(two, alone):
     assert_alike(two / "nf4", alone["nf4"])
 
 
-@pytest.mark.parametrize("name", ["muon", "stateless", "8bit", "nf4"])
+@pytest.mark.parametrize("name", [*OPTIMIZERS, NF4])
 def test_a_checkpoint_resumes_on_any_number_of_processes(tmp_path, two, recipes, alone, name):
     assert_identical(two / f"{name}_from_two", two / name)
     on_one = train(tmp_path, **recipes[name], resume_from_checkpoint=two / name / "checkpoint-6")
@@ -77,6 +82,7 @@ def test_a_checkpoint_resumes_on_any_number_of_processes(tmp_path, two, recipes,
         assert losses(run) == pytest.approx(losses(alone[name]), abs=1e-4)
 
 
+@needs_recent_fsdp
 @pytest.mark.parametrize("name", ["experts", "nf4"])
 def test_sharded_frozen_factors_are_fitted_as_on_one_process(tmp_path, two, recipes, name):
     assert_identical(two / f"{name}_long_again", two / f"{name}_long")
@@ -84,6 +90,7 @@ def test_sharded_frozen_factors_are_fitted_as_on_one_process(tmp_path, two, reci
     assert losses(two / f"{name}_long") == pytest.approx(losses(on_one), abs=1e-3)
 
 
+@needs_recent_fsdp
 def test_each_rank_holds_half_of_the_codes_and_its_own_part_of_the_state(two):
     first, second = reports(two, "nf4")
     assert 0.45 < first["codes"] < 0.55 and 0.45 < second["codes"] < 0.55

@@ -3,11 +3,19 @@
 import json
 
 import pytest
-from launching import FSDP, UNEVEN, launch, reports
-from tiny import assert_alike, assert_identical, losses, save_base, tiny_model, train
+import torch
+from launching import FSDP, UNEVEN, launch, needs_recent_fsdp, reports
+from tiny import IDS, assert_alike, assert_identical, losses, save_base, tiny_model, train
+from torch.distributed import _functional_collectives
+from torch.distributed.device_mesh import init_device_mesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from relora.config import Config
 from relora.distributed.mesh import check_layout
+from relora.distributed.tensor_parallel import layer_styles, split_layers
+from relora.formats.base_files import BaseFiles
+from relora.run.checkpoint.write_weights import write_model, write_tensors
+from relora.run.model.sanity_check import check_sequences_can_split
 from relora.util.errors import UserError
 
 LAYOUTS = {"tensor": {"tensor_parallel_size": 2}, "sequence": {"sequence_parallel_size": 2}}
@@ -93,9 +101,14 @@ def test_a_checkpoint_resumes_on_any_layout(tmp_path, two, recipes, alone, kind)
 
 
 @pytest.mark.slow
-def test_both_work_in_bf16_and_split_rows_on_a_sharded_4_bit_base(tmp_path, two, recipes, alone):
+def test_both_work_in_bf16(two, alone):
     for kind in LAYOUTS:
         assert losses(two / f"{kind}_bf16") == pytest.approx(losses(alone["pretraining"]), abs=0.03)
+
+
+@pytest.mark.slow
+@needs_recent_fsdp
+def test_split_rows_work_on_a_sharded_4_bit_base(tmp_path, two, recipes):
     quantized = train(tmp_path, **recipes["pretraining"], quantize="nf4")
     assert losses(two / "sequence_nf4") == pytest.approx(losses(quantized), abs=1e-4)
 
@@ -134,7 +147,8 @@ def test_a_layer_that_mixes_tokens_outside_attention_ends_every_rank(two):
 def test_on_four_processes_two_kinds_combine(tmp_path, recipes, alone, corpus):
     wide = save_base(tmp_path / "wide", corpus, tiny_model(num_key_value_heads=4))
     both = recipes["pretraining"] | {"model_config": wide / "config.json"}
-    jobs = [(kind, recipes["pretraining"] | layout) for kind, layout in LAYOUTS.items()]
+    patient = recipes["pretraining"] | {"ddp_timeout": 7200}
+    jobs = [(kind, patient | layout) for kind, layout in LAYOUTS.items()]
     jobs.append(("narrow", recipes["narrow"] | LAYOUTS["tensor"]))
     jobs.append(("both", both | LAYOUTS["tensor"] | LAYOUTS["sequence"]))
     jobs.append(("uneven", recipes["pretraining"] | {"sequence_parallel_size": 3}))
@@ -142,6 +156,7 @@ def test_on_four_processes_two_kinds_combine(tmp_path, recipes, alone, corpus):
     assert done.returncode == 0 and "groups of 3 processes" in done.stderr, done.stderr
     for kind in LAYOUTS:
         assert_alike(tmp_path / kind, alone["pretraining"])
+        assert [report["timeouts"] for report in reports(tmp_path, kind)] == [[7200]] * 4
     assert_alike(tmp_path / "narrow", alone["narrow"], tolerance=1e-4)
     assert_alike(tmp_path / "both", train(tmp_path / "alone", **both))
 
@@ -164,6 +179,79 @@ def test_on_four_processes_two_kinds_combine(tmp_path, recipes, alone, corpus):
 def test_a_model_that_cannot_be_split_is_refused(kind, changes, sizes, cause):
     with pytest.raises(UserError, match=cause):
         check_layout(tiny_model(kind, **changes), Config(**sizes))
+
+
+def test_what_an_older_fsdp_cannot_do_is_refused(monkeypatch):
+    dense, routed = tiny_model(), tiny_model()
+    routed.model.layers[0].mlp.experts = torch.nn.ModuleList([torch.nn.Linear(2, 2)])
+    monkeypatch.setattr("relora.distributed.mesh.HAS_RECENT_FSDP", False)
+    check_layout(dense, Config(fsdp=True))
+    check_layout(routed, Config(quantize="nf4"))
+    with pytest.raises(UserError, match=r"--quantize needs PyTorch 2\.13"):
+        check_layout(dense, Config(fsdp=True, quantize="nf4"))
+    with pytest.raises(UserError, match=r"separate layers needs PyTorch 2\.13"):
+        check_layout(routed, Config(fsdp=True))
+
+
+@pytest.mark.parametrize("in_bf16", [False, True])
+def test_rounding_never_decides_whether_sequences_can_be_split(in_bf16):
+    def check(model):
+        with torch.autocast("cpu", enabled=in_bf16):
+            check_sequences_can_split(model)
+
+    noisy = tiny_model()  # no two passes of it give the same logits, as with a GPU's kernels
+    for block in noisy.model.layers:
+        block.mlp.register_forward_hook(lambda _, __, output: output + torch.randn_like(output))
+    check(noisy)
+    check(tiny_model("mixtral", sliding_window=3))
+
+    mixing = tiny_model()
+    keys = mixing.model.layers[1].self_attn.k_proj
+    keys.register_forward_hook(lambda _, __, output: output + 0.01 * output.roll(1, dims=1))
+    with pytest.raises(UserError, match="not only attention mixes"):
+        check(mixing)
+
+    counting = tiny_model()
+    counting.model.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, kwargs | {"position_ids": None}), with_kwargs=True
+    )
+    with pytest.raises(UserError, match="numbers the positions by itself"):
+        check(counting)
+
+
+def test_a_split_block_sends_two_gradients_and_both_in_the_autocast_type(monkeypatch):
+    model, sent = tiny_model(num_hidden_layers=1), []
+    all_reduce = _functional_collectives.all_reduce
+
+    def noting(tensor, *arguments, **options):
+        sent.append((tensor.shape, tensor.dtype))
+        return all_reduce(tensor, *arguments, **options)
+
+    torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    try:
+        styles = {model.get_submodule(name): s for name, s in layer_styles(model, 2).items()}
+        split_layers(styles, init_device_mesh("cpu", (2,)))
+        with torch.autocast("cpu"):
+            loss = model(input_ids=IDS, labels=IDS).loss
+        monkeypatch.setattr(_functional_collectives, "all_reduce", noting)
+        loss.backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert sent == [((*IDS.shape, 32), torch.bfloat16)] * 2
+
+
+def test_a_rank_that_does_not_write_waits_for_each_gather_before_it_queues_the_next(monkeypatch):
+    model, events = tiny_model(), []
+    monkeypatch.setattr(torch.cpu, "synchronize", lambda: events.append("wait"))
+
+    def gather(name):
+        events.append("gather")
+        return model.get_parameter(name)
+
+    names = ["lm_head.weight", "model.norm.weight"]
+    write_tensors(None, {}, map(gather, names), "optimizer")
+    write_model(model, BaseFiles({}), dict.fromkeys(names), gather, None, torch.float32)
+    assert events == ["gather", "wait"] * 4
 
 
 def test_a_dry_run_estimates_both(tmp_path, corpus, capsys):

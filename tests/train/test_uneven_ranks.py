@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from launching import FSDP, launch, reports
+from launching import FSDP, launch, needs_recent_fsdp, reports
 from tiny import losses, save_base, tiny_model, train
 from transformers import AutoModelForCausalLM
 
@@ -46,6 +46,7 @@ class Routed(LlamaForCausalLM):
 
 
 @pytest.mark.slow
+@needs_recent_fsdp
 def test_experts_that_a_rank_does_not_reach(tmp_path, corpus, monkeypatch):
     base = save_base(tmp_path / "base", corpus, tiny_model())
     (base / "routed.py").write_text(_CODE)

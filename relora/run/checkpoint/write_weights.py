@@ -6,7 +6,6 @@ Under FSDP every rank calls these functions, and only the one that was given a f
 import copy
 import itertools
 import re
-from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -83,7 +82,7 @@ def write_model(
         yield from ((key, tensor, []) for key, tensor in base_files.unused.items())
 
     if not folder:
-        deque(on_disk(tensor_named), maxlen=0)  # every rank must take part in the all-gathers
+        _join_gathers(tensor for _, tensor in on_disk(tensor_named))
         return Totals()
     architecture = next(c for c in type(model).__mro__ if not c.__name__.startswith("FSDP"))
     sensitive = names_kept_in_float32(architecture, model.config, dtype)
@@ -240,7 +239,17 @@ def write_tensors(
         folder.mkdir(exist_ok=True)
         write_shards(folder, specs, (tensor.cpu() for tensor in tensors), stem=stem)
     else:
-        deque(tensors, maxlen=0)  # every rank must take part in the all-gathers
+        _join_gathers(tensors)
+
+
+def _join_gathers(tensors: Iterable[torch.Tensor]) -> None:
+    """On a rank that does not write, take part in the all-gather of each tensor.
+
+    Wait for each one. NCCL's timeout starts when a gather is queued, so a rank that queued them
+    all at once would time out while the main rank is still writing.
+    """
+    for tensor in tensors:
+        torch.get_device_module(tensor.device).synchronize()
 
 
 def _layer_of(name: str) -> str:
