@@ -10,6 +10,10 @@ from pathlib import Path
 
 import torch
 
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from relora.distributed.mesh import HAS_RECENT_FSDP
+
 ROOT = Path(__file__).resolve().parent.parent
 RUN = """--model_config llama_tiny --dataset python-stdlib --streaming true --shuffle_window 500
     --max_length 64 --max_steps 24 --warm_start_steps 8 --relora_steps 6 --save_steps 16
@@ -31,7 +35,8 @@ def python(*arguments: object) -> str:
 
 
 def gpu_tests() -> str:
-    return python("-m", "pytest", "-q", "-m", "gpu", "tests/train/test_gpu.py").splitlines()[-1]
+    files = "tests/train/test_gpu.py", "tests/train/test_memory.py"
+    return python("-m", "pytest", "-q", "-m", "gpu", *files).splitlines()[-1]
 
 
 def short_run(*flags: str) -> str:
@@ -66,6 +71,8 @@ def main(argv: list[str] | None = None) -> None:
     def peaks(*choices: str) -> str:
         if not rehearses and torch.cuda.device_count() < 2:
             return "passed over: it needs two GPUs"
+        if "nf4" in choices and not HAS_RECENT_FSDP:
+            return "passed over: it needs PyTorch 2.13"
         tiny = ["--", "--model_config", "llama_tiny", "--lora_r", 4] if rehearses else []
         tables.append(f"\n{python('benchmarks/sharding.py', *choices, *tiny)}")
         return "below"
@@ -78,7 +85,8 @@ def main(argv: list[str] | None = None) -> None:
         ("benchmark", "torch", benchmark),
         ("peaks of each layout", "torch", peaks),
         ("sharded Muon and stateless", "torch", lambda: peaks(*sharded, "muon", "stateless")),
-        ("sharded nf4 and 8-bit state", "bitsandbytes", lambda: peaks(*sharded, "nf4", "8bit")),
+        ("sharded 8-bit state", "bitsandbytes", lambda: peaks(*sharded, "8bit")),
+        ("sharded nf4", "bitsandbytes", lambda: peaks(*sharded, "nf4")),
     ]
     has_failed = False
     print(f"| with torch {torch.__version__} | result |\n| --- | --- |", flush=True)

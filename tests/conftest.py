@@ -1,6 +1,13 @@
 import gc
 import os
 import re
+import sys
+from itertools import pairwise
+
+# Only `pytest -m gpu` sees a GPU, since the other tests compare runs bit for bit. A process cannot
+# change its mind, and importing the libraries already starts CUDA.
+if ("-m", "gpu") not in pairwise(sys.argv):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 import tiny
@@ -31,7 +38,7 @@ def pytest_collection_finish():
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+        pytest.skip("needs a CUDA device, and `pytest -m gpu`")
 
 
 @pytest.fixture(scope="session")

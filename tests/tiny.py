@@ -8,7 +8,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
+import transformers
+from packaging.version import Version
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -19,6 +22,10 @@ from relora.data.tokens.tokenizer import load_tokenizer
 ROOT = Path(__file__).parent.parent
 VOCAB = 301  # odd, so that shards are uneven
 IDS = torch.randint(VOCAB, (2, 12), generator=torch.Generator().manual_seed(0))
+needs_pinned_transformers = pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.27"),
+    reason="an older transformers stores this model differently",
+)
 
 _DECODER = {
     "hidden_size": 32,

@@ -1,9 +1,14 @@
+import os
 import sys
 
 import pytest
 from tiny import ROOT, run_process
 
 from benchmarks import gpu_check, sharding, train
+
+
+def test_tests_that_are_not_marked_for_a_gpu_see_none():
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == ""
 
 
 def test_without_a_gpu_it_says_so_and_fails(monkeypatch):
@@ -21,6 +26,12 @@ def test_it_passes_over_absent_libraries_and_fails_if_a_step_does(monkeypatch, c
     assert "| training in nf4 | passed over: bitsandbytes is not installed |" in printed
     assert "| training in bf16 | FAILED: exit status 1 |" in printed
 
+    monkeypatch.setattr(gpu_check, "find_spec", lambda name: True)
+    monkeypatch.setattr(gpu_check, "HAS_RECENT_FSDP", False)
+    with pytest.raises(SystemExit, match="1"):
+        gpu_check.main(["--rehearse"])
+    assert "| sharded nf4 | passed over: it needs PyTorch 2.13 |" in capsys.readouterr().out
+
     monkeypatch.setattr(train, "find_spec", lambda name: name != "liger_kernel")
     assert [train.can_run(name) for name in ("trl", "trl_liger")] == [True, False]
     assert "liger_kernel is not installed" in capsys.readouterr().out
@@ -36,4 +47,5 @@ def test_its_steps_run_on_a_cpu():
         assert f"| {row}" in done.stdout
     measured = [line.split()[:2] for line in done.stdout.splitlines()]
     assert all(["relora", layout] in measured for layout in sharding.LAYOUTS)
-    assert all([run, "fsdp"] in measured for run in ("muon", "stateless", "nf4", "8bit"))
+    assert all([run, "fsdp"] in measured for run in ("muon", "stateless", "8bit"))
+    assert (["nf4", "fsdp"] in measured) == gpu_check.HAS_RECENT_FSDP

@@ -224,7 +224,6 @@ def test_the_chosen_attention_is_used_and_not_exported(tmp_path, fine_tuning, mo
     assert "eager" not in (eager / "final" / "config.json").read_text()
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU may have them")
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

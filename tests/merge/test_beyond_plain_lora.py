@@ -6,6 +6,7 @@ import torch
 import transformers as tf
 from merge import tiny
 from merge.tiny import assert_same_logits, load, lora, run, save_adapter, save_base
+from tiny import needs_pinned_transformers
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
         ("llama", lora(init_lora_weights="olora")),
         ("tied", peft.LoHaConfig(r=2, alpha=5, target_modules=["q_proj", "lm_head"])),
         ("gpt2", peft.IA3Config()),
-        ("dinov2", lora()),
+        pytest.param("dinov2", lora(), marks=needs_pinned_transformers),
     ],
     ids=["pissa", "olora", "loha on a tied head", "ia3", "fused on disk"],
 )

@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 from accelerate.commands.config.config_args import load_config_from_file
+from accelerate.utils import compare_versions
 from tiny import ROOT, arguments, assert_alike, free_port, losses, run_process, train
 
 from relora.formats.run_folder import open_checkpoint
@@ -153,7 +154,9 @@ def test_the_launcher_lets_a_slow_save_finish_and_its_own_flag_sets_the_batch(
     launcher = accelerate(LAUNCH / "cpu.yaml", "--gradient_accumulation_steps", 3)[:-1]
     argv = arguments(output_dir=tmp_path / "run", **fine_tuning, total_batch_size=None)
     done = run_process([*launcher, script, *argv])
-    assert done.returncode == 143, done.stderr
+    # An older launcher dies of the signal, and the trainer saves when it notices that.
+    passes_it_on = compare_versions("accelerate", ">=", "1.16")
+    assert done.returncode == (143 if passes_it_on else -signal.SIGTERM), done.stderr
     assert (
         open_checkpoint(tmp_path / "run" / "checkpoint-1").manifest.options["total_batch_size"]
         == 12

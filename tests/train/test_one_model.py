@@ -5,7 +5,7 @@ import torch
 from architectures import shapes
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from tiny import eval_losses, save_base, tiny_model, train
+from tiny import eval_losses, needs_pinned_transformers, save_base, tiny_model, train
 from transformers import AutoModelForCausalLM
 
 import merge_lora
@@ -65,6 +65,7 @@ def test_what_transformers_keeps_in_float32_is_never_rounded(
     assert in_float32(load_model(run / "final").model).keys() == wanted.keys()
 
 
+@needs_pinned_transformers
 def test_a_trained_router_of_a_bf16_base_is_float32_in_the_default_exports(tmp_path, corpus):
     base = save_base(tmp_path / "base", corpus, shapes.tiny_model("deepseek_v3").bfloat16())
     settings = {"model_name_or_path": base, "dataset": corpus, "max_eval_samples": 4}
