@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from relora.config import Config
-from relora.weights.precision import compute_dtype
+from relora.weights.precision import bridge_to_float32, compute_dtype
 
 # transformers' names for the norms whose output goes to q, k and v, or to gate and up.
 _BEFORE_PROJECTIONS = re.compile(r"\.(input|post_attention|pre_feedforward)_layernorm$")
@@ -26,6 +26,8 @@ def cast_activations(model: Any, config: Config) -> None:
     if config.mixed_precision in (None, "no"):
         return
     for name, module in model.named_modules():
+        if type(module).__name__ == "DbrxExperts":  # its inputs must all have one type
+            bridge_to_float32(module, torch.float32)
         is_embedding = isinstance(module, nn.Embedding) or module is model.get_input_embeddings()
         gives_float32 = is_embedding or re.search("Norm|Experts", type(module).__name__)
         if _BEFORE_PROJECTIONS.search(name) or (gives_float32 and has_bf16_residual(config)):

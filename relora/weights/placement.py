@@ -139,5 +139,3 @@ def _adapt_module(
         model.set_submodule(path, LowPrecisionLinear(module))
     elif low_dtypes:
         bridge_to_float32(module, low_dtypes.pop())
-    elif type(module).__name__ == "DbrxExperts":  # its inputs must all have one type
-        bridge_to_float32(module, torch.float32)
