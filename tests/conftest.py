@@ -123,5 +123,5 @@ def planned(monkeypatch):
         )
         return tuple(set(map(int, re.findall(r"#(\d+)#", text))) for text in texts)
 
-    monkeypatch.setattr("relora.run.plan.prepare_data", prepare_data)
+    monkeypatch.setattr("relora.run.make_plan.prepare_data", prepare_data)
     return numbers

@@ -28,7 +28,7 @@ from transformers import AutoTokenizer
 import merge_lora
 from relora.config import Config
 from relora.run.checkpoint.resume import find_start
-from relora.run.plan import make_plan
+from relora.run.make_plan import make_plan
 
 MARKERS = ["<|im_start|>", "<|im_end|>"]
 NEW = [VOCAB, VOCAB + 1, VOCAB + 2]

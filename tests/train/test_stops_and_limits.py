@@ -99,12 +99,12 @@ def test_no_huge_number_ends_in_a_traceback(tmp_path, fine_tuning, name):
 @pytest.mark.parametrize(
     ("phase", "victim", "advice"),
     [
-        ("preparing the data", "relora.run.plan.prepare_data", "--max_length"),
+        ("preparing the data", "relora.run.make_plan.prepare_data", "--max_length"),
         ("loading the model", "relora.run.model.load.place", "--quantize"),
         ("training", "torch.Tensor.backward", "--gradient_checkpointing"),
         ("restarting the adapters", "relora.restart.reinit", "--merge_on_cpu"),
         ("evaluating", "relora.data.batches._EVAL_BATCHES_SORTED_TOGETHER", "--per_device"),
-        ("saving a checkpoint", "relora.run.checkpoint.state.write_tensors", "--merge_on_cpu"),
+        ("saving a checkpoint", "relora.run.checkpoint.files.write_tensors", "--merge_on_cpu"),
         ("exporting the model", "relora.run.export.final.write_model", "merge_lora.py"),
     ],
 )

@@ -13,7 +13,7 @@ from relora.formats.run_folder import CONFIG, MANIFEST, TRAINED_RECORDS, Checkpo
 from relora.formats.saved_model import SavedModel
 from relora.run.checkpoint.old_formats import recover_trained_records
 from relora.run.checkpoint.own_files import own_checkpoints, written_options
-from relora.run.plan import make_plan
+from relora.run.make_plan import make_plan
 from relora.util.errors import UserError, warn
 
 _DATA_OPTIONS = {option.name for option in dataclasses.fields(DataOptions)} - {"cache_dir"}

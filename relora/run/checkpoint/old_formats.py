@@ -16,7 +16,7 @@ from relora.data.tokens.index import distinct
 from relora.formats.run_folder import Checkpoint, Manifest
 from relora.methods.targets import Selection, takes_adapter
 from relora.methods.tuners import SEED_OPTION
-from relora.run.checkpoint.state import optimized_parameters
+from relora.run.checkpoint.optimizer_state import optimized_parameters
 from relora.run.plan import Plan
 from relora.util.errors import warn
 

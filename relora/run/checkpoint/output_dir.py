@@ -20,7 +20,8 @@ from relora.formats.run_folder import (
     numbered_checkpoints,
 )
 from relora.run.checkpoint import own_files
-from relora.run.checkpoint.resume import is_own, run_differences
+from relora.run.checkpoint.changes import run_differences
+from relora.run.checkpoint.resume import is_own
 from relora.util.errors import UserError, warn
 from relora.util.files import (
     atomic_remove,

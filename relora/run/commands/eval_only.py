@@ -16,10 +16,10 @@ from relora.run.checkpoint.resume import find_start
 from relora.run.checkpoint.stopping import StopRequests
 from relora.run.export.sample import load_for_evaluation, sample
 from relora.run.hub_commits import with_hub_commits
+from relora.run.make_plan import make_plan
 from relora.run.metrics.answers import append_answers, describe_prompts, show_answers
 from relora.run.metrics.evaluate import Evaluation, evaluate
 from relora.run.metrics.measure import append_metrics
-from relora.run.plan import make_plan
 from relora.util.errors import warn
 from relora.util.terminal import say
 

@@ -27,10 +27,11 @@ from relora.run.commands.dry_run import is_on_disk, rehearse_loading
 from relora.run.commands.summary import summarise
 from relora.run.default_rates import rates_to_measure
 from relora.run.hub_commits import with_hub_commits
+from relora.run.make_plan import make_plan
 from relora.run.memory.advice import memory_table, verdict, warn_if_too_large
 from relora.run.metrics.trackers import check_trackers
 from relora.run.model.vocabulary import token_names
-from relora.run.plan import Plan, make_plan
+from relora.run.plan import Plan
 from relora.run.publish import check_access, create_repository
 from relora.util.errors import UserError
 from relora.util.hub import model_folder
