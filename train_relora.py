@@ -28,7 +28,6 @@ from relora.rank import refusing_new_factors, used_entries
 from relora.reset import reset_optimizer
 from relora.restart import merge_and_reinit, named_factors
 from relora.run.checkpoint import stopping
-from relora.run.checkpoint.best import resume_at
 from relora.run.checkpoint.progress import Progress
 from relora.run.checkpoint.save import OutputFolder
 from relora.run.checkpoint.state import TrainState, restore_training_state
@@ -87,7 +86,6 @@ def set_up_phase(
     phase: Phase, plan: Plan, progress: Progress, accelerator: Accelerator
 ) -> TrainState:
     """Build a phase's model and optimizer, from the newest checkpoint (such as the warm start)."""
-    free_device_memory(accelerator)  # the model of an earlier phase
     config, is_resumed = plan.config, progress.step > phase.start
     source = plan.weights_at(progress.checkpoint)
     weights, selection = load_weights(plan, phase, source, is_resumed, accelerator)
@@ -217,12 +215,14 @@ def train(plan: Plan, progress: Progress, folder: OutputFolder, accelerator: Acc
             with folder.saving_if_stopped(state):
                 train_phase(phase.end, state, plan, folder, accelerator, monitor, stop)
             if progress.has_ended(plan.config):
-                if best := folder.better_checkpoint(progress):  # by --load_best_model_at_end
+                if best := folder.better_step(progress):  # by --load_best_model_at_end
                     del state
-                    state = set_up_phase(*resume_at(best, plan), accelerator)
+                    free_device_memory(accelerator)
+                    state = set_up_phase(*best, accelerator)
                 export(state, progress, plan, folder, accelerator, monitor, stop)
                 break
             del state
+            free_device_memory(accelerator)
     return plan
 
 

@@ -261,7 +261,7 @@ def test_our_fast_paths_leave_what_liger_has_patched(tmp_path, fine_tuning, monk
     monkeypatch.setitem(sys.modules, module.__name__, module)
     monkeypatch.setattr("relora.distributed.processes._set_up_kernels", lambda config: None)
     run = train(tmp_path / "liger", **fine_tuning, use_liger_kernel=True, sample_prompt="a")
-    assert sum(passes) == 2 * (1 + 7)  # the probe and the steps
+    assert sum(passes) == 2 * (1 + 7 + 1)  # the probe, the steps, and the probe before the sample
     assert asked == {"cross_entropy": False, "fused_linear_cross_entropy": False}
     assert_alike(run, train(tmp_path / "usual", **fine_tuning))
 

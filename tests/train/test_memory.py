@@ -102,6 +102,7 @@ def test_the_estimate_counts_the_key_heads_that_a_gpu_repeats(plan_8b):
     assert repeated - grouped == pytest.approx(32 * 2048 * 2 * (4096 - 1024) * 2 / GIB, abs=0.1)
 
 
+@pytest.mark.slow
 def test_stateless_training_needs_about_what_lora_does(plan_8b):
     flags = "--device_memory 24 --gradient_checkpointing --per_device_train_batch_size 1"
     lora = needed(plan_8b(f"{flags} --method lora"))
@@ -114,6 +115,7 @@ def test_stateless_training_needs_about_what_lora_does(plan_8b):
     assert needed(plan_8b(warm_start)) > 6 * lora
 
 
+@pytest.mark.slow
 def test_paged_state_takes_no_room_on_a_gpu_unless_its_tensor_is_small(plan_8b):
     def state(flags):
         return float(re.search(r"one device +\S+ +\S+ +(\S+)", plan_8b(flags))[1])
@@ -125,6 +127,7 @@ def test_paged_state_takes_no_room_on_a_gpu_unless_its_tensor_is_small(plan_8b):
     assert state(f"{paged} 128") == pytest.approx(8 * 335.5e6 / GIB, abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_stateless_run_is_fitted_as_one_pass_where_several_do_not_fit(plan_8b):
     step = "--per_device_train_batch_size 1 --total_batch_size 2"
     shown = plan_8b(f"--device_memory 24 --method full --optim stateless {step}")

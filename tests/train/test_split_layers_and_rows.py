@@ -256,6 +256,8 @@ def test_a_rank_that_does_not_write_waits_for_each_gather_before_it_queues_the_n
 
 def test_a_dry_run_estimates_both(tmp_path, corpus, capsys):
     shape = {"model_config": "llama_350m", "dataset": corpus, "max_length": 512, "method": "full"}
+    # Many sequences, so that the logits' chunk and the weights' casts are a small part.
+    shape |= {"per_device_train_batch_size": 16, "total_batch_size": 16}
     train(tmp_path, **shape, dry_run=True, device_memory=24)
     lines = (line.strip().rsplit("  ", 1)[0] for line in capsys.readouterr().out.splitlines())
     table = {" ".join(words[:-7]): words[-7:] for words in map(str.split, lines)}

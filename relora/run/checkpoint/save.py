@@ -22,14 +22,14 @@ from relora.formats.run_folder import (
 )
 from relora.formats.side_files import restore_tokenizer
 from relora.run.checkpoint import own_files
-from relora.run.checkpoint.best import best_checkpoint, checkpoints_by_step
+from relora.run.checkpoint.best import best_checkpoint, checkpoints_by_step, resume_at
 from relora.run.checkpoint.output_dir import delete_old_checkpoints, prepare_folder
 from relora.run.checkpoint.progress import Progress
 from relora.run.checkpoint.state import TrainState, write_checkpoint
 from relora.run.checkpoint.stopping import Stopped, exit_diverged
 from relora.run.checkpoint.write_tokenizer import collect_side_files, folder_of, write_side_files
 from relora.run.metrics.best import ranked_steps
-from relora.run.plan import Plan
+from relora.run.plan import Phase, Plan
 from relora.sharded import local
 from relora.util.digests import keeping_digests
 from relora.util.errors import explain_out_of_memory
@@ -85,12 +85,13 @@ class OutputFolder:
             return False
         return on_main(self._accelerator, lambda: self._best_step(progress, step)) == step
 
-    def better_checkpoint(self, progress: Progress) -> Checkpoint | None:
-        """The checkpoint to export in place of the last step, by --load_best_model_at_end."""
+    def better_step(self, progress: Progress) -> tuple[Phase, Plan, Progress] | None:
+        """The arguments of `set_up_phase` that load the step to export, unless it is the last."""
         if not self._plan.config.exports_best:
             return None
         find = partial(best_checkpoint, self._plan, progress, self.identity)
-        return on_main(self._accelerator, find)
+        best = on_main(self._accelerator, find)
+        return resume_at(best, self._plan) if best else None
 
     @contextmanager
     def saving_if_stopped(self, state: TrainState) -> Iterator[None]:
