@@ -94,6 +94,7 @@ def hub(monkeypatch, tmp_path):
         }.items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # it remembers the last server
         for name, value in {
             "HF_ENDPOINT": server.url,
             "HF_DATASETS_CACHE": tmp_path / "datasets_cache",

@@ -92,10 +92,15 @@ def test_a_best_step_with_no_checkpoint_is_not_promised(tmp_path, overfitting, c
     "options",
     [
         {},
-        {"quantize": "nf4", "sample_prompt": "fox"},
-        {"add_tokens": "zorblax", "ema_decay": 0.5, "sample_prompt": "fox"},
-        {"warm_start_steps": 5, "relora_steps": 1, "adapter_rank": 2, "ema_decay": 0.5},
-        {"method": "ia3"},
+        *[
+            pytest.param(options, marks=pytest.mark.slow)
+            for options in (
+                {"quantize": "nf4", "sample_prompt": "fox"},
+                {"add_tokens": "zorblax", "ema_decay": 0.5, "sample_prompt": "fox"},
+                {"warm_start_steps": 5, "relora_steps": 1, "adapter_rank": 2, "ema_decay": 0.5},
+                {"method": "ia3"},
+            )
+        ],
     ],
     ids=str,
 )
