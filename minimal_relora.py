@@ -20,14 +20,12 @@ from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from relora.formats.side_files import read_tokenizer
 from relora.reset import reset_optimizer
 from relora.restart import is_transposed, merge_and_reinit, named_factors
 from relora.schedule import Schedule
 from relora.seeds import generator_for, seed_dropout
-from relora.util.hub import model_folder
 
 IGNORED = -100  # the label of a token that is not learned
 
@@ -99,8 +97,9 @@ def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     accelerator = Accelerator(cpu=not torch.accelerator.is_available())
     rank, world_size = accelerator.process_index, accelerator.num_processes
-    files = model_folder(args.model_name_or_path, weights=False)
-    tokenizer = read_tokenizer(files, trust_remote_code=False)
+    tokenizer = AutoTokenizer.from_pretrained(args.model_name_or_path)
+    if "a b" not in tokenizer.decode(tokenizer.encode("a b")):  # DeepSeek's, in transformers 5.17
+        raise SystemExit("error: this tokenizer drops spaces. Use train_relora.py, which mends it.")
 
     def load_data(path: str) -> Dataset:
         data = Dataset.from_json(path)
@@ -172,6 +171,8 @@ def main(argv: list[str] | None = None) -> None:
     if accelerator.is_main_process:
         peft_model.merge_and_unload().save_pretrained(args.output_dir / "final")
         tokenizer.save_pretrained(args.output_dir / "final")
+    del ddp_model  # if DDP outlives its process group, freeing it can deadlock
+    accelerator.free_memory()
     accelerator.end_training()
 
 

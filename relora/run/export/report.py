@@ -25,6 +25,7 @@ _CLEARLY_HIGHER_LOSS = 0.01  # in nats per token, which is 1% of perplexity
 def report_result(plan: Plan, accelerator: Accelerator, is_new: bool = True) -> None:
     """Print what the run has achieved. The upload comes before the sample, which is less vital."""
     config, run = plan.config, Path(str(plan.config.output_dir))
+    accelerator.free_memory()  # if DDP outlives its process group, freeing it can deadlock
     logged = on_main(accelerator, lambda: read_metrics(run / METRICS))
     evaluations, last_step = evaluations_in(logged), logged[-1]["step"]
     at_end = {key: v for line in logged if line["step"] == last_step for key, v in line.items()}
