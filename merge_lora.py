@@ -1,4 +1,4 @@
-"""Merge adapters into their base model, without loading the whole model. See docs/merging.md."""
+"""Merge adapters into their base model without loading it whole. See docs/reference/merging.md."""
 
 import argparse
 import dataclasses

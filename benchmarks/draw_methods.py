@@ -3,7 +3,7 @@
     python benchmarks/draw_methods.py QUALITY MEMORY docs/methods.png
 
 Both are folders of compare_methods.py. They differ since Python itself is most of the memory of a
-model that is small enough to train for long. docs/finetuning.md has the two commands.
+model that is small enough to train for long. docs/reference/defaults.md has the two commands.
 """
 
 import argparse

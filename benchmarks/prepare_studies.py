@@ -1,4 +1,4 @@
-"""Make the base model and the data of the fine-tuning studies in docs/finetuning.md, offline.
+"""Make the base model and the data of the tiny studies in docs/reference/defaults.md.
 
     python benchmarks/prepare_studies.py
 

@@ -1,4 +1,4 @@
-"""The small study of docs/study.md: every method on one tiny LLaMA, one core a run.
+"""docs/reference/pretraining-study.md: every method on one tiny LLaMA, one core a run.
 
     python benchmarks/study.py [--stages tune seeds ...] [--jobs 2] [-- trainer flags]
 

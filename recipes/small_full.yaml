@@ -1,4 +1,4 @@
-# The study's baseline: every weight trained with AdamW. See docs/study.md.
+# The study's baseline: every weight trained with AdamW. See docs/reference/pretraining-study.md.
 method: full
 learning_rate: 4.2e-3
 

@@ -1,4 +1,4 @@
-# Every weight trained, the blocks' matrices with Muon. See docs/study.md.
+# Every weight trained, the blocks' matrices with Muon. See docs/reference/pretraining-study.md.
 method: full
 optim: muon
 learning_rate: 5e-3

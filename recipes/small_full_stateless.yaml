@@ -1,4 +1,4 @@
-# Every weight trained, with no moments and no gradients held for the matrices. See docs/study.md.
+# Every weight trained, with no moments and no gradients held for the matrices. See docs/reference/pretraining-study.md.
 method: full
 optim: stateless
 learning_rate: 1.2e-2

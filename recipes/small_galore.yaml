@@ -1,4 +1,4 @@
-# GaLore at the adapters' rank. See docs/study.md.
+# GaLore at the adapters' rank. See docs/reference/pretraining-study.md.
 method: galore
 galore_rank: 24
 galore_update_steps: 50

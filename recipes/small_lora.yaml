@@ -1,4 +1,4 @@
-# LoRA with no restarts, after a full-rank warm start. See docs/study.md.
+# LoRA with no restarts, after a full-rank warm start. See docs/reference/pretraining-study.md.
 method: lora
 lora_r: 24
 lora_alpha: 24

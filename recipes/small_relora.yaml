@@ -1,4 +1,4 @@
-# The paper's algorithm: a warm start of a quarter of the run, then three cycles. See docs/study.md.
+# The paper's algorithm: a warm start of a quarter of the run, then three cycles. See docs/reference/pretraining-study.md.
 method: relora
 lora_r: 24
 lora_alpha: 24

@@ -1,4 +1,4 @@
-# Muon in the warm start and after it, orthogonal restarts, short cycles, no re-warmup. See docs/study.md.
+# Muon in the warm start and after it, orthogonal restarts, short cycles, no re-warmup. See docs/reference/pretraining-study.md.
 method: relora
 lora_r: 24
 lora_alpha: 24

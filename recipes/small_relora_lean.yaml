@@ -1,4 +1,4 @@
-# small_relora_best in the adapters' memory: its warm start is stateless. See docs/study.md.
+# small_relora_best in the adapters' memory: its warm start is stateless. See docs/reference/pretraining-study.md.
 method: relora
 lora_r: 24
 lora_alpha: 24

@@ -1,4 +1,4 @@
-# A model of Python learns C++ headers, for 1000 steps. See docs/finetuning.md.
+# A model of Python learns C++ headers, for 1000 steps. See docs/reference/defaults.md.
 model_name_or_path: runs/studies/base/final # benchmarks/prepare_studies.py makes this and the data
 dataset: runs/studies/headers_train.jsonl
 eval_dataset: runs/studies/headers_test.jsonl

@@ -1,4 +1,4 @@
-# A model of Python learns to write a function from its description. See docs/finetuning.md.
+# A model of Python learns to write a function from its description. See docs/reference/defaults.md.
 model_name_or_path: runs/studies/base/final # benchmarks/prepare_studies.py makes this and the data
 dataset: runs/studies/instructions_train.jsonl
 eval_dataset: runs/studies/instructions_test.jsonl

@@ -1,1 +1,1 @@
-"""Translates other tools' settings into our options. docs/other-tools.md lists them for users."""
+"""Translates other tools' settings into our options. See docs/reference/other-tools.md."""

@@ -1,4 +1,4 @@
-"""The default learning rates. docs/finetuning.md has the measurements behind them."""
+"""The default learning rates. docs/reference/defaults.md has the measurements behind them."""
 
 from transformers import PreTrainedModel
 

@@ -26,7 +26,7 @@ from relora.util.terminal import say
 
 _SEQUENCES, _LENGTH = 4, 128
 # The most that a step at the peak rate may change the loss of such a sequence, to first order and
-# in nats per token. docs/finetuning.md has the measurements. Other optimizers take AdamW's row.
+# in nats per token. Other optimizers take AdamW's row. See docs/reference/defaults.md.
 _LIMITS = {
     "adamw": {"matrices": 2.0, "adapters": 1.0, "embeddings": 0.07},
     "stateless": {"matrices": 14.0, "adapters": 5.0, "embeddings": 0.2},

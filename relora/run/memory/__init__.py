@@ -1,1 +1,1 @@
-"""Estimating a run's peak memory before it starts. See docs/memory.md."""
+"""Estimating a run's peak memory before it starts. See docs/reference/memory.md."""

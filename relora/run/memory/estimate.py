@@ -1,4 +1,4 @@
-"""The peak memory of a run on each device, counted on the meta device. See docs/memory.md."""
+"""The peak memory of a run on each device, counted on the meta device."""
 
 import copy
 import dataclasses
