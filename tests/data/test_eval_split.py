@@ -250,6 +250,21 @@ def test_one_of_many_long_documents_is_held_out_whole(tmp_path, tokenizer):
     assert 1 <= len(held_out) <= 6 and not held_out & numbers(data.train, tokenizer)
 
 
+def test_a_licence_that_all_documents_share_is_evaluated_only_in_the_eval_documents(
+    tmp_path, tokenizer
+):
+    licence = "".join(f"The stone may copy clause {k} of the river.\n" for k in range(150))
+    own = ("".join(f"#{n}# sings {k}.\n" for k in range(150)) for n in range(300))
+    path = write_jsonl(tmp_path / "a.jsonl", [{"text": licence + text} for text in own])
+    data = prepare(path, tokenizer, max_length=2000)
+    documents = len(numbers(data.eval, tokenizer))
+    assert 1 <= texts(data.eval, tokenizer).count("clause 20 ") == documents <= 12
+    assert "clause 20 " not in texts(data.train, tokenizer)
+    assert f"{300 - documents} left out as copies" in data.summary()[0]
+    resumed = prepare(path, tokenizer, None, data.trained_records(), max_length=2000)
+    assert token_lists(resumed.eval) == token_lists(data.eval)
+
+
 def test_a_text_of_one_passage_holds_out_a_sequence(tmp_path, tokenizer):
     path = write_jsonl(tmp_path / "a.jsonl", [{"text": " ".join(f"#{n}#" for n in range(40))}])
     data = prepare(path, tokenizer, max_length=16)

@@ -111,7 +111,10 @@ def hold_out(
     eval_records = np.setdiff1d(
         held["record"], np.concatenate([trained.hashes, in_eval_by_position])
     )
+    stays = ~np.isin(every["record"], held["record"]) | is_in(every["group"], trained.hashes)
+    training_groups = _small_groups(every[stays], large)
     groups = _small_groups(every[is_in(every["record"], eval_records)], large)
+    groups = np.setdiff1d(groups, training_groups)
 
     train, evaluation = [], []
     for number, part in enumerate(parts):
@@ -120,6 +123,7 @@ def hold_out(
             own_train = _without_copies(own_train, eval_records)
         else:
             own_train, own_eval = _split_part(part, eval_records, groups, large, options)
+            own_train, own_eval = _without_boilerplate(own_train, own_eval, training_groups)
             own_train = _without_copies(own_train, in_eval_by_position)
         train.append(own_train)
         evaluation.append(own_eval)
@@ -254,6 +258,18 @@ def _split_part(
     share = eval_share(options) or 0
     left_out = np.concatenate([held, find_entries(part, is_left_out)])
     return replace(part, sequences=part.sequences.hide(left_out)), evaluation
+
+
+def _without_boilerplate(
+    train: Part, evaluation: Part, training_groups: np.ndarray
+) -> tuple[Part, Part]:
+    """Drop from `evaluation` the copies of its passages that came from training documents.
+
+    A licence in an eval document may be in hundreds of others, and would then decide the eval loss.
+    """
+    copies = find_entries(evaluation, lambda entries: is_in(entries["group"], training_groups))
+    evaluation = without_entries(evaluation, copies, "copies")
+    return replace(train, counts=evaluation.counts), evaluation
 
 
 def _without_copies(part: Part, records: np.ndarray, groups: np.ndarray = _NONE) -> Part:
