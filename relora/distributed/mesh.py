@@ -19,6 +19,7 @@ from transformers import PreTrainedModel
 from relora.config import Config
 from relora.distributed.sequence_parallel import check_can_split
 from relora.distributed.tensor_parallel import layer_styles, split_layers
+from relora.fast.casts import has_bf16_residual
 from relora.methods.targets import has_single_experts
 from relora.util.errors import UserError
 from relora.weights.placement import Sharding
@@ -73,9 +74,8 @@ def fsdp_sharding(model: PreTrainedModel, config: Config) -> Sharding:
 
 
 def _precision_policy(unit: nn.Module, config: Config, device_type: str) -> MixedPrecisionPolicy:
-    """Under bf16, all-gather blocks in bf16. Embeddings and the residual stream are not cast."""
-    is_bf16 = (config.mixed_precision, config.dtype) == ("bf16", "bfloat16")
-    is_cast = is_bf16 and not isinstance(unit, PreTrainedModel)
+    """Under bf16, all-gather blocks in bf16. The embeddings and the head are not cast."""
+    is_cast = has_bf16_residual(config) and not isinstance(unit, PreTrainedModel)
     if device_type == "cpu":  # its layer norm cannot mix 16 and 32 bits
         is_cast = is_cast and not any(isinstance(m, nn.LayerNorm) for m in unit.modules())
     types: Any = (torch.bfloat16, torch.float32) if is_cast else (None, None)

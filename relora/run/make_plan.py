@@ -26,7 +26,7 @@ from relora.run.cli.validate import check_length, check_ranks_agree
 from relora.run.hub_commits import at_commit, model_name
 from relora.run.model.vocabulary import plan_new_tokens
 from relora.run.options import resolve_options, schedule_of
-from relora.run.plan import Plan
+from relora.run.plan import Plan, with_end_tokens
 from relora.util.errors import UserError, explain_out_of_memory
 from relora.util.hub import model_folder, read_json
 
@@ -107,7 +107,7 @@ def make_plan(
             "the model was trained on every record of the eval set, so its loss would mean "
             "nothing. Give other data as --eval_dataset."
         )
-    stops = _answer_stop_ids(given, tokenizer, data, stops)
+    stops = with_end_tokens(given, tokenizer, data, stops)
     prompts = []
     if given.eval_generations:
         marked = data
@@ -158,15 +158,6 @@ def _stop_ids(folders: list[Path | None], text_config: PreTrainedConfig) -> list
         if generation.is_file() and (stops := stop_ids(read_json(generation))):
             return stops
     return stop_ids(vars(text_config))
-
-
-def _answer_stop_ids(
-    config: Config, tokenizer: PreTrainedTokenizerBase, data: Data, of_model: list[int]
-) -> list[int]:
-    if config.tokenizer:  # the model's stop ids may be ordinary words in another tokenizer
-        of_model = [token for token in of_model if token in tokenizer.added_tokens_decoder]
-    ends = filter(None, [tokenizer.eos_token, data.end_token])
-    return list(dict.fromkeys([*of_model, *map(tokenizer.convert_tokens_to_ids, ends)]))
 
 
 def _held_out_prompts(

@@ -135,3 +135,13 @@ class Plan:
         parts = self.config.sequence_parallel_size
         part = rank // self.config.tensor_parallel_size % parts
         return part_of_sequences(micro_batch, part, parts) if parts > 1 else micro_batch
+
+
+def with_end_tokens(
+    config: Config, tokenizer: PreTrainedTokenizerBase, data: Data, stop_ids: list[int]
+) -> list[int]:
+    """Return a model's `stop_ids`, and the tokens that end this run's documents and responses."""
+    if config.tokenizer:  # the model's stop ids may be ordinary words in another tokenizer
+        stop_ids = [token for token in stop_ids if token in tokenizer.added_tokens_decoder]
+    ends = filter(None, [tokenizer.eos_token, data.end_token])
+    return list(dict.fromkeys([*stop_ids, *map(tokenizer.convert_tokens_to_ids, ends)]))

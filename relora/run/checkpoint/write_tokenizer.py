@@ -19,7 +19,7 @@ from relora.formats.side_files import (
     stop_ids,
     tokenises_alike,
 )
-from relora.run.plan import Plan
+from relora.run.plan import Plan, with_end_tokens
 from relora.util.errors import UserError
 from relora.util.hub import model_folder, read_json
 
@@ -71,7 +71,7 @@ def folder_of(model: str | Path | None) -> Path | None:
 
 def _generation_config(plan: Plan, inherited: Path | str | None) -> dict[str, str]:
     """A generation config that stops at the run's end tokens, or {} if `inherited` already does."""
-    tokenizer, source = plan.tokenizer, plan.source
+    source = plan.source
     if inherited:
         settings = read_json(Path(inherited))
     else:
@@ -81,11 +81,7 @@ def _generation_config(plan: Plan, inherited: Path | str | None) -> dict[str, st
         own = stop_ids(read_trained_config(source.adapter))
         if own != stop_ids(read_trained_config(model_folder(source.base, weights=False))):
             stops = list(dict.fromkeys([*stops, *own]))
-    if plan.config.tokenizer:  # the model's stop ids may be ordinary words in another tokenizer
-        stops = [token for token in stops if token in tokenizer.added_tokens_decoder]
-    for token in filter(None, [tokenizer.eos_token, plan.data.end_token]):
-        if (number := tokenizer.convert_tokens_to_ids(token)) not in stops:
-            stops = [*stops, number]
+    stops = with_end_tokens(plan.config, plan.tokenizer, plan.data, stops)
     if stops != stop_ids(settings):
         return {GENERATION_CONFIG: json_text(settings | {"eos_token_id": stops})}
     return {} if inherited else {GENERATION_CONFIG: json_text(settings)}
