@@ -157,7 +157,7 @@ class CycleOptions:
     )
     relora_steps: int | None = option(
         None,
-        "steps between restarts (default: 200, or half of a shorter run)",
+        "steps between restarts (default: 200)",
         within=_POSITIVE,
     )
     relora_warmup_steps: int | None = option(

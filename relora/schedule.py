@@ -8,9 +8,9 @@ from dataclasses import dataclass
 DIP_FLOOR = 0.001  # the fraction of the learning rate that a re-warmup starts from
 
 
-def fitting_cycle(steps: int, at_least: int = 0) -> int:
-    """The default cycle: 200 steps, or half of a shorter run. Shorter cycles can lose to LoRA."""
-    return max(1, at_least, min(200, math.ceil(steps / 2)))
+def default_cycle(at_least: int = 0) -> int:
+    """200 steps. A shorter run has no restart, since one adapter can hold what it learns."""
+    return max(200, at_least)
 
 
 def rewarmup_steps(relora_steps: int, given: int | None) -> int:

@@ -60,7 +60,7 @@ class ReLoRACallback(TrainerCallback):
         self.on_init_end(args, state, control, model)
         if self._restarts:  # left over from an interrupted train()
             self._restarts.rewarmup.remove()
-        # Checkpoints store this dict, so a resumed run keeps its cycle length if max_steps changes.
+        # Checkpoints store this dict, so a resumed run keeps its cycle if the default changes.
         saved = state.stateful_callbacks.setdefault("relora", {})
         self._restarts = ReLoRA(
             model,

@@ -13,7 +13,7 @@ from relora.library.checks import check_optimizer
 from relora.library.rewarmup import Rewarmup
 from relora.reset import RESETS, reset_optimizer
 from relora.restart import merge_and_reinit, named_factors
-from relora.schedule import Schedule, fitting_cycle, rewarmup_steps
+from relora.schedule import Schedule, default_cycle, rewarmup_steps
 from relora.sharded import assign
 from relora.util.errors import UserError, did_you_mean, warn
 
@@ -234,7 +234,7 @@ def restart_options(
 
 
 def _schedule(options: RestartOptions, max_steps: int) -> Schedule:
-    cycle = options.relora_steps or fitting_cycle(max_steps, options.low_rate_steps)
+    cycle = options.relora_steps or default_cycle(options.low_rate_steps)
     if cycle >= max_steps:
         warn(
             f"the run ends at step {max_steps}, before its first restart "

@@ -18,7 +18,7 @@ from relora.methods.table import ignored_options, method_named
 from relora.run.default_rates import default_rates
 from relora.run.memory.estimate import Estimate, device_capacity
 from relora.run.memory.peaks import plans_for_cpu
-from relora.schedule import Schedule, fitting_cycle, rewarmup_steps
+from relora.schedule import Schedule, default_cycle, rewarmup_steps
 
 
 def resolve_options(
@@ -66,7 +66,7 @@ def resolve_options(
         resolved["save_steps"] = math.ceil(steps_per_epoch / given.saves_per_epoch)
     if given.relora_steps is None and "relora_steps" not in ignored_options(given):
         slow_steps = (given.relora_warmup_steps or 0) + given.relora_anneal_steps
-        resolved["relora_steps"] = fitting_cycle(max_steps - given.warm_start_steps, slow_steps)
+        resolved["relora_steps"] = default_cycle(slow_steps)
     if not method.restarts:
         resolved["restart_init"] = "random"
     if method.grow:

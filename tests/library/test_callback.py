@@ -188,10 +188,11 @@ def test_trl_logs_the_restarts_and_the_true_rate_and_keeps_its_reference(tmp_pat
     assert_close(logits(loaded), logits(trainer.model))
 
 
-def test_a_fitted_cycle_lasts_through_a_resume_that_lengthens_the_run(tmp_path):
-    cycle = {"relora_steps": None}
-    finished(tmp_path, cycle=cycle, max_steps=4)
-    longer = finished(tmp_path, tmp_path / "checkpoint-2", cycle=cycle, max_steps=7)
+def test_a_resume_that_gives_no_cycle_keeps_the_one_that_the_run_began_with(tmp_path):
+    finished(tmp_path, cycle={"relora_steps": 2}, max_steps=4)
+    longer = finished(
+        tmp_path, tmp_path / "checkpoint-2", cycle={"relora_steps": None}, max_steps=7
+    )
     assert [row["step"] for row in longer.state.log_history if "restart" in row] == [2, 4, 6]
 
 

@@ -1,4 +1,4 @@
-"""With no option for them, the row length follows the data and the cycle follows the run."""
+"""With no option for them, the sequence length follows the data, and a cycle has 200 steps."""
 
 import json
 
@@ -6,9 +6,7 @@ import pytest
 import torch
 from tiny import rows, save_base, tiny_model, train
 
-from relora.schedule import fitting_cycle
-
-FITTED = {"relora_steps": None, "relora_warmup_steps": None}
+DEFAULT_CYCLE = {"relora_steps": None, "relora_warmup_steps": None}
 
 
 @pytest.fixture(scope="module")
@@ -55,12 +53,24 @@ def test_a_run_that_is_short_of_memory_ends_before_its_first_step(tmp_path, unev
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(("steps", "cycle"), [(1, 1), (2, 1), (7, 4), (125, 63), (10_000, 200)])
-def test_the_default_cycle_fits_the_run(steps, cycle):
-    assert fitting_cycle(steps) == cycle
+@pytest.mark.parametrize(
+    ("steps", "restarts"),
+    [(60, "none"), (200, "none"), (300, "1, after steps 200;"), (600, "2, after steps 200, 400;")],
+)
+def test_the_default_cycle_is_200_steps(tmp_path, fine_tuning, capsys, steps, restarts):
+    train(tmp_path, **fine_tuning, **DEFAULT_CYCLE, max_steps=steps, dry_run=True)
+    assert f"restarts: {restarts}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("cycle", [None, 50])
+def test_a_run_with_no_restart_warns_only_if_a_cycle_was_given(
+    tmp_path, fine_tuning, capsys, cycle
+):
+    train(tmp_path, **fine_tuning, relora_steps=cycle)
+    assert ("plain LoRA" in capsys.readouterr().err) == bool(cycle)
 
 
 def test_a_longer_resume_keeps_the_cycle_that_the_run_began_with(tmp_path, fine_tuning):
-    train(tmp_path, **fine_tuning, **FITTED)
-    train(tmp_path, **fine_tuning, **FITTED, max_steps=13, resume_from_checkpoint="auto")
+    train(tmp_path, **fine_tuning, relora_steps=4, relora_warmup_steps=None)
+    train(tmp_path, **fine_tuning, **DEFAULT_CYCLE, max_steps=13, resume_from_checkpoint="auto")
     assert [row["step"] for row in rows(tmp_path, "restart")] == [4, 8, 12]

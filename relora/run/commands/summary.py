@@ -54,7 +54,9 @@ def summarise(plan: Plan, world_size: int, device: str) -> str:
             f"reset {config.optimizer_reset}, re-warmup {schedule.relora_warmup_steps}"
         )
     elif method_named(config.method).restarts:
-        lines.append(f"restarts: none scheduled, at --relora_steps {config.relora_steps}")
+        lines.append(
+            f"restarts: none, since the run fits in one cycle of {config.relora_steps} steps"
+        )
     batch, length = config.total_batch_size or 1, plan.data.longest
     micro_batches = math.ceil(
         config.local_batch_size(world_size) / config.per_device_train_batch_size

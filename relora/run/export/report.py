@@ -43,7 +43,10 @@ def report_result(plan: Plan, accelerator: Accelerator, is_new: bool = True) -> 
         say(sample(load_result(plan, accelerator), plan), "")
 
     has_restarted = any(line.get("restarts") for line in logged)  # a fork may be off schedule
-    if plan.phases_left(last_step - 1)[0].method.restarts and not has_restarted:
+    expects_restarts = (
+        plan.given.relora_steps and plan.phases_left(last_step - 1)[0].method.restarts
+    )
+    if expects_restarts and not has_restarted:
         warn(
             f"the run ended at step {last_step}, before its first restart "
             f"(--relora_steps {config.relora_steps}), so it is plain LoRA."

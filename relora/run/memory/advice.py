@@ -14,7 +14,7 @@ from relora.run.memory.estimate import USABLE, Estimate, device_capacity
 from relora.run.memory.host import host_needs
 from relora.run.memory.peaks import GIB, plans_for_cpu
 from relora.run.plan import Plan
-from relora.schedule import fitting_cycle
+from relora.schedule import default_cycle
 from relora.util.errors import UserError, warn
 
 _COLUMNS = ("weights", "gradients", "optimizer", "activations", "temporary", "overhead", "total")
@@ -134,8 +134,7 @@ def _leaner_methods(plan: Plan) -> Iterator[Config]:
             flags = {"optim": "adamw"} | flags
         leaner = dataclasses.replace(config, **flags)
         if leaner != config and is_consistent(leaner):
-            cycle = fitting_cycle(plan.schedule.max_steps - config.warm_start_steps)
-            yield dataclasses.replace(leaner, relora_steps=config.relora_steps or cycle)
+            yield dataclasses.replace(leaner, relora_steps=config.relora_steps or default_cycle())
 
 
 def _lossless_savings(plan: Plan) -> list[Flags]:
