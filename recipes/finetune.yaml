@@ -1,6 +1,5 @@
 # Fine-tune a small model on instructions or chats. Add --dataset; see docs/reference/data.md.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
-packing: true
 
 method: relora
 lora_r: 16

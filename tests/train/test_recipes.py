@@ -1,5 +1,7 @@
 """The shipped recipes."""
 
+import json
+
 import pytest
 import torch
 from tiny import ROOT, eval_losses, rows, train
@@ -30,6 +32,14 @@ def test_each_recipe_is_found_by_name_and_has_no_idle_option(path, capsys):
     data = ["--dataset", "python-stdlib", "--eval_dataset", "python-stdlib"]
     check_options(parse_config(["--config", path.stem, *data]))
     assert "no effect" not in capsys.readouterr().err
+
+
+def test_the_finetune_recipe_gives_a_few_short_examples_many_steps(tmp_path, base, capsys):
+    examples = (json.dumps({"prompt": f"{n} + 1?", "response": f"{n + 1}"}) for n in range(200))
+    (tmp_path / "sums.jsonl").write_text("\n".join(examples))
+    flags = f"--model_name_or_path {base} --dataset {tmp_path}/sums.jsonl --val_set_size 8"
+    train_relora.main(f"--config finetune {flags} --dry_run --output_dir {tmp_path}/run".split())
+    assert "length: 48 steps" in capsys.readouterr().out
 
 
 def test_a_second_schedule_with_no_second_phase_is_named_as_idle(capsys):
