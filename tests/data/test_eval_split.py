@@ -265,6 +265,12 @@ def test_a_licence_that_all_documents_share_is_evaluated_only_in_the_eval_docume
     assert token_lists(resumed.eval) == token_lists(data.eval)
 
 
+@pytest.mark.parametrize("size", [0.6, 60])
+def test_an_eval_set_of_over_half_the_records_is_refused(tmp_path, tokenizer, size):
+    with pytest.raises(UserError, match="is over half of the 100 records"):
+        prepare(write_jsonl(tmp_path / "a.jsonl", questions(100)), tokenizer, val_set_size=size)
+
+
 def test_a_text_of_one_passage_holds_out_a_sequence(tmp_path, tokenizer):
     path = write_jsonl(tmp_path / "a.jsonl", [{"text": " ".join(f"#{n}#" for n in range(40))}])
     data = prepare(path, tokenizer, max_length=16)

@@ -101,6 +101,12 @@ def test_an_axolotl_file_has_its_meanings_and_its_defaults(axolotl, keys, capsys
         ({"lora_target_modules": ["lm_head"]}, "--target_modules all-linear lm_head"),
         ({"bf16": False, "fp16": True}, "--mixed_precision fp16"),
         ({"bf16": False}, "--mixed_precision no"),
+        ({"revision_of_model": "v2"}, "--model_revision v2"),
+        ({"resize_token_embeddings_to_32x": True}, "--vocab_multiple 32"),
+        (
+            {"loraplus_lr_ratio": 4, "loraplus_lr_embedding": 2e-5},
+            "--lora_plus_ratio 4 --lora_embedding_learning_rate 2e-5",
+        ),
         (
             {"fsdp": ["full_shard", "auto_wrap"], "gradient_checkpointing": "offload"},
             "--fsdp --gradient_checkpointing --activation_offloading",
