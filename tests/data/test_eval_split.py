@@ -304,6 +304,7 @@ def test_evaluating_a_run_takes_its_own_held_out_sequences_and_no_trained_ones(
     evaluating = {"model_name_or_path": run / "final", "eval_only": True}
     again = train(tmp_path / "again", **evaluating, dataset=path, max_length=None)
     assert eval_losses(again) == pytest.approx(eval_losses(run)[-1:], abs=1e-5)
+    assert f"{run / 'final'}: held-out loss {eval_losses(again)[0]:.4f}" in capsys.readouterr().out
 
     seen = write_jsonl(tmp_path / "seen.jsonl", notes(3))
     assert "trained on every record" in refused(tmp_path / "no", **evaluating, eval_dataset=seen)

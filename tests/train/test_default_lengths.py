@@ -63,7 +63,7 @@ def test_the_default_cycle_is_200_steps(tmp_path, fine_tuning, capsys, steps, re
 
 
 @pytest.mark.parametrize("cycle", [None, 50])
-def test_a_run_with_no_restart_warns_only_if_a_cycle_was_given(
+def test_a_run_with_no_restart_warns_only_if_its_cycle_is_not_the_default(
     tmp_path, fine_tuning, capsys, cycle
 ):
     train(tmp_path, **fine_tuning, relora_steps=cycle)

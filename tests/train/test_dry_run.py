@@ -78,4 +78,4 @@ def test_it_checks_the_weights_or_says_that_it_has_not(tmp_path, finished, refus
     assert "such as model.norm.weight" in refused(tmp_path / "run", **settings)
     (base / "model.safetensors").unlink()
     train(tmp_path / "run", **settings)
-    assert "left for the run to decide: the checks of the weights" in capsys.readouterr().out
+    assert "not checked until the run starts: the weights" in capsys.readouterr().out

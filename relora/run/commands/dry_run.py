@@ -32,7 +32,7 @@ def rehearse_loading(plan: Plan) -> None:
     resuming = step > phase.start
     saved = read_adapter(source, plan)
     changes_base = reason_to_merge(saved, plan, phase, source, resuming) or phase.method.grow
-    left = ["the trial forward passes (is the model causal, does text reach every adapter)"]
+    left = ["whether the model is causal, and whether every adapter gets a gradient"]
     if source and is_on_disk(source) and not changes_base:
         folder = model_folder(source.base, weights=False)
         dtype = stored_dtype(folder)  # one dtype, or a few float32 tensors would upcast the rest
@@ -45,7 +45,7 @@ def rehearse_loading(plan: Plan) -> None:
         untie_adapted(model, [*phase.method.select(model, config).adapted, *saved.updates])
         say_if_untied(model, plan)
         if source:
-            left.insert(0, "the checks of the weights, and which token rows are trained")
+            left.insert(0, "the weights, and which token rows are trained")
     if plan.phases_left(step)[1:]:
         left.append("which token rows are trained after the warm start")
-    say(f"left for the run to decide: {'; '.join(left)}")
+    say(f"not checked until the run starts: {'; '.join(left)}")

@@ -19,7 +19,7 @@ from relora.run.hub_commits import with_hub_commits
 from relora.run.make_plan import make_plan
 from relora.run.metrics.answers import append_answers, describe_prompts, show_answers
 from relora.run.metrics.evaluate import Evaluation, evaluate
-from relora.run.metrics.measure import append_metrics
+from relora.run.metrics.measure import append_metrics, describe_evaluation
 from relora.util.errors import warn
 from relora.util.terminal import say
 
@@ -49,7 +49,8 @@ def evaluate_only(given: Config, accelerator: Accelerator) -> None:
         say(*show_answers(evaluation.answers))
     if given.sample_prompt:
         say(sample(model, plan), "")
-    say(json.dumps(evaluation.metrics))
+    name = checkpoint.folder if checkpoint else given.model_name_or_path or given.model_config
+    say(f"{name}: {describe_evaluation(evaluation.metrics)}", json.dumps(evaluation.metrics))
 
 
 def _log(evaluation: Evaluation, folder: Path) -> None:

@@ -15,6 +15,7 @@ from relora.run.metrics.answers import read_answers, show_answers
 from relora.run.metrics.best import Evaluations, evaluations_in, ranked_steps, read_metrics, score
 from relora.run.plan import Plan
 from relora.run.publish import upload
+from relora.schedule import default_cycle
 from relora.util.errors import warn
 from relora.util.hub import holds_weights
 from relora.util.terminal import say
@@ -43,10 +44,8 @@ def report_result(plan: Plan, accelerator: Accelerator, is_new: bool = True) -> 
         say(sample(load_result(plan, accelerator), plan), "")
 
     has_restarted = any(line.get("restarts") for line in logged)  # a fork may be off schedule
-    expects_restarts = (
-        plan.given.relora_steps and plan.phases_left(last_step - 1)[0].method.restarts
-    )
-    if expects_restarts and not has_restarted:
+    can_restart = plan.phases_left(last_step - 1)[0].method.restarts
+    if can_restart and not has_restarted and config.relora_steps != default_cycle():
         warn(
             f"the run ended at step {last_step}, before its first restart "
             f"(--relora_steps {config.relora_steps}), so it is plain LoRA."

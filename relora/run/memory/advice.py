@@ -37,7 +37,7 @@ def verdict(plan: Plan) -> list[str]:
     lines = ["This run does not fit the device." if advice else "This run fits the device.", needs]
     lines += advice
     memory, disk = (f"{size / GIB:,.1f} GiB" for size in host_needs(plan))
-    lines.append(f"disk: up to {disk} for checkpoints and exports")
+    lines.append(f"disk: about {disk} for checkpoints and exports")
     if not plans_for_cpu(plan.config):  # on a CPU, the first line counts this
         lines.append(f"host memory: up to {memory} of tensors in each process")
     return lines

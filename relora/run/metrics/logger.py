@@ -21,6 +21,7 @@ from relora.run.metrics.answers import append_answers
 from relora.run.metrics.evaluate import Evaluation, mean_loss, own_batches
 from relora.run.metrics.measure import (
     append_metrics,
+    describe_evaluation,
     flops_per_token,
     peak_flops,
     peak_memory,
@@ -123,14 +124,7 @@ class Monitor:
             for mirror in self._mirrors:
                 mirror.log_table(progress.step, "generations", answers)
         self.log(metrics)
-
-        line = f"held-out loss {loss:.4f}, perplexity {metrics['eval_perplexity']:.2f}"
-        if answers:
-            line += f", accuracy {metrics['eval_accuracy']:.1%}"
-        for key, value in metrics.items():
-            if key.startswith("eval_loss/"):
-                line += f"; {key.removeprefix('eval_loss/')} {value:.4f}"
-        self.say(f"step {progress.step}: {line}")
+        self.say(f"step {progress.step}: {describe_evaluation(metrics)}")
 
     @contextmanager
     def logging_restart(self, model: PreTrainedModel, progress: Progress) -> Iterator[None]:

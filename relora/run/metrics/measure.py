@@ -23,6 +23,16 @@ _PEAK_TERAFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 9
 _PEAK_TERAFLOPS |= {"A100": 312, "L40S": 362}
 
 
+def describe_evaluation(metrics: dict[str, Any]) -> str:
+    line = f"held-out loss {metrics['eval_loss']:.4f}, perplexity {metrics['eval_perplexity']:.2f}"
+    if "eval_accuracy" in metrics:
+        line += f", accuracy {metrics['eval_accuracy']:.1%}"
+    for key, value in metrics.items():
+        if key.startswith("eval_loss/"):
+            line += f"; {key.removeprefix('eval_loss/')} {value:.4f}"
+    return line
+
+
 def append_metrics(path: Path, metrics: dict[str, Any]) -> None:
     """Append one line to the file. JSON has no NaN or infinity, so those become null."""
     finite = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
