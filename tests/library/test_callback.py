@@ -172,7 +172,7 @@ def test_trl_logs_the_restarts_and_the_true_rate_and_keeps_its_reference(tmp_pat
         model,
         args=getattr(trl, f"{kind}Config")(str(tmp_path), **options),
         train_dataset=Dataset.from_list([records[kind]] * 8),
-        callbacks=[reporter, ReLoRACallback()],
+        callbacks=[reporter, ReLoRACallback(3)],
         **given,
     )
     trainer.train()
