@@ -109,7 +109,7 @@ def main() -> None:
     for row in args.rows:
         rate = study.best_rate(TRIALS_OF.get(row, row))
         study.run("long", row, rate)
-        study.run("cost", row, rate)
+        study.run("cost", row, None)
         if row == "relora":
             study.run("long", row, rate, seed=2)  # shows the noise
             study.run("trial", row, rate)  # shows what a restart does in a short run
