@@ -27,7 +27,7 @@ from relora.analysis.tuning import RateSearch, at_learning_rate, tune
 from relora.config import Config
 from relora.formats.run_folder import is_run_folder
 from relora.run.cli.parse import parse_config
-from relora.util.errors import ArgumentParser, UserError, exit_on_user_error
+from relora.util.errors import ArgumentParser, UserError, exit_on_user_error, warn
 from relora.util.terminal import say
 
 TRAINER = Path(__file__).resolve().with_name("train_relora.py")
@@ -149,6 +149,8 @@ def _report(folders: dict[tuple[str, float | None], list[Path]], config: Config,
     if any(rate for _, rate in folders):
         draw_loss_by_rate(results, to / "loss_by_rate.png")
         say(f"Drawn: {to / 'loss_by_rate.png'}")
+    if plain := sorted({result.name for result in results if result.never_restarted}):
+        warn(f"these rows never restarted: {', '.join(plain)}. Give a shorter --relora_steps.")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,8 +1,9 @@
 """SmolLM2-135M learns Polish in six ways: the study behind the README's table.
 
     apt-get download manpages-pl && dpkg -x manpages-pl*.deb pl
-    python benchmarks/polish.py pl wikitext2_test.txt [--rows NAME ...] [flags for every run]
+    python benchmarks/polish.py pl wikitext2_test.txt --dtype bfloat16 --mixed_precision bf16
 
+Other flags go to every run, like those two. Leave them out on a processor without bf16.
 Each finished run adds a line to --results and is not repeated. An interrupted run resumes.
 """
 
@@ -23,6 +24,7 @@ from relora.analysis.jobs import run_rows
 
 # The kinds of run. A trial scores a learning rate, and a cost run measures memory and speed.
 STEPS = {"long": 600, "trial": 60, "cost": 12}
+CYCLE = {"long": 200, "trial": 30, "cost": 6}
 SHARED = """--config finetune --max_length 128 --per_device_train_batch_size 4 --total_batch_size 4
     --eval_steps 0 --keep_best_checkpoint false --save_total_limit 1 --export_dtype float32"""
 # Every row trains the blocks' linear layers, and nothing else.
@@ -62,8 +64,8 @@ class Study:
         flags += [str(self.folder / f"{name}.jsonl") for name in held_out]
         if kind == "cost":
             flags += ["--logging_steps", "1", "--max_eval_samples", "4"]
-        if kind != "long" and row in TRIALS_OF:  # one restart, halfway
-            flags += ["--relora_steps", str(STEPS[kind] // 2)]
+        if row in TRIALS_OF:
+            flags += ["--relora_steps", str(CYCLE[kind])]
         return flags + (["--learning_rate", str(rate)] if rate else [])
 
     def best_rate(self, row: str) -> float:
@@ -110,6 +112,8 @@ def main() -> None:
         rate = study.best_rate(TRIALS_OF.get(row, row))
         study.run("long", row, rate)
         study.run("cost", row, None)
+        if row in ("lora", "relora"):
+            study.run("long", row, None)  # shows whether their order depends on the rate
         if row == "relora":
             study.run("long", row, rate, seed=2)  # shows the noise
             study.run("trial", row, rate)  # shows what a restart does in a short run

@@ -53,8 +53,9 @@ def draw(results: list[Result], path: Path) -> None:
     for place, row in enumerate(rows):
         colour = "C1" if "relora" in row else "C0"
         for run in _of(results, "long", row):
-            panels[0].plot(run["polish"], place, "o", color=colour)
-            panels[1].plot(run["english"], place, "o", color=colour)
+            if run["given_rate"]:  # the tuned rate, and not the default
+                panels[0].plot(run["polish"], place, "o", color=colour)
+                panels[1].plot(run["english"], place, "o", color=colour)
         for cost in _of(results, "cost", row):
             panels[2].barh(place, cost["peak_memory"] / 2**30, height=0.5, color=colour)
     titles = ["loss on Polish, which it learns", "loss on English, which it forgets", "peak GiB"]

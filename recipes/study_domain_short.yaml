@@ -6,6 +6,7 @@ max_length: 64
 
 lora_r: 4
 lora_alpha: 8
+relora_steps: 75
 
 max_steps: 150
 warmup_ratio: 0.05

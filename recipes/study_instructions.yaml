@@ -6,6 +6,7 @@ max_length: 160
 
 lora_r: 4
 lora_alpha: 8
+relora_steps: 125
 
 num_train_epochs: 1
 warmup_ratio: 0.05

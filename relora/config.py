@@ -156,9 +156,7 @@ class CycleOptions:
         None, "reuse the warm start of the run in this folder", harmless=True
     )
     relora_steps: int | None = option(
-        None,
-        "steps between restarts (default: 200)",
-        within=_POSITIVE,
+        None, "steps between restarts (default: 2000)", within=_POSITIVE
     )
     relora_warmup_steps: int | None = option(
         None,

@@ -9,8 +9,8 @@ DIP_FLOOR = 0.001  # the fraction of the learning rate that a re-warmup starts f
 
 
 def default_cycle(at_least: int = 0) -> int:
-    """200 steps. A shorter run has no restart, since one adapter can hold what it learns."""
-    return max(200, at_least)
+    """The paper's shortest cycle. In a shorter run one adapter is enough, and a restart costs."""
+    return max(2000, at_least)
 
 
 def rewarmup_steps(relora_steps: int, given: int | None) -> int:

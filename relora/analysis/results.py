@@ -26,6 +26,11 @@ class Result:
         return statistics.fmean(last_peak_rate(run.config) for run in self.seeds)
 
     @property
+    def never_restarted(self) -> bool:
+        """True for ReLoRA that ended within its first cycle, and so was plain LoRA."""
+        return all(run.config.method == "relora" and not run.restart_steps for run in self.seeds)
+
+    @property
     def perplexities(self) -> list[float]:
         return [run.final_perplexity for run in self.seeds]
 

@@ -106,6 +106,12 @@ def test_a_run_that_max_loss_has_stopped_counts_as_diverged(tmp_path, fine_tunin
     assert jobs._has_diverged(tmp_path)
 
 
+@pytest.mark.parametrize("cycle", [None, 4])
+def test_a_relora_row_that_never_restarted_is_pointed_out(compare, fine_tuning, capsys, cycle):
+    compare("--rows", "lora", "relora", options=fine_tuning | {"relora_steps": cycle})
+    assert ("never restarted: relora." in capsys.readouterr().err) == (cycle is None)
+
+
 def test_a_row_that_the_recipe_lacks_is_refused(compare, capsys):
     with pytest.raises(SystemExit, match="2"):
         compare("--rows", "qlora")

@@ -1,4 +1,4 @@
-"""With no option for them, the sequence length follows the data, and a cycle has 200 steps."""
+"""With no option for them, the sequence length follows the data, and a cycle has 2,000 steps."""
 
 import json
 
@@ -55,9 +55,9 @@ def test_a_run_that_is_short_of_memory_ends_before_its_first_step(tmp_path, unev
 
 @pytest.mark.parametrize(
     ("steps", "restarts"),
-    [(60, "none"), (200, "none"), (300, "1, after steps 200;"), (600, "2, after steps 200, 400;")],
+    [(600, "none"), (2000, "none"), (3000, "1, after steps 2000;")],
 )
-def test_the_default_cycle_is_200_steps(tmp_path, fine_tuning, capsys, steps, restarts):
+def test_the_default_cycle_is_2000_steps(tmp_path, fine_tuning, capsys, steps, restarts):
     train(tmp_path, **fine_tuning, **DEFAULT_CYCLE, max_steps=steps, dry_run=True)
     assert f"restarts: {restarts}" in capsys.readouterr().out
 
