@@ -51,8 +51,7 @@ def _pieces(codes: torch.Tensor, scales: Any) -> Iterator[tuple[torch.Tensor, An
     if scales.nested:
         absmax = bnb.dequantize_blockwise(absmax, scales.state2) + scales.offset
     for start in range(0, total, _PIECE):
-        count, end = min(_PIECE, total - start), start + _PIECE
-        shape = (count // block, block) if count % block == 0 else (1, count)
+        shape, end = (min(_PIECE, total - start),), start + _PIECE
         own = absmax[start // block : end // block]
         state = bnb.QuantState(own, shape, blocksize=block, quant_type=scales.quant_type)
         yield codes[start // 2 : end // 2], state

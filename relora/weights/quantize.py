@@ -1,5 +1,7 @@
 """Quantization with bitsandbytes, shared by the trainer and the merge script."""
 
+import copy
+import math
 from typing import Any
 
 import torch
@@ -26,4 +28,9 @@ def dequantize(
     if codes.dtype == torch.int8:
         return torch.mul(codes, scales[:, None] / 127, out=torch.empty_like(codes, dtype=dtype))
     scales.dtype = dtype  # bitsandbytes decodes into the type that its state names
-    return bnb.dequantize_4bit(codes, scales).view(scales.shape)
+    # A block can span two rows, but the AVX-512 kernel then takes the wrong scale. So decode a
+    # shape in which none does: a row for each block, or else a single row.
+    blocks, size = copy.copy(scales), math.prod(scales.shape)
+    width = size if size % scales.blocksize else scales.blocksize
+    blocks.shape = torch.Size([size // width, width])
+    return bnb.dequantize_4bit(codes, blocks).view(scales.shape)

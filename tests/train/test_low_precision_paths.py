@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 import torch
+from bitsandbytes.functional import get_4bit_type
 from peft import LoraConfig, inject_adapter_in_model
 from tiny import IDS, eval_losses, losses, save_base, tiny_model, train
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -21,6 +22,7 @@ from relora.fast.lora import speed_up_lora
 from relora.formats.transformers_model import blocks_of
 from relora.weights.codes import Quantization
 from relora.weights.precision import LowPrecisionLinear, QuantizedLinear
+from relora.weights.quantize import dequantize, quantize
 
 CPU = torch.device("cpu")
 BF16 = {"dtype": "bfloat16", "mixed_precision": "bf16"}
@@ -54,6 +56,17 @@ def adapted_layer(kind, conv1d=False):
         layer.base_layer = QuantizedLinear(layer.base_layer, Quantization(kind, False, CPU), 2)
         layer.base_layer.factors.store(torch.randn(2, 64), torch.randn(40, 2))
     return model
+
+
+@pytest.mark.parametrize("kind", ["nf4", "fp4"])
+@pytest.mark.parametrize("shape", [(4, 128), (4, 96), (8, 1376), (3, 1376), (7, 9)], ids=str)
+def test_each_weight_is_decoded_with_its_own_scale_when_blocks_span_rows(kind, shape):
+    torch.manual_seed(0)
+    codes, scales = quantize(torch.randn(shape), kind, False)
+    size = shape[0] * shape[1]
+    levels = torch.cat([codes >> 4, codes & 15], dim=1).flatten()[:size].long()
+    expected = get_4bit_type(kind, "cpu")[levels] * scales.absmax.repeat_interleave(64)[:size]
+    torch.testing.assert_close(dequantize(codes, scales), expected.view(shape))
 
 
 @pytest.mark.parametrize("kind", ["bfloat16", "nf4", "int8"])
