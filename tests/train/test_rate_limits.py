@@ -18,7 +18,7 @@ from relora.run import rate_limits
 from relora.run.default_rates import RATES
 
 ROWS = {
-    "relora": {},
+    "relora": {"lora_alpha": 64},  # at 32, a run without the limits may recover in time
     "qrelora": {"quantize": "nf4"},
     "pissa": {"lora_init": "pissa"},
     "full": {"method": "full"},
@@ -60,7 +60,7 @@ def rates_of(run):
 
 @pytest.mark.parametrize("row", ROWS)
 def test_a_sensitive_model_improves(tmp_path, sensitive, capsys, row):
-    before, after = eval_losses(train(tmp_path, **sensitive, **ROWS[row]))
+    before, after = eval_losses(train(tmp_path, **sensitive | ROWS[row]))
     assert after < before
     printed = capsys.readouterr()
     assert f"--learning_rate {rates_of(tmp_path)['learning_rate']:g}" in printed.out
@@ -74,7 +74,7 @@ def test_without_the_limits_it_gets_worse_and_says_so_last(
     unlimited = dict.fromkeys(rate_limits._LIMITS["adamw"], math.inf)
     monkeypatch.setattr(rate_limits, "_LIMITS", {"adamw": unlimited})
     monkeypatch.setattr("sys.stderr", sys.stdout)
-    before, after = eval_losses(train(tmp_path, **sensitive, **ROWS[row]))
+    before, after = eval_losses(train(tmp_path, **sensitive | ROWS[row]))
     last = capsys.readouterr().out.splitlines()[-1]
     assert after > before
     assert "worse" in last and f"{before:.4f} to {after:.4f}" in last and "--learning_rate" in last

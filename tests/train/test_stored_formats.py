@@ -216,6 +216,8 @@ def test_a_run_whose_held_out_records_are_lost_reports_no_loss(
 
 
 def test_a_new_run_from_format_3_is_not_judged_on_what_that_has_learnt(format_3, planned):
+    for file in Path("packed/checkpoint-5").glob("*.json"):  # the base has moved since
+        file.write_text(file.read_text().replace("/runs/base", str(Path("base").resolve())))
     Path("more.jsonl").write_text('{"prompt": "#40#", "completion": "and"}\n')
     flags = "--model_name_or_path packed/checkpoint-5 --output_dir new --dry_run"
     trainer("packed", f"{flags} --dataset packed.jsonl more.jsonl --val_set_size 0.5")
