@@ -3,6 +3,7 @@
 Each run went to step 9. Its metrics are whole; of its checkpoints, step 5's is kept.
 """
 
+import json
 import os
 import re
 import shutil
@@ -16,7 +17,7 @@ import merge_lora
 import plot_runs
 import train_relora
 from relora.data.chat.format import ChatFormat
-from relora.formats.run_folder import FORMAT_VERSION, open_checkpoint
+from relora.formats.run_folder import FORMAT_VERSION, checksums, json_digest, open_checkpoint
 from relora.optimizers import stateless
 
 STORED = Path(__file__).with_name("format_1")
@@ -215,9 +216,19 @@ def test_a_run_whose_held_out_records_are_lost_reports_no_loss(
     assert "no further held-out loss" in printed.err and "Held-out perplexity" not in printed.out
 
 
-def test_a_new_run_from_format_3_is_not_judged_on_what_that_has_learnt(format_3, planned):
-    for file in Path("packed/checkpoint-5").glob("*.json"):  # the base has moved since
+def as_if_saved_here(checkpoint):
+    """A checkpoint names its base by an absolute path, which its checksums cover."""
+    for file in checkpoint.glob("*.json"):
         file.write_text(file.read_text().replace("/runs/base", str(Path("base").resolve())))
+    manifest = json.loads((checkpoint / "checkpoint.json").read_text())
+    del manifest["checksum"]
+    manifest["sha256"]["adapter_config.json"] = checksums(checkpoint)["adapter_config.json"]
+    manifest["checksum"] = json_digest(manifest)
+    (checkpoint / "checkpoint.json").write_text(json.dumps(manifest))
+
+
+def test_a_new_run_from_format_3_is_not_judged_on_what_that_has_learnt(format_3, planned):
+    as_if_saved_here(Path("packed/checkpoint-5"))
     Path("more.jsonl").write_text('{"prompt": "#40#", "completion": "and"}\n')
     flags = "--model_name_or_path packed/checkpoint-5 --output_dir new --dry_run"
     trainer("packed", f"{flags} --dataset packed.jsonl more.jsonl --val_set_size 0.5")
