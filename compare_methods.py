@@ -1,7 +1,7 @@
 """Train a ReLoRA recipe and its baselines, and compare them in a table with one row per variant.
 
     python compare_methods.py paper_60m [--ablation] [--seeds 1 2 3] [--launcher COMMAND] [flags]
-    python compare_methods.py finetune --dataset chats.jsonl [--tune] [--rows lora relora] [flags]
+    python compare_methods.py finetune --dataset chats.jsonl --relora_steps 200 [--tune] [flags]
     python compare_methods.py demo --rows relora --row mine="--optimizer_reset zero" \\
         --learning_rates 1e-3 3e-3 1e-2 --seeds 1 2
 
