@@ -150,7 +150,10 @@ def _report(folders: dict[tuple[str, float | None], list[Path]], config: Config,
         draw_loss_by_rate(results, to / "loss_by_rate.png")
         say(f"Drawn: {to / 'loss_by_rate.png'}")
     if plain := sorted({result.name for result in results if result.never_restarted}):
-        warn(f"these rows never restarted: {', '.join(plain)}. Give a shorter --relora_steps.")
+        warn(
+            f"these ReLoRA rows never restarted: {', '.join(plain)}. "
+            "Their results are plain LoRA's. Give a shorter --relora_steps."
+        )
 
 
 def main(argv: Sequence[str] | None = None) -> None:

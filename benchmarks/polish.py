@@ -24,7 +24,7 @@ from relora.analysis.jobs import run_rows
 
 # The kinds of run. A trial scores a learning rate, and a cost run measures memory and speed.
 STEPS = {"long": 600, "trial": 60, "cost": 12}
-CYCLE = {"long": 200, "trial": 30, "cost": 6}
+CYCLE = {"long": 200, "trial": 30, "cost": 6}  # --relora_steps, for the two ReLoRA rows
 SHARED = """--config finetune --max_length 128 --per_device_train_batch_size 4 --total_batch_size 4
     --eval_steps 0 --keep_best_checkpoint false --save_total_limit 1 --export_dtype float32"""
 # Every row trains the blocks' linear layers, and nothing else.

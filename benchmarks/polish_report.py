@@ -53,7 +53,7 @@ def draw(results: list[Result], path: Path) -> None:
     for place, row in enumerate(rows):
         colour = "C1" if "relora" in row else "C0"
         for run in _of(results, "long", row):
-            if run["given_rate"]:  # the tuned rate, and not the default
+            if run["given_rate"]:  # leave out the extra runs at the default rate
                 panels[0].plot(run["polish"], place, "o", color=colour)
                 panels[1].plot(run["english"], place, "o", color=colour)
         for cost in _of(results, "cost", row):

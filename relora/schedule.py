@@ -9,7 +9,7 @@ DIP_FLOOR = 0.001  # the fraction of the learning rate that a re-warmup starts f
 
 
 def default_cycle(at_least: int = 0) -> int:
-    """The paper's shortest cycle. Cycles of 200 steps made a fine-tune of 600 steps worse."""
+    """Steps between restarts: the fewest that the paper uses. See docs/reference/defaults.md."""
     return max(2000, at_least)
 
 

@@ -28,8 +28,8 @@ def dequantize(
     if codes.dtype == torch.int8:
         return torch.mul(codes, scales[:, None] / 127, out=torch.empty_like(codes, dtype=dtype))
     scales.dtype = dtype  # bitsandbytes decodes into the type that its state names
-    # A block can span two rows, but the AVX-512 kernel then takes the wrong scale. So decode a
-    # shape in which none does: a row for each block, or else a single row.
+    # Each block of consecutive weights shares a scale. bitsandbytes' AVX-512 kernel takes the wrong
+    # one if a block spans two rows, so decode as a row for each block, or else as a single row.
     blocks, size = copy.copy(scales), math.prod(scales.shape)
     width = size if size % scales.blocksize else scales.blocksize
     blocks.shape = torch.Size([size // width, width])
